@@ -1,0 +1,58 @@
+"""The cluster as an operator sees it: readiness, status, repairs and API keys."""
+
+import asyncio
+
+import msgspec
+
+from cellq_core import names
+from cellq_core.access import ApiKey
+from cellq_core.commands.shard import AddKey, Ping, ReadStatus, Repair, RevokeKey, ShardStatus
+from cellq_core.errors import Unavailable
+from cellq_core.identity import cell_name, shard_of
+from cellq_core.link import LinkError
+from cellq_core.sender import Sender
+
+_ANSWER_SECONDS = 2
+
+
+async def check_ready(sender: Sender, seconds: float = _ANSWER_SECONDS) -> None:
+    """Raise `Unavailable` unless every shard is being served."""
+    shards = await sender.shards(seconds)
+    await asyncio.gather(*(sender.ask(shard, "", Ping(), seconds) for shard in range(shards)))
+
+
+async def _shard_status(sender: Sender, shard: int) -> ShardStatus:
+    try:
+        return msgspec.json.decode(
+            await sender.ask(shard, "", ReadStatus(), _ANSWER_SECONDS), type=ShardStatus
+        )
+    except Unavailable:
+        link = await sender.link(_ANSWER_SECONDS)
+    try:
+        epoch, backlog = await link.call("HMGET", names.state(shard), "epoch", "bytes")
+    except LinkError as error:
+        raise Unavailable(f"The status cannot be read: {error}.") from None
+    return ShardStatus(shard, "unowned", epoch=int(epoch or 0), backlog_bytes=int(backlog or 0))
+
+
+async def read_status(sender: Sender) -> list[ShardStatus]:
+    shards = await sender.shards(_ANSWER_SECONDS)
+    return await asyncio.gather(*(_shard_status(sender, shard) for shard in range(shards)))
+
+
+async def repair_cell(sender: Sender, workspace: str, cell: str, accept_loss: bool) -> str:
+    shard = shard_of(cell_name(workspace, cell), await sender.shards())
+    return (await sender.ask(shard, workspace, Repair(cell, accept_loss))).decode()
+
+
+async def repair_shard(sender: Sender, shard: int, accept_loss: bool) -> str:
+    return (await sender.ask(shard, "", Repair(None, accept_loss))).decode()
+
+
+async def add_key(sender: Sender, key: ApiKey) -> None:
+    """Adding a key again changes nothing, and does not undo its revocation."""
+    await sender.ask(0, "", AddKey(key))
+
+
+async def revoke_key(sender: Sender, key_id: str) -> None:
+    await sender.ask(0, "", RevokeKey(key_id))

@@ -1,0 +1,111 @@
+"""JSON that passes through as the bytes that were sent.
+
+msgspec does the work. It rejects some JSON that cellq must keep (lone surrogate escapes, numbers past a
+float's range or of thousands of digits), and for that the standard library steps in.
+"""
+
+import json
+import re
+from decimal import Decimal
+from itertools import accumulate
+from typing import Any, NoReturn, TypeVar
+
+import msgspec
+
+from cellq_core import limits
+from cellq_core.errors import InvalidRequest, TooLarge
+
+T = TypeVar("T")
+
+_decode = msgspec.json.Decoder().decode
+_encode_sorted = msgspec.json.Encoder(order="sorted").encode
+
+_ESCAPE = re.compile(rb"\\\\|\\ud[89ab]..\\ud[c-f]..|(\\ud[89a-f][0-9a-f]{2})", re.IGNORECASE)
+_NOT_STRUCTURE = bytes(byte for byte in range(256) if byte not in b'[]{}"')
+_BRACKET_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
+
+
+def _refuse_constant(name: str) -> NoReturn:
+    raise InvalidRequest(f"{name} is not JSON; send null or a string in its place.")
+
+
+def _integer(digits: str) -> int | Decimal:
+    # Python converts long digit strings in quadratic time, and refuses past 4,300 digits.
+    return int(digits) if len(digits) <= 4000 else Decimal(digits)
+
+
+def _loads_slowly(text: bytes) -> Any:
+    try:
+        return json.loads(text.decode(), parse_constant=_refuse_constant, parse_int=_integer)
+    except ValueError as error:
+        raise InvalidRequest(f"This is not valid JSON: {error}.") from None
+
+
+def check_nesting(text: bytes, most: int = limits.NESTING_LEVELS) -> None:
+    if len(text) <= most or text.count(b"[") + text.count(b"{") <= most:
+        return
+    structure = text.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE)
+    outside_strings = b"".join(structure.replace(b'""', b"").split(b'"')[::2])
+    steps = memoryview(outside_strings.translate(_BRACKET_STEPS)).cast("b")
+    if most + 1 in accumulate(steps):
+        raise TooLarge(f"The JSON is nested more than {limits.NESTING_LEVELS} levels deep.")
+
+
+def loads(text: bytes) -> Any:
+    """Any JSON as Python values. An integer of over 4,000 digits comes as a `Decimal`."""
+    try:
+        return _decode(text)
+    except ValueError:
+        return _loads_slowly(text)
+
+
+def dumps(value: Any) -> bytes:
+    """Python values as JSON, keeping key order. Refuses what JSON cannot hold, where msgspec writes null."""
+    try:
+        text = json.dumps(value, allow_nan=False, ensure_ascii=False, separators=(",", ":"))
+    except RecursionError:
+        raise TooLarge(f"The value is nested more than {limits.NESTING_LEVELS} levels deep.") from None
+    except (TypeError, ValueError) as error:
+        raise InvalidRequest(f"The value cannot be written as JSON: {error}.") from None
+    # A lone surrogate can only stand inside a string, where its backslash form is its JSON escape.
+    return text.encode(errors="backslashreplace")
+
+
+def canonical(text: bytes) -> bytes:
+    """Check that `text` is JSON within the limits, and return a form that ignores key order and spacing."""
+    check_nesting(text)
+    try:
+        return _encode_sorted(_decode(text))
+    except ValueError:
+        return json.dumps(_loads_slowly(text), sort_keys=True, default=str).encode()
+
+
+def decode(decoder: "msgspec.json.Decoder[T]", text: bytes) -> T:
+    """Decode a typed document whose `Raw` fields may hold any JSON. Raises `InvalidRequest` or `TooLarge`."""
+    try:
+        try:
+            return decoder.decode(text)
+        except msgspec.ValidationError:
+            raise
+        except msgspec.DecodeError:
+            check_nesting(text, limits.NESTING_LEVELS + 8)
+            _loads_slowly(text)
+        first, second = (_decode_masked(decoder, text, mask) for mask in (rb"\ufffd", rb"\ufffc"))
+    except RecursionError:
+        raise TooLarge(f"The JSON is nested more than {limits.NESTING_LEVELS} levels deep.") from None
+    except ValueError as error:
+        raise InvalidRequest(f"{error}.") from None
+    if first != second:
+        raise InvalidRequest("A lone surrogate escape can stand in a payload or a value, but not in a name.")
+    return first
+
+
+def _decode_masked(decoder: "msgspec.json.Decoder[T]", text: bytes, mask: bytes) -> T:
+    """Hide lone surrogates from msgspec. `Raw` fields are views of the buffer, so they get theirs back."""
+    buffer = bytearray(text)
+    for escape in _ESCAPE.finditer(text):
+        if escape.lastindex:
+            buffer[escape.start() : escape.end()] = mask
+    value = decoder.decode(buffer)
+    buffer[:] = text
+    return value

@@ -1,0 +1,18 @@
+"""The fixed limits of the public contract. Those that an operator may change are settings."""
+
+REQUEST_BYTES = 16 * 2**20
+BATCH_EVENTS = 10_000
+NESTING_LEVELS = 200
+CELL_BYTES = 4 * 2**30
+ID_BYTES = 512
+KV_KEY_BYTES = 1024
+EVENT_TYPE_CHARACTERS = 128
+IDEMPOTENCY_KEY_BYTES = 255
+# What a listing shows of a cell is copied into its shard's catalog, so it has to stay small.
+METADATA_BYTES = 4 * 2**20
+TEXT_BYTES = 64 * 2**10
+TTL_SECONDS = 100 * 365 * 86_400
+# SQLite's largest integer: the bound on sequences, versions and limits in a request.
+INTEGER = 2**63 - 1
+
+RECEIPT_MS = 24 * 3_600_000

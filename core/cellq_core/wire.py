@@ -1,0 +1,70 @@
+"""What travels through Redis, in msgpack. `Envelope` is also stored, in the log and in catalogs."""
+
+from hashlib import blake2b
+
+import msgspec
+from msgspec import Raw, Struct
+
+from cellq_core.commands.base import Write
+
+COMMAND_VERSION = 1
+
+encode = msgspec.msgpack.Encoder().encode
+
+
+class Envelope(Struct, array_like=True, gc=False):
+    """A command and its addresses. Later versions keep these fields, so any worker can park one."""
+
+    version: int
+    workspace: str
+    cell: str
+    # The sender's channel, and its number for this request. A write that nobody waits for has no sender.
+    sender: str
+    token: int
+    op: Raw
+    key: str = ""
+    digest: bytes = b""
+
+
+class Spooled(Struct, array_like=True):
+    """A result too large to publish. Its worker keeps it for a short while, to be fetched in pieces."""
+
+    worker: str
+    handle: str
+    size_bytes: int
+
+
+class Fetch(Struct, array_like=True):
+    """Asks a worker for the piece of a spooled result that starts at `offset`."""
+
+    sender: str
+    token: int
+    handle: str
+    offset: int
+
+
+class Reply(Struct, array_like=True, gc=False):
+    """A result, or with `code` a refusal whose message is the body."""
+
+    token: int
+    body: bytes | Spooled
+    code: str = ""
+
+
+class LiveEvents(Struct, array_like=True):
+    """What a cell's channel carries: (sequence, type, JSON) of new events. Large ones are left to be read."""
+
+    incarnation: int
+    event_sequence: int
+    events: list[tuple[int, str, bytes]]
+
+
+decode_envelope = msgspec.msgpack.Decoder(Envelope).decode
+decode_fetch = msgspec.msgpack.Decoder(Fetch).decode
+decode_replies = msgspec.msgpack.Decoder(list[Reply]).decode
+decode_live = msgspec.msgpack.Decoder(LiveEvents).decode
+
+
+def digest_of(write: Write) -> bytes:
+    """Tells a repeat of a request from another request with the same key. Raises if its JSON is bad."""
+    return blake2b(encode(write.request()), digest_size=12).digest()

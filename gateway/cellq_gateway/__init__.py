@@ -1,0 +1,1 @@
+"""The gateway: HTTP, SSE and WebSocket in front of the log. It keeps no state."""

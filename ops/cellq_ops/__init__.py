@@ -1,0 +1,1 @@
+"""The `cellq` command, the launcher and the benchmark."""

@@ -1,0 +1,1 @@
+"""The worker: cells, the shard loop, leases, replication and background jobs."""
