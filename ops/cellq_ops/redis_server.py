@@ -1,0 +1,39 @@
+"""Finding a Redis server, and the options that make it a write-ahead log."""
+
+import re
+import shutil
+import subprocess
+
+from cellq_core.errors import SetupError
+
+_OLDEST_MAJOR = 7
+
+DURABLE_OPTIONS = {
+    "appendonly": "yes",
+    "appendfsync": "always",
+    "maxmemory-policy": "noeviction",
+    # A snapshot would keep erased bytes after the append-only file has been rewritten.
+    "save": "",
+    # A write that a crash cut short was never acknowledged.
+    "aof-load-truncated": "yes",
+}
+
+
+def find_redis() -> str:
+    """The first `redis-server` or `valkey-server` on PATH that is new enough."""
+    complaint = "Neither redis-server nor valkey-server is on PATH"
+    for path in filter(None, map(shutil.which, ("redis-server", "valkey-server"))):
+        output = subprocess.run([path, "--version"], capture_output=True, text=True).stdout
+        version = re.search(r"v=((\d+)[\d.]*)", output)
+        if version and int(version[2]) >= _OLDEST_MAJOR:
+            return path
+        complaint = f"{path} is version {version[1]}" if version else f"{path} does not tell its version"
+    raise SetupError(f"{complaint}: install Redis {_OLDEST_MAJOR}.0 or later, or Valkey (`make up` does it).")
+
+
+def redis_command(program: str, options: dict[str, str]) -> list[str]:
+    """The command line of a durable server, with `options` on top."""
+    return [
+        program,
+        *(w for name, value in (DURABLE_OPTIONS | options).items() for w in (f"--{name}", value)),
+    ]
