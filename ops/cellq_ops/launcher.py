@@ -120,7 +120,8 @@ class _Launcher:
                 sys.exit(1)
             self._keep_running(children)
             if self._is_ready():
-                return self._greet()
+                self._greet()
+                return
             if time.monotonic() > slow_at:
                 print("Still starting: `cellq status` shows which shards wait, and why.", file=sys.stderr)
                 slow_at = float("inf")

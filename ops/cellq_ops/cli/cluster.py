@@ -1,0 +1,144 @@
+"""Commands that look after a cluster: `status`, `verify` and `repair`."""
+
+import asyncio
+import os
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from cellq_core import cluster
+from cellq_core.commands.shard import ShardStatus
+from cellq_core.errors import InvalidRequest, SetupError
+from cellq_core.identity import DEFAULT_WORKSPACE, INTERNAL_PREFIX, check_id, check_workspace
+from cellq_core.sender import Sender
+from cellq_ops.cli.common import DataOption, JsonOption, print_json, print_table, printable, redis_url
+from cellq_ops.data_dir import DEFAULT_DATA, DataDir
+
+_PANEL = "Operate"
+# A repair may restore a large cell.
+_REPAIR_SECONDS = 300
+
+app = typer.Typer()
+
+
+@app.command(rich_help_panel=_PANEL)
+def status(data: DataOption = None, as_json: JsonOption = False) -> None:
+    """Show each shard's owner, backlog and last confirm round, parked cells and pending erasures."""
+
+    async def read() -> list[ShardStatus]:
+        async with Sender(redis_url(data)) as sender:
+            return await cluster.read_status(sender)
+
+    shards = asyncio.run(read())
+    healthy = all(shard.state == "serving" and not shard.parked and not shard.problems for shard in shards)
+    if as_json:
+        print_json({"healthy": healthy, "shards": shards})
+    else:
+        _print_status(shards)
+
+
+def _print_status(shards: list[ShardStatus]) -> None:
+    from rich.filesize import decimal
+
+    print_table(
+        ["SHARD", "STATE", "OWNER", "EPOCH", "CELLS", "BACKLOG", "LAG", "LAST CONFIRM", "PARKED", "ERASURES"],
+        [
+            [
+                *(shard.shard, shard.state, shard.owner, shard.epoch, shard.cells),
+                decimal(shard.backlog_bytes),
+                f"{shard.replication_lag_seconds:.1f} s",
+                *(shard.last_confirm_at, len(shard.parked), shard.pending_erasures),
+            ]
+            for shard in shards
+        ],
+    )
+    if parked := [[s.shard, c.workspace, c.id, c.commands, c.reason] for s in shards for c in s.parked]:
+        print("\nParked cells (see `cellq repair --help`):")
+        print_table(["SHARD", "WORKSPACE", "CELL", "WAITING", "REASON"], parked)
+    notes = [(shard.shard, problem) for shard in shards for problem in shard.problems]
+    notes += [(s.shard, f"{s.dead_letters} log entries named no cell.") for s in shards if s.dead_letters]
+    if notes:
+        print("\nProblems:")
+        print_table(["SHARD", "PROBLEM"], notes)
+
+
+def _bucket_url(data: Path | None) -> str:
+    """The bucket in `data`; else CELLQ_BUCKET_URL; else that of the default directory."""
+    bucket = DataDir(data or DEFAULT_DATA).bucket
+    named = os.environ.get("CELLQ_BUCKET_URL")
+    if bucket.is_dir() and (data or not named):
+        return bucket.as_uri()
+    if named and not data:
+        return named
+    raise SetupError(f"There is no bucket at {bucket}: pass --data, or else set CELLQ_BUCKET_URL.")
+
+
+@app.command(rich_help_panel=_PANEL)
+def verify(
+    data: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="A data directory of `cellq up`, running or not.")
+    ] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Restore and check every cell from the bucket alone. Exits 1 and names what is damaged."""
+    from rich.console import Console
+    from rich.progress import MofNCompleteColumn, Progress
+
+    from cellq_worker.settings import WorkerSettings
+    from cellq_worker.verify import verify as verify_bucket
+
+    settings = WorkerSettings(bucket_url=_bucket_url(data))
+    console = Console(stderr=True)
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
+        task = progress.add_task("Verifying", total=None)
+        report = asyncio.run(
+            verify_bucket(settings, lambda done, total: progress.update(task, completed=done, total=total))
+        )
+    damaged = [
+        {"shard": item.shard, "workspace": item.workspace, "id": item.id, "reason": item.reason}
+        for item in report.damaged
+    ]
+    if as_json:
+        print_json({"cells": report.cells, "damaged": damaged})
+    else:
+        if damaged:
+            print_table(["SHARD", "WORKSPACE", "CELL", "DAMAGE"], [list(item.values()) for item in damaged])
+        print(f"Cells checked: {report.cells}. Damaged: {len(damaged) or 'none'}.")
+    if damaged:
+        raise typer.Exit(1)
+
+
+@app.command(rich_help_panel=_PANEL)
+def repair(
+    cell: Annotated[str | None, typer.Argument(help="The id of a parked cell, as `status` shows it.")] = None,
+    shard: Annotated[int | None, typer.Option(min=0, help="A stopped shard, instead of a cell.")] = None,
+    workspace: Annotated[str, typer.Option(help="The cell's workspace.")] = DEFAULT_WORKSPACE,
+    accept_loss: Annotated[
+        bool, typer.Option("--accept-loss", help="Give up, for good, the data that stands in the way.")
+    ] = False,
+    data: DataOption = None,
+) -> None:
+    """Retry a parked cell or a stopped shard. Nothing is given up without --accept-loss."""
+
+    async def ask() -> str:
+        async with Sender(redis_url(data), _REPAIR_SECONDS) as sender:
+            shards = await sender.shards(5)
+            if cell is not None:
+                return await cluster.repair_cell(
+                    sender, check_workspace(workspace), _read_id(cell), accept_loss
+                )
+            if shard is None or shard >= shards:
+                raise InvalidRequest(f"There is no shard {shard}: this cluster has 0 to {shards - 1}.")
+            return await cluster.repair_shard(sender, shard, accept_loss)
+
+    if (cell is None) == (shard is None):
+        raise InvalidRequest("Name either a cell or a --shard to repair; `cellq status` lists those in need.")
+    print(printable(asyncio.run(ask())))
+
+
+def _read_id(text: str) -> str:
+    """An operator may also repair one of cellq's own cells, by the escaped id that `status` shows."""
+    escaped = printable(INTERNAL_PREFIX)
+    return text.replace(escaped, INTERNAL_PREFIX) if text.startswith(escaped) else check_id(text)
