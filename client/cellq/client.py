@@ -1,0 +1,222 @@
+"""The client, blocking and async: where to connect, and the operations that name no existing cell."""
+
+import io
+import os
+import weakref
+from collections.abc import Mapping
+from datetime import UTC, datetime, timedelta
+from typing import Any, Self
+
+import httpx
+from msgspec import Raw
+
+from cellq import transfer
+from cellq.calls import CELLS, Awaiting, Blocking, Bound, Call, Request, body, check, key_for, operation, task
+from cellq.cell import AsyncCell, Cell, Operations, cell_task
+from cellq.connection import Connection
+from cellq.models import CellInfo, CellList, RawCellInfo, nothing, page_reader, to_json
+from cellq.transport import Target
+from cellq_core import limits, listing
+from cellq_core.address import is_redis_url, parse_address
+from cellq_core.commands.base import check_count
+from cellq_core.commands.cells import Create
+from cellq_core.commands.shard import CellFilter, ListCells
+from cellq_core.errors import InvalidRequest, SetupError
+from cellq_core.identity import DEFAULT_WORKSPACE, check_text, check_workspace, default_cell_id
+from cellq_core.sender import Sender
+from cellq_core.shapes import Outcome
+
+DEFAULT_URL = "http://127.0.0.1:8080"
+
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+_MS = timedelta(milliseconds=1)
+_CELL_PAGE = page_reader(CellList, "cells", CellInfo, "next_cursor")
+_RAW_CELL_PAGE = page_reader(CellList, "cells", RawCellInfo, "next_cursor", raw=True)
+
+
+def _check_http(url: str, api_key: str | None, workspace: str | None) -> None:
+    # The URL and the key may hold secrets, so they stay out of these messages.
+    try:
+        parts = httpx.URL(url)
+    except httpx.InvalidURL:
+        raise SetupError("The cellq URL has a bad host or port.") from None
+    if parts.scheme not in ("http", "https") or not parts.host:
+        raise SetupError(f"A cellq URL is a gateway's, like {DEFAULT_URL}, or Redis's, like redis://HOST.")
+    if parts.userinfo or parts.query or parts.fragment:
+        raise SetupError("A gateway's URL has no user, query or fragment; pass the key as api_key.")
+    if api_key and not (api_key.isascii() and api_key.isprintable()):
+        raise SetupError("The API key holds a character that no key has.")
+    if workspace is not None:
+        raise SetupError("Over HTTP the API key decides the workspace; `workspace` is for Redis URLs.")
+
+
+def _since_epoch(what: str, time: datetime) -> timedelta:
+    if time.utcoffset() is None:
+        raise InvalidRequest(f"`{what}` needs a time zone, as in datetime.now(UTC).")
+    return time - _EPOCH
+
+
+def _time(ms: int | None) -> str | None:
+    return None if ms is None else (_EPOCH + ms * _MS).isoformat().replace("+00:00", "Z")
+
+
+class ClientOperations(Bound):
+    # The client whose connection this one borrows, and so keeps open.
+    _owner: object = None
+
+    def __init__(
+        self,
+        url: str | None = None,
+        *,
+        api_key: str | None = None,
+        workspace: str | None = None,
+        timeout_seconds: float = 30,
+        connect_seconds: float | None = None,
+    ) -> None:
+        """Nothing is sent until the first call.
+
+        `url` is a gateway's or Redis's, by default `CELLQ_URL`. A gateway takes `api_key`, by default
+        `CELLQ_API_KEY`; Redis takes a `workspace`. A call is retried for `timeout_seconds`, or only for
+        `connect_seconds` while the server has never answered.
+        """
+        url = url or os.environ.get("CELLQ_URL") or DEFAULT_URL
+        api_key = (os.environ.get("CELLQ_API_KEY", "") if api_key is None else api_key).strip()
+        if is_redis_url(url):
+            parse_address(url)
+        else:
+            _check_http(url, api_key, workspace)
+        connect_seconds = timeout_seconds if connect_seconds is None else connect_seconds
+        if not (timeout_seconds > 0 and connect_seconds > 0):
+            raise SetupError("timeout_seconds and connect_seconds must be above 0.")
+        workspace = DEFAULT_WORKSPACE if workspace is None else check_workspace(workspace)
+        self._connection = Connection(Target(url, api_key, workspace, timeout_seconds, connect_seconds))
+        weakref.finalize(self, self._connection.close_soon).atexit = False
+
+    def cell(self, id: str) -> Operations:
+        raise NotImplementedError
+
+    def as_async(self) -> "AsyncClient":
+        """An async client that shares this one's connection, and closes with it."""
+        twin = AsyncClient.__new__(AsyncClient)
+        twin._connection, twin._owner = self._connection, self
+        return twin
+
+    @cell_task
+    async def create(
+        self,
+        id: str | None = None,
+        *,
+        name: str | None = None,
+        metadata: Any = None,
+        kind: str = "session",
+        caller_id: str | None = None,
+        ttl_seconds: int | None = None,
+        idempotency_key: str | None = None,
+    ) -> Operations:
+        """Create a cell. Raises `CellExists`. A default id comes from the key, so a retry finds its cell."""
+        key = key_for(idempotency_key)
+        cell = self.cell(default_cell_id(key) if id is None else id)
+        command = Create(name, b"{}" if metadata is None else to_json(metadata), kind, caller_id, ttl_seconds)
+
+        def http() -> Request:
+            described = {"name": name, "kind": kind, "caller_id": caller_id, "ttl_seconds": ttl_seconds}
+            return Request("POST", CELLS, body(id=cell.id, metadata=Raw(command.metadata), **described))
+
+        await self._connection.run(Call(cell.id, command, http, nothing, key))
+        return cell
+
+    @operation
+    def list_cells(
+        self,
+        *,
+        kind: str = "session",
+        id_prefix: str | None = None,
+        caller_id: str | None = None,
+        outcome: Outcome | None = None,
+        open_only: bool = False,
+        since: datetime | None = None,
+        until: datetime | None = None,
+        forked_from: str | None = None,
+        limit: int | None = None,
+        cursor: str | None = None,
+        raw: bool = False,
+    ) -> Call[CellList]:
+        """Cells, newest first; kind `*` is every kind. With `raw`, metadata stays JSON."""
+        since_ms = None if since is None else -(-_since_epoch("since", since) // _MS)
+        until_ms = None if until is None else _since_epoch("until", until) // _MS
+        filters = CellFilter(kind, id_prefix, caller_id, outcome, open_only, since_ms, until_ms, forked_from)
+        check(ListCells(filters, 1 if limit is None else limit))
+        check_count("limit", limit, 1)
+        check_text("cursor", cursor or "", limits.ID_BYTES)
+        query = {
+            "kind": kind,
+            "id_prefix": id_prefix,
+            "caller_id": caller_id,
+            "outcome": outcome,
+            "open_only": "true" if open_only else None,
+            "since": _time(since_ms),
+            "until": _time(until_ms),
+            "forked_from": forked_from,
+            "limit": limit,
+            "cursor": cursor,
+        }
+
+        async def direct(sender: Sender, workspace: str) -> bytes:
+            pieces = listing.list_cells(sender, workspace, filters, limit, cursor)
+            return b"".join([piece async for piece in pieces])
+
+        read = _RAW_CELL_PAGE if raw else _CELL_PAGE
+        return Call("", direct, lambda: Request("GET", CELLS, query=query), read)
+
+    @cell_task
+    async def import_cell(
+        self,
+        source: transfer.File | Mapping[str, Any],
+        id: str | None = None,
+        *,
+        progress: transfer.Progress | None = None,
+        idempotency_key: str | None = None,
+    ) -> Operations:
+        """Create a cell from an export: a path or a binary file, read in bounded memory, or a document."""
+        file = io.BytesIO(to_json(source)) if isinstance(source, Mapping) else source
+        key = key_for(idempotency_key)
+        return self.cell(await transfer.import_from(self._connection, id, file, key, progress))
+
+    @task
+    async def flush(self) -> None:
+        """Wait until every enqueued event is durable, or raise what stopped some."""
+        await self._connection.channel().outbox.flush()
+
+    @task
+    async def close(self) -> None:
+        """Flush, end the client's streams and close its connections."""
+        await self._connection.close()
+
+
+class Client(ClientOperations, Blocking):
+    """A blocking client. Threads can share one, and a forked child can go on using it."""
+
+    def cell(self, id: str) -> Cell:
+        return Cell(self._connection, id, self)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+class AsyncClient(ClientOperations, Awaiting):
+    """A client for asyncio. It can be made outside an event loop, and used from more than one."""
+
+    def cell(self, id: str) -> AsyncCell:
+        return AsyncCell(self._connection, id, self)
+
+    async def aclose(self) -> None:
+        await self.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()

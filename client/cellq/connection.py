@@ -1,0 +1,120 @@
+"""A client's way to its server, from any event loop.
+
+Sockets belong to a loop, so a connection keeps a channel for each loop that uses it, made on first use.
+That one rule lets a client be built outside a loop, serve several, and carry on in a forked child.
+"""
+
+import asyncio
+import logging
+import os
+from collections.abc import Coroutine
+from contextlib import suppress
+from typing import Any, TypeVar
+
+from cellq.calls import Call
+from cellq.direct import DirectTransport
+from cellq.gateway import GatewayTransport
+from cellq.outbox import Outbox
+from cellq.transport import Target, Transport
+from cellq_core.address import is_redis_url
+from cellq_core.errors import CellqError, Unavailable
+
+T = TypeVar("T")
+
+log = logging.getLogger("cellq")
+
+
+def _open_transport(target: Target) -> Transport:
+    return DirectTransport(target) if is_redis_url(target.url) else GatewayTransport(target)
+
+
+class Channel:
+    """A transport and its outbox, on one loop. It closes when told to, or when the loop ends."""
+
+    def __init__(self, target: Target) -> None:
+        self.transport = _open_transport(target)
+        self.outbox = Outbox(self.transport)
+        self._target = target
+        self._process = os.getpid()
+        self._loop = asyncio.get_running_loop()
+        self._closing = asyncio.Event()
+        self._tasks: set[asyncio.Task[None]] = set()
+        self.keeper = self._loop.create_task(self._keep())
+
+    def spawn(self, work: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
+        """Run work that ends with the channel."""
+        task = self._loop.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    def cancel_soon(self, task: "asyncio.Task[None]") -> None:
+        """Safe from any thread, and from the garbage collector."""
+        self._call_soon(task.cancel)
+
+    def close_soon(self) -> None:
+        """Safe from any thread, and from the garbage collector."""
+        self._call_soon(self._closing.set)
+
+    def _call_soon(self, action: Any) -> None:
+        if self._process == os.getpid():
+            with suppress(RuntimeError):  # The loop has ended, and the channel with it.
+                self._loop.call_soon_threadsafe(action)
+
+    async def _keep(self) -> None:
+        try:
+            await self._closing.wait()
+            await self.outbox.settle()
+        except asyncio.CancelledError:
+            # The loop is ending and has cancelled the transport's tasks too, but it waits for this one.
+            if self.outbox.lanes:
+                ended, self.transport = self.transport, _open_transport(self._target)
+                await self.outbox.move_to(self.transport)
+                await ended.close()
+        try:
+            await self.outbox.flush()
+        except CellqError:
+            log.exception("Enqueued events failed, and no flush was there to report it.")
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await self.transport.close()
+
+
+class Connection:
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self._channels: dict[asyncio.AbstractEventLoop, Channel] = {}
+        self._closed = False
+
+    def channel(self) -> Channel:
+        if self._closed:
+            raise Unavailable("The client is closed.")
+        loop = asyncio.get_running_loop()
+        channel = self._channels.get(loop)
+        if channel is None:
+            channel = self._channels[loop] = Channel(self.target)
+            channel.keeper.add_done_callback(lambda _: self._channels.pop(loop))
+        return channel
+
+    async def run(self, call: Call[T]) -> T:
+        channel = self.channel()
+        if call.cell in channel.outbox.lanes:
+            await channel.outbox.settle(call.cell)
+        return call.read(await channel.transport.run(call))
+
+    async def close(self) -> None:
+        """Store what is enqueued, raising if that fails, and let go of everything."""
+        self._closed = True
+        channel = self._channels.get(asyncio.get_running_loop())
+        try:
+            if channel:
+                await channel.outbox.flush()
+        finally:
+            self.close_soon()
+            if channel and not channel.outbox.lanes:
+                await asyncio.wait([channel.keeper])
+
+    def close_soon(self) -> None:
+        for channel in list(self._channels.values()):
+            channel.close_soon()

@@ -1,0 +1,146 @@
+"""What the client returns, and how results are read into it.
+
+Users' JSON comes as plain Python values, parsed in the same pass as the rest of the result. A caller that
+passes JSON on can ask for it as `msgspec.Raw`, the bytes that were sent, and can send `Raw` too.
+"""
+
+from collections.abc import Callable
+from datetime import datetime
+from typing import Any, Literal, TypeVar
+
+import msgspec
+from msgspec import Raw, Struct
+
+from cellq_core import jsontext
+from cellq_core.shapes import Branch as Branch
+from cellq_core.shapes import ForkOrigin, Outcome
+
+T = TypeVar("T")
+
+
+class CellInfo(Struct):
+    id: str
+    name: str
+    status: Literal["active", "terminated"]
+    event_sequence: int
+    created_at: datetime
+    updated_at: datetime
+    metadata: Any
+    kind: str
+    caller_id: str | None
+    outcome: Outcome
+    summary: str | None
+    ended_at: datetime | None
+    expires_at: datetime | None
+    compaction_boundary: int | None
+    forked_from: ForkOrigin | None
+    size_bytes: int
+
+
+class NewEvent(Struct):
+    """An event to append. One whose `key` the cell already has is not added again."""
+
+    event_type: str
+    payload: Any
+    turn_id: str | None = None
+    key: str | None = None
+
+
+class Event(Struct):
+    sequence: int
+    id: str
+    cell_id: str
+    turn_id: str | None
+    event_type: str
+    payload: Any
+    created_at: datetime
+    parent_sequence: int | None
+
+
+class Message(Struct):
+    id: str
+    role: str
+    content: Any
+    created_at: datetime
+    name: str | None = None
+    tool_call_id: str | None = None
+
+
+class Checkpoint(Struct):
+    id: str
+    cell_id: str
+    sequence: int
+    label: str
+    created_at: datetime
+
+
+class KvEntry(Struct):
+    key: str
+    value: Any
+    version: int
+
+
+class RawCellInfo(CellInfo):
+    metadata: Raw
+
+
+class RawEvent(Event):
+    payload: Raw
+
+
+class EventList(list[Event]):
+    """Events, and whether `limit` left some out."""
+
+    has_more: bool = False
+
+
+class CellList(list[CellInfo]):
+    """Cells, and the cursor of the next page if `limit` left some out."""
+
+    next_cursor: str | None = None
+
+
+def to_json(value: Any) -> bytes:
+    return bytes(value) if type(value) is Raw else jsontext.dumps(value)
+
+
+def reader(kind: type[T], *, raw: bool = False) -> Callable[[bytes], T]:
+    """Reads a result as `kind`. Say `raw` if that holds users' JSON in `Raw` fields, and not in `Any`."""
+    decoder = msgspec.json.Decoder(kind)
+    if raw:
+        return lambda result: jsontext.decode(decoder, result)
+
+    def read(result: bytes) -> T:
+        try:
+            return decoder.decode(result)
+        except ValueError:
+            # msgspec rejects lone surrogates and numbers past a float's range.
+            return msgspec.convert(jsontext.loads(result), kind)
+
+    return read
+
+
+def field_reader(name: str, kind: type[T], *, raw: bool = False) -> Callable[[bytes], T]:
+    """Reads one field of a result."""
+    read: Callable[[bytes], Any] = reader(msgspec.defstruct("Result", [(name, kind)]), raw=raw)
+    return lambda result: getattr(read(result), name)
+
+
+def page_reader(
+    page: type[T], name: str, item: type, marker: str, *, raw: bool = False
+) -> Callable[[bytes], T]:
+    """Reads the items in the field `name` into a list of the class `page`, which also gets `marker`."""
+    fields = [(name, list[item]), (marker, Any)]  # type: ignore[valid-type]
+    read: Callable[[bytes], Any] = reader(msgspec.defstruct("Page", fields), raw=raw)
+
+    def read_page(result: bytes) -> T:
+        body = read(result)
+        items = page(getattr(body, name))  # type: ignore[call-arg]
+        setattr(items, marker, getattr(body, marker))
+        return items
+
+    return read_page
+
+
+def nothing(result: bytes) -> None:
+    """Reads a result that says no more than that the command applied."""

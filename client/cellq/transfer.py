@@ -1,0 +1,104 @@
+"""Export documents to and from files, a piece at a time. Files are read and written beside the loop."""
+
+import asyncio
+import codecs
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import aclosing, contextmanager, nullcontext
+from pathlib import Path
+from typing import IO
+
+from cellq.calls import Call, Request, body, cell_path
+from cellq.connection import Connection
+from cellq.models import field_reader, nothing
+from cellq_core import operations
+from cellq_core.errors import InvalidRequest
+from cellq_core.identity import check_id
+from cellq_core.sender import Sender
+
+File = str | os.PathLike[str] | IO[bytes]
+# Called with the number of bytes moved so far.
+Progress = Callable[[int], object]
+
+PART_BYTES = 4 * 2**20
+
+_PART = field_reader("part", str)
+
+
+@contextmanager
+def _writing(file: File) -> Iterator[IO[bytes]]:
+    """A path gets the whole document or keeps what it had."""
+    if not isinstance(file, str | os.PathLike):
+        yield file
+    elif os.path.exists(file) and not os.path.isfile(file):
+        with open(file, "wb") as device:
+            yield device
+    else:
+        path = Path(file).resolve()
+        handle, draft = tempfile.mkstemp(dir=path.parent, prefix=".cellq-export-")
+        try:
+            with open(handle, "wb") as output:
+                yield output
+            if path.exists():
+                shutil.copymode(path, draft)
+            os.replace(draft, path)
+        finally:
+            Path(draft).unlink(missing_ok=True)
+
+
+async def export_to(connection: Connection, cell: str, file: File, progress: Progress | None) -> int:
+    channel = connection.channel()
+    await channel.outbox.settle(cell)
+    size_bytes = 0
+    with _writing(file) as output:
+        async with aclosing(channel.transport.export(cell)) as pieces:
+            async for piece in pieces:
+                await asyncio.to_thread(output.write, piece)
+                size_bytes += len(piece)
+                if progress:
+                    progress(size_bytes)
+    return size_bytes
+
+
+def _stage(cell: str, data: bytes) -> Call[str]:
+    async def direct(sender: Sender, workspace: str) -> bytes:
+        return body(part=await operations.stage_part(sender, workspace, cell, data))
+
+    headers = {"content-type": "application/octet-stream"}
+    request = Request("POST", cell_path(cell, "/import/parts"), data, headers=headers)
+    return Call(cell, direct, lambda: request, _PART)
+
+
+async def import_from(
+    connection: Connection, cell: str | None, file: File, key: str, progress: Progress | None
+) -> str:
+    """Returns the new cell's id, which by default is the one in the document."""
+    parts: list[str] = []
+    with open(file, "rb") if isinstance(file, str | os.PathLike) else nullcontext(file) as source:
+        data = await asyncio.to_thread(source.read, PART_BYTES)
+        size_bytes, data = len(data), data.removeprefix(codecs.BOM_UTF8)
+        if not data:
+            raise InvalidRequest("The export document is empty.")
+        target = check_id(_id_in(data) if cell is None else cell)
+        while data:
+            parts.append(await connection.run(_stage(target, data)))
+            if progress:
+                progress(size_bytes)
+            data = await asyncio.to_thread(source.read, PART_BYTES)
+            size_bytes += len(data)
+    finish = Call(
+        target,
+        lambda sender, workspace: operations.import_parts(sender, workspace, target, parts, key),
+        lambda: Request("POST", cell_path(target, "/import/finish"), body(parts=parts)),
+        nothing,
+        key,
+        slow=True,
+    )
+    await connection.run(finish)
+    return target
+
+
+def _id_in(head: bytes) -> str:
+    raise InvalidRequest("Give the id of the cell to import into.")
