@@ -1,0 +1,231 @@
+"""The ASGI application: every request takes the same steps, and the cheap refusals come first.
+
+Route, room, caller, path, query, body, handler, answer. Nothing of a body is read before its caller is
+known. This is the path of every append, so it starts no task and sets no timer.
+"""
+
+import logging
+from codecs import BOM_UTF8
+from collections.abc import AsyncGenerator
+from contextlib import aclosing, suppress
+from time import monotonic
+from typing import NoReturn
+from urllib.parse import unquote
+
+import msgspec
+from starlette.types import Receive, Scope, Send
+
+from cellq_core import jsontext
+from cellq_core.commands.history import ReadStream
+from cellq_core.errors import CellqError, Forbidden, InvalidRequest, NotFound, Refused, Unauthorized
+from cellq_core.identity import check_id
+from cellq_core.shapes import StreamPage
+from cellq_gateway.browsers import Headers
+from cellq_gateway.call import Call, ClientGone, Response, Stream, race
+from cellq_gateway.gateway import Gateway
+from cellq_gateway.routing import Route, Router, route_table
+
+log = logging.getLogger(__name__)
+
+_RANKS = {"read": 0, "write": 1, "operator": 2}
+_PRIVATE = [(b"cache-control", b"no-store"), (b"x-content-type-options", b"nosniff")]
+_RETRY = [(b"retry-after", b"1")]
+_ERROR_HEADERS = {401: [(b"www-authenticate", b"Bearer")], 429: _RETRY, 503: _RETRY}
+# A body that took longer than this to arrive may have outlasted its key.
+_RECHECK_SECONDS = 1
+
+
+class MethodNotAllowed(Refused):
+    code, status = "method_not_allowed", 405
+
+
+class App:
+    def __init__(self, gateway: Gateway) -> None:
+        self._gateway = gateway
+        self._router = Router(route_table())
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        call = Call(self._gateway, scope, receive, send)
+        routes, values = self._router.find(scope["raw_path"])
+        method = scope.get("method", "GET")
+        route = call.route = routes.get("GET" if method == "HEAD" else method)
+        capacity = self._gateway.capacity
+        try:
+            # Probes are answered however busy the gateway is.
+            if route and route.needs == "public":
+                capacity.requests += 1
+            else:
+                capacity.take_request()
+            try:
+                result = await (self._run(call, route, values) if route else self._no_route(call, routes))
+                if type(result) is bytes and route:
+                    await _answer(call, route.status, route.media_type, result, [])
+                    return
+                await _answer_other(call, result)
+            finally:
+                capacity.requests -= 1
+                capacity.body_bytes -= call.held_bytes
+            if type(result) is Stream:
+                with capacity.stream():
+                    await result.run()
+        except ClientGone:
+            pass
+        except CellqError as error:
+            await self._refuse(call, routes, error)
+        except Exception:
+            log.exception("a request failed", extra={"route": route and route.path})
+            await self._refuse(call, routes, CellqError("The gateway failed; its log has the cause."))
+
+    async def _run(self, call: Call, route: Route, values: list[bytes]) -> object:
+        guard = self._gateway.guard
+        if route.needs != "public":
+            caller = None
+            if b"token=" not in call.scope["query_string"]:
+                caller = guard.recognise(call.headers.get(b"authorization"), call.began)
+            if caller is None:
+                await self._identify(call)
+            else:
+                call.caller = caller
+        if guard.is_open:
+            self._gateway.origins.check_local(call.headers)
+        if route.needs != "public" and _RANKS[call.caller.role] < _RANKS[route.needs]:
+            kind = "an operator's key" if route.needs == "operator" else "a key that may write"
+            raise Forbidden(f"This request needs {kind}.")
+        if route.on_cell:
+            call.cell = check_id(_decode_segment(values[0]))
+        if len(values) > route.on_cell:
+            call.params = dict(zip(route.params, map(_decode_segment, values), strict=True))
+        if call.scope["type"] != "http" and route.status != 101:
+            raise InvalidRequest("This route is not a WebSocket.")
+        if route.needs != "public" and call.caller.token:
+            return await self._run_with_token(call, route)
+        return await self._handle(call, route)
+
+    async def _identify(self, call: Call) -> None:
+        guard, authorization = self._gateway.guard, call.headers.get(b"authorization")
+        token = None if authorization else call.query().get("token")
+        if token:
+            call.caller = await guard.redeem(token)
+        else:
+            call.caller = guard.recognise(authorization, monotonic()) or await guard.identify(authorization)
+
+    async def _handle(self, call: Call, route: Route) -> object:
+        if route.check:
+            call.checked = await route.check(call)
+        inputs: list[object] = []
+        if route.query:
+            try:
+                inputs.append(msgspec.convert(call.query(), route.query, strict=False))
+            except msgspec.ValidationError as error:
+                raise InvalidRequest(f"The query is not valid: {error}.") from None
+        if route.body:
+            body = await call.body()
+            if monotonic() - call.began > _RECHECK_SECONDS and route.needs != "public":
+                await self._gateway.guard.confirm(call.caller)
+            if route.decoder:
+                inputs.append(jsontext.decode(route.decoder, body.removeprefix(BOM_UTF8) or b"{}"))
+            else:
+                inputs.append(body)
+        return await route.handler(call, *inputs)
+
+    async def _run_with_token(self, call: Call, route: Route) -> object:
+        """Check the cell's incarnation after the read: if it is the token's then, it was so all along."""
+        token = call.caller.token
+        assert token
+        if not route.takes_tokens or call.cell != token.cell:
+            raise Forbidden("A token can only read the cell that it was issued for.")
+        try:
+            result = await self._handle(call, route)
+            if isinstance(result, AsyncGenerator):
+                result = _resumed(await anext(result), result)
+        finally:
+            page = msgspec.json.decode(await call.read(ReadStream()), type=StreamPage)
+            if page.incarnation != token.incarnation:
+                raise Unauthorized("The cell that this token was issued for has been deleted.")
+        return result
+
+    async def _no_route(self, call: Call, routes: dict[str, Route]) -> Response:
+        headers = call.headers
+        preflight = b"origin" in headers and b"access-control-request-method" in headers
+        if preflight := preflight and call.scope.get("method") == "OPTIONS":
+            allowed = self._gateway.origins.preflight(headers)
+        else:
+            await self._identify(call)
+        if self._gateway.guard.is_open:
+            self._gateway.origins.check_local(headers)
+        return Response(b"", 204, headers=allowed) if preflight else _miss(routes)
+
+    async def _refuse(self, call: Call, routes: dict[str, Route], error: CellqError) -> None:
+        if call.status:
+            # Too late for a status. The connection is cut, so that the client cannot take a part for all.
+            log.warning("a response was cut short", extra={"cause": error.code})
+            return
+        api = call.route.api if call.route else self._router.api_of(call.scope["raw_path"])
+        status, body = api.describe_error(error)
+        headers = [*_ERROR_HEADERS.get(status, ())]
+        if status == MethodNotAllowed.status:
+            headers.append((b"allow", ", ".join(sorted(routes)).encode()))
+        # A WebSocket's client may be gone by now.
+        with suppress(OSError):
+            await _answer(call, status, "application/json", msgspec.json.encode(body), headers)
+
+
+def _miss(routes: dict[str, Route]) -> NoReturn:
+    if routes:
+        raise MethodNotAllowed(f"This path takes {', '.join(sorted(routes))}.")
+    raise NotFound("There is no such route; /openapi.json lists them. A '/' in an id is written %2F.")
+
+
+def _decode_segment(segment: bytes) -> str:
+    try:
+        return unquote(segment.decode(), errors="strict")
+    except UnicodeDecodeError:
+        raise InvalidRequest("The path is not percent-encoded UTF-8.") from None
+
+
+async def _resumed(first: bytes, rest: AsyncGenerator[bytes, None]) -> AsyncGenerator[bytes, None]:
+    async with aclosing(rest):
+        yield first
+        async for piece in rest:
+            yield piece
+
+
+async def _answer(call: Call, status: int, media_type: str, body: bytes, headers: Headers) -> None:
+    if not headers and call.scope.get("method") == "GET":
+        headers += _PRIVATE
+    if status in (204, 304):
+        body = b""
+    else:
+        headers += (b"content-type", media_type.encode()), (b"content-length", b"%d" % len(body))
+    await call.begin(status, headers)
+    await call.send_body(body)
+
+
+async def _answer_other(call: Call, result: object) -> None:
+    route = call.route
+    if isinstance(result, Response):
+        await _answer(call, result.status, result.media_type, result.body, [*result.headers])
+    elif route and isinstance(result, AsyncGenerator):
+        async with aclosing(result):
+            await _answer_in_pieces(call, route, result)
+    elif route and not isinstance(result, Stream):
+        await _answer(call, route.status, route.media_type, msgspec.json.encode(result), [])
+
+
+async def _answer_in_pieces(call: Call, route: Route, pieces: AsyncGenerator[bytes, None]) -> None:
+    first, second = await anext(pieces), await anext(pieces, None)
+    if second is None:
+        await _answer(call, route.status, route.media_type, first, [])
+        return
+
+    async def pass_on() -> None:
+        await call.begin(route.status, [(b"content-type", route.media_type.encode()), *_PRIVATE])
+        await call.send_body(first, more=True)
+        await call.send_body(second, more=True)
+        async for piece in pieces:
+            if route.needs != "public":
+                await call.gateway.guard.confirm(call.caller)
+            await call.send_body(piece, more=True)
+        await call.send_body(b"")
+
+    await race(pass_on(), call.until_gone())

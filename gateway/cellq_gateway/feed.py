@@ -1,0 +1,54 @@
+"""A cell's events on their way to one caller, by SSE or WebSocket.
+
+A feed holds one page at a time and reads the next only when that one is written, so a slow reader costs
+bounded memory. No page leaves unless the caller's access can be confirmed.
+"""
+
+from collections.abc import AsyncIterator, Coroutine
+from contextlib import aclosing, asynccontextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from cellq_core.follow import follow
+from cellq_core.shapes import StreamPage
+from cellq_gateway.browsers import Headers
+from cellq_gateway.call import Call, race
+
+
+@dataclass
+class Feed:
+    call: Call
+    # None if the incarnation that the caller asked for is gone.
+    first: StreamPage | None
+    rest: AsyncIterator[StreamPage]
+    # The sequence that the feed starts after.
+    start: int
+    # Set once the last page is given: only a deletion ends a feed.
+    deleted: bool = False
+
+    def headers(self) -> Headers:
+        return [(b"x-cellq-incarnation", b"%d" % (self.first.incarnation if self.first else 0))]
+
+    async def pages(self) -> AsyncIterator[StreamPage]:
+        page, self.first = self.first, None
+        while page:
+            await self.call.gateway.guard.confirm(self.call.caller, None)
+            yield page
+            page = await anext(self.rest, None)
+        self.deleted = True
+
+    async def run(self, *work: Coroutine[Any, Any, object]) -> None:
+        """Do the work until a part of it ends, the gateway stops, or the caller loses access."""
+        gateway = self.call.gateway
+        await race(*work, gateway.guard.watch(self.call.caller), gateway.stopping.wait())
+
+
+@asynccontextmanager
+async def open_feed(call: Call, since: int | None, incarnation: int) -> AsyncIterator[Feed]:
+    """Raises whatever is wrong with the request, so that it can still be given a status."""
+    if call.caller.token:
+        incarnation = call.caller.token.incarnation
+    since = None if since is None else max(since, 0)
+    async with aclosing(follow(call.gateway.sender, call.workspace, call.cell, since, incarnation)) as pages:
+        first = await anext(pages, None)
+        yield Feed(call, first, pages, first.event_sequence if first and since is None else since or 0)

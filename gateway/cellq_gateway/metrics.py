@@ -1,0 +1,93 @@
+"""Prometheus metrics. A request only bumps plain counters; they become metrics when they are scraped.
+
+Labels are route patterns, statuses and shard numbers: never a caller's text.
+"""
+
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import accumulate
+
+from prometheus_client import PROCESS_COLLECTOR, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from cellq_core.commands.shard import ShardStatus
+from cellq_gateway.capacity import Capacity
+from cellq_gateway.routing import Route
+
+_BOUNDS_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0)
+
+
+class _Tally:
+    __slots__ = ("buckets", "seconds", "statuses")
+
+    def __init__(self) -> None:
+        self.statuses: defaultdict[int, int] = defaultdict(int)
+        self.buckets = [0] * (len(_BOUNDS_SECONDS) + 1)
+        self.seconds = 0.0
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self._tallies: defaultdict[Route | None, _Tally] = defaultdict(_Tally)
+
+    def count(self, route: Route | None, status: int, seconds: float) -> None:
+        tally = self._tallies[route]
+        tally.statuses[status] += 1
+        tally.buckets[bisect_left(_BOUNDS_SECONDS, seconds)] += 1
+        tally.seconds += seconds
+
+    def render(self, capacity: Capacity, shards: list[ShardStatus]) -> bytes:
+        families = [*self._requests(), *_load(capacity), *_shards(shards), *PROCESS_COLLECTOR.collect()]
+        return generate_latest(_Scrape(families))
+
+    def _requests(self) -> Iterator[Metric]:
+        labels = ["method", "route"]
+        requests = CounterMetricFamily("cellq_requests", "Requests answered.", labels=[*labels, "status"])
+        latency = HistogramMetricFamily(
+            "cellq_request_seconds", "Time until a response begins.", labels=labels
+        )
+        bounds = [*map(str, _BOUNDS_SECONDS), "+Inf"]
+        for route, tally in self._tallies.items():
+            names = [route.method, route.path] if route else ["", "unmatched"]
+            for status, count in tally.statuses.items():
+                requests.add_metric([*names, str(status)], count)
+            latency.add_metric(
+                names, list(zip(bounds, accumulate(tally.buckets), strict=True)), tally.seconds
+            )
+        yield from (requests, latency)
+
+
+@dataclass
+class _Scrape(Collector):
+    families: list[Metric]
+
+    def collect(self) -> list[Metric]:
+        return self.families
+
+
+def _load(capacity: Capacity) -> Iterator[Metric]:
+    yield GaugeMetricFamily("cellq_requests_in_flight", "Requests being served.", capacity.requests)
+    yield GaugeMetricFamily("cellq_body_bytes_in_flight", "Bytes of requests held.", capacity.body_bytes)
+    yield GaugeMetricFamily("cellq_open_streams", "Open SSE and WebSocket streams.", capacity.streams)
+
+
+def _shards(shards: list[ShardStatus]) -> Iterator[Metric]:
+    gauges: dict[tuple[str, str], list[float]] = {
+        ("serving", "1 if a worker serves the shard."): [s.state == "serving" for s in shards],
+        ("backlog_bytes", "Bytes in the log that are not yet trimmed."): [s.backlog_bytes for s in shards],
+        ("replication_lag_seconds", "Age of the oldest command that the bucket lacks."): [
+            s.replication_lag_seconds for s in shards
+        ],
+        ("cells", "Cells in the shard."): [s.cells for s in shards],
+        ("parked_cells", "Cells whose commands wait for a repair."): [len(s.parked) for s in shards],
+        ("pending_erasures", "Erasures that are not yet complete."): [s.pending_erasures for s in shards],
+        ("problems", "Problems that `cellq status` reports."): [len(s.problems) for s in shards],
+    }
+    for (name, meaning), values in gauges.items():
+        family = GaugeMetricFamily(f"cellq_shard_{name}", meaning, labels=["shard"])
+        for status, value in zip(shards, values, strict=True):
+            family.add_metric([str(status.shard)], value)
+        yield family

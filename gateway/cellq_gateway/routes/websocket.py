@@ -1,0 +1,102 @@
+"""A cell's events over a WebSocket, which also takes appends.
+
+Messages are handled one at a time, so appends keep their order. An append is confirmed by its event coming
+back on the feed.
+"""
+
+from contextlib import suppress
+from functools import partial
+from typing import Literal
+
+import msgspec
+from msgspec import Struct
+from starlette.types import Message
+
+from cellq_core import jsontext
+from cellq_core.errors import CellqError, Forbidden, InvalidRequest, Unauthorized
+from cellq_gateway.call import Call, Stream
+from cellq_gateway.feed import Feed, open_feed
+from cellq_gateway.routes.events import AppendBody
+from cellq_gateway.routing import CELL, describe_error, route
+
+_NORMAL, _POLICY_VIOLATION, _RESTARTING = 1000, 1008, 1012
+
+
+class SocketQuery(Struct):
+    since: int | None = None
+    incarnation: int = 0
+
+
+class _Action(Struct):
+    # cellz takes `get_meta` and does nothing with it.
+    action: Literal["append_event", "ping", "get_meta"]
+    idempotency_key: str | None = None
+
+
+_ACTION = msgspec.json.Decoder(_Action)
+_APPEND = msgspec.json.Decoder(AppendBody)
+
+
+@route("GET", f"{CELL}/ws", needs="read", status=101)
+async def open_socket(call: Call, query: SocketQuery) -> Stream:
+    """Follow the events of every branch, and append, over a WebSocket."""
+    if call.scope["type"] != "websocket":
+        raise InvalidRequest("This route is a WebSocket; over plain HTTP, follow /stream.")
+    return Stream(partial(_serve, call, query))
+
+
+async def _serve(call: Call, query: SocketQuery) -> None:
+    await call.receive()
+    async with open_feed(call, query.since, query.incarnation) as feed:
+        with suppress(OSError):
+            await call.begin(101, feed.headers())
+        try:
+            await feed.run(_listen(call), _pass_on(feed))
+            code, reason = (_NORMAL, "deleted") if feed.deleted else (_RESTARTING, "")
+        except Unauthorized:
+            code, reason = _POLICY_VIOLATION, "unauthorized"
+    await _send(call, {"type": "websocket.close", "code": code, "reason": reason})
+
+
+async def _pass_on(feed: Feed) -> None:
+    async for page in feed.pages():
+        for event in page.events:
+            await _say(feed.call, b'{"type":"event","data":%b}' % bytes(event.data))
+
+
+async def _listen(call: Call) -> None:
+    while (message := await call.receive())["type"] == "websocket.receive":
+        try:
+            await _obey(call, message.get("bytes") or (message.get("text") or "").encode())
+        except Unauthorized:
+            raise
+        except CellqError as error:
+            details = msgspec.to_builtins(describe_error(error)[1])
+            await _say(call, msgspec.json.encode({"type": "error", **details}))
+
+
+async def _obey(call: Call, text: bytes) -> None:
+    request = jsontext.decode(_ACTION, text)
+    if request.action == "ping":
+        await _say(call, b'{"type":"pong"}')
+    elif request.action == "append_event":
+        if call.caller.role == "read":
+            raise Forbidden("An append needs a key that may write.")
+        gateway = call.gateway
+        gateway.capacity.take_bytes(len(text))
+        try:
+            await gateway.guard.confirm(call.caller)
+            append = jsontext.decode(_APPEND, text).command()
+            await gateway.sender.send(call.workspace, call.cell, append, request.idempotency_key)
+        finally:
+            gateway.capacity.body_bytes -= len(text)
+
+
+async def _say(call: Call, text: bytes) -> None:
+    await _send(call, {"type": "websocket.send", "text": text.decode()})
+
+
+async def _send(call: Call, message: Message) -> None:
+    # These mean that the socket is closed. The appends that came before its close are still to be made.
+    with suppress(OSError, RuntimeError):
+        await call.send(message)
