@@ -1,0 +1,20 @@
+"""The cell state machine: a function of its commands that needs a SQLite file and nothing else.
+
+`file` applies commands and keeps their receipts, `tree` holds the history, and `handlers` has a module per
+topic. No code here reads a clock, a setting or a source of randomness.
+"""
+
+from cellq_worker.cell.file import Applied, CellFile, Summary
+from cellq_worker.cell.schema import BadCellFile
+from cellq_worker.cell.snapshots import check_file, content_digest, read_missing, read_snapshot
+
+__all__ = [
+    "Applied",
+    "BadCellFile",
+    "CellFile",
+    "Summary",
+    "check_file",
+    "content_digest",
+    "read_missing",
+    "read_snapshot",
+]

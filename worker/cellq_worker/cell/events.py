@@ -1,0 +1,92 @@
+"""Rows of `events`: adding them at the head, and finding them along the active branch."""
+
+from collections.abc import Iterator, Sequence
+from functools import cache
+from typing import Any
+
+from msgspec import Raw
+
+from cellq_core import limits
+from cellq_core.commands.history import NewEvent
+from cellq_core.shapes import Event
+from cellq_worker.cell import tree
+from cellq_worker.cell.chunks import encode
+from cellq_worker.cell.state import ROW_BYTES, Cell
+
+# What `render` takes.
+COLUMNS = "sequence, id, turn_id, event_type, payload, created_at, parent_sequence"
+INSERT = "INSERT INTO events VALUES (?, ?, ?, ?, ?, ?, ?, ?)"
+
+
+def render(cell_id: str, row: Sequence[Any]) -> bytes:
+    sequence, event_id, turn_id, event_type, payload, created_at, parent = row
+    return encode(Event(sequence, event_id, cell_id, turn_id, event_type, Raw(payload), created_at, parent))
+
+
+def size_of(event: NewEvent) -> int:
+    names = f"{event.event_type}{event.turn_id or ''}{event.key or ''}"
+    return ROW_BYTES + len(event.payload) + len(names.encode())
+
+
+def add(cell: Cell, events: Sequence[NewEvent], parent: int, size_bytes: int) -> list[bytes]:
+    """Append events, the first after `parent`, and return them as JSON. The caller has checked for room."""
+    sequence, now = cell.header.event_sequence, cell.now
+    previous = parent or None
+    rows, rendered = [], []
+    for event in events:
+        sequence += 1
+        event_id, event_type, turn_id, payload = cell.new_id(), event.event_type, event.turn_id, event.payload
+        rows.append((sequence, previous, event_id, event_type, turn_id, event.key, now, payload))
+        data = encode(Event(sequence, event_id, cell.id, turn_id, event_type, Raw(payload), now, previous))
+        rendered.append(data)
+        cell.appended.append((sequence, event_type, data))
+        if event_type in tree.LANDMARKS:
+            tree.add_landmark(cell, event_type, sequence)
+        previous = sequence
+    if len(rows) == 1:
+        cell.run(INSERT, rows[0])
+    else:
+        cell.db.executemany(INSERT, rows)
+    cell.header.event_sequence = sequence
+    cell.grow(size_bytes)
+    return rendered
+
+
+def by_sequence(cell: Cell, sequence: int, columns: str = COLUMNS) -> Any:
+    return cell.run(f"SELECT {columns} FROM events WHERE sequence = ?", (sequence,)).get
+
+
+def by_key(cell: Cell, key: str) -> Any:
+    return cell.run(f"SELECT {COLUMNS} FROM events WHERE key = ?", (key,)).get
+
+
+def of_types(*event_types: str) -> str:
+    """A condition for `scan`, from cellq's own type names."""
+    return f"event_type IN ({', '.join(map(repr, event_types))})"
+
+
+def scan(
+    cell: Cell,
+    columns: str = COLUMNS,
+    *,
+    first: int = 1,
+    last: int = limits.INTEGER,
+    where: str = "1",
+    values: tuple[str | None, ...] = (),
+    descending: bool = False,
+    all_branches: bool = False,
+) -> Iterator[Any]:
+    """Rows with sequences from `first` to `last`, as they are asked for. `values` are bound from ?3 on."""
+    return cell.db.execute(_scan_sql(columns, where, descending, all_branches), (first, last, *values))
+
+
+@cache
+def _scan_sql(columns: str, where: str, descending: bool, all_branches: bool) -> str:
+    order = "DESC" if descending else "ASC"
+    if all_branches:
+        return f"SELECT {columns} FROM events WHERE sequence BETWEEN ?1 AND ?2 AND {where} ORDER BY sequence {order}"
+    return f"""
+        SELECT {columns} FROM path
+        CROSS JOIN events ON sequence BETWEEN max(first, ?1) AND min(last_sequence, ?2)
+        WHERE first BETWEEN (SELECT max(first) FROM path WHERE first <= ?1) AND ?2 AND {where}
+        ORDER BY first {order}, sequence {order}"""

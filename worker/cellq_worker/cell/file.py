@@ -1,0 +1,200 @@
+"""An open cell: commands go in, in log order, and results come out.
+
+Many commands share one transaction, which also stores the position of the last. A file that is closed
+without a commit has therefore simply not seen them, and is given them again. After any exception from
+`apply` other than `apsw.BusyError`, memory and file may disagree: close the cell, open it and replay.
+"""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from copy import copy
+from pathlib import Path
+
+import apsw
+import msgspec
+from msgspec import Struct
+
+from cellq_core.commands.base import Read, SeededWrite, Write
+from cellq_core.errors import InvalidRequest, Refused, Unavailable
+from cellq_core.positions import ms_of
+from cellq_worker.cell import receipts, registry, schema
+from cellq_worker.cell.handlers.lifecycle import erase
+from cellq_worker.cell.registry import Answer, Result
+from cellq_worker.cell.state import DESCRIPTION_PART, HEADER_PART, Cell, write_part
+
+# A few free pages are kept for the next writes; more go back to the file system, a bounded number a commit.
+_SPARE_PAGES = 32
+_RELEASE_PAGES = 4096
+_QUICK_SCAN_ENTRIES = 2000
+
+
+class Applied(Struct, gc=False):
+    """A result's JSON, or with `code` a refusal's message; the new events; and the cell afterwards."""
+
+    body: bytes
+    code: str = ""
+    events: Sequence[tuple[int, str, bytes]] = ()
+    incarnation: int = 0
+    event_sequence: int = 0
+
+
+class Summary(Struct):
+    """What the catalog keeps of a cell."""
+
+    incarnation: int
+    kind: str
+    caller_id: str | None
+    outcome: str
+    forked_from: str | None
+    created_ms: int
+    expires_ms: int | None
+    # `shapes.Cell` as JSON; empty for a tombstone.
+    cell: bytes
+    # The latest redaction, deletion or expiry that erased something.
+    erased_position: int
+    # Background work that the cell wants, and when it is due, in ms.
+    chores: dict[str, int]
+
+
+class CellFile:
+    """One thread at a time may use it. A missing file becomes an empty cell at position 0."""
+
+    def __init__(self, path: Path, workspace: str, cell_id: str) -> None:
+        registry.discover()
+        self._db = schema.open_writer(path)
+        try:
+            self._cell = Cell(self._db, path, workspace, cell_id)
+        except BaseException:
+            self._db.close()
+            raise
+        self._stored_description = self._cell.description
+        self._uncommitted = 0
+
+    @property
+    def position(self) -> int:
+        """The last position applied, committed or not."""
+        return self._cell.header.position
+
+    @property
+    def dirty(self) -> bool:
+        return self._uncommitted > 0
+
+    def needs_seed(self, position: int, key: str, op: SeededWrite) -> bool:
+        ms = ms_of(position)
+        return (
+            position > self.position and ms <= op.seed.expires_ms and not receipts.find(self._cell, key, ms)
+        )
+
+    def apply(self, position: int, key: str, digest: bytes, op: Write, seed: Path | None = None) -> Applied:
+        """Apply a command once. One that comes with a seed is also committed."""
+        cell = self._cell
+        is_new = position > cell.header.position
+        if is_new:
+            if not self._uncommitted:
+                cell.run("BEGIN IMMEDIATE")
+            self._uncommitted += 1
+            cell.begin_command(position, seed)
+            if cell.expired:
+                erase(cell)
+        if receipt := receipts.find(cell, key, ms_of(position)):
+            applied = self._repeat(receipt, digest, op)
+        elif is_new:
+            applied = self._handle(key, digest, op)
+        else:
+            applied = Applied(b"", Unavailable.code)
+        applied.incarnation = cell.header.incarnation
+        applied.event_sequence = cell.header.event_sequence
+        if seed is not None:
+            self.commit()
+            for name in set(self._db.db_names()) - {"main", "temp"}:
+                cell.run("DETACH ?", (name,))
+        return applied
+
+    def _repeat(self, receipt: receipts.Receipt, digest: bytes, op: Write) -> Applied:
+        self._cell.ms = ms_of(self.position)
+        try:
+            return Applied(receipts.repeat(self._cell, receipt, digest, op))
+        except Refused as refusal:
+            return Applied(str(refusal).encode(), refusal.code)
+
+    def _handle(self, key: str, digest: bytes, op: Write) -> Applied:
+        cell = self._cell
+        writer = registry.WRITERS[type(op)]
+        try:
+            answer = writer.handle(cell, op) if writer.checks_first else self._handle_or_undo(op)
+        except Refused as refusal:
+            message = str(refusal).encode(errors="backslashreplace")
+            receipts.keep(cell, key, digest, Answer(message), refusal.code)
+            return Applied(message, refusal.code)
+        receipts.keep(cell, key, digest, answer)
+        # An open cell should not hold on to its last batch.
+        events, cell.appended = cell.appended, []
+        return Applied(answer.body, "", events)
+
+    def _handle_or_undo(self, op: Write) -> Answer:
+        cell = self._cell
+        if isinstance(op, SeededWrite) and cell.ms > op.seed.expires_ms:
+            raise InvalidRequest("The copy took too long to reach the log. Send it again with a new key.")
+        before = copy(cell.header), cell.description
+        cell.run("SAVEPOINT command")
+        try:
+            answer = registry.write(cell, op)
+        except Refused:
+            cell.run("ROLLBACK TO command; RELEASE command")
+            cell.header, cell.description = before
+            raise
+        cell.run("RELEASE command")
+        return answer
+
+    def read(self, op: Read, now_ms: int) -> Result:
+        """Sees what is uncommitted. Finish or drop an iterator before the next call."""
+        return registry.read(self._cell, op, now_ms)
+
+    def is_slow(self, op: Read) -> bool:
+        """Whether the read belongs on a snapshot, because it may take long even if its result is small."""
+        scans = registry.READERS[type(op)].scans
+        return op.slow or (scans is not None and scans(self._cell.header, op) > _QUICK_SCAN_ENTRIES)
+
+    def commit(self) -> None:
+        if not self._uncommitted:
+            return
+        cell = self._cell
+        write_part(self._db, HEADER_PART, cell.header)
+        if cell.description is not self._stored_description:
+            write_part(self._db, DESCRIPTION_PART, cell.description)
+        receipts.sweep(cell, self._uncommitted)
+        if cell.run("PRAGMA main.freelist_count").get > _SPARE_PAGES:
+            cell.run(f"PRAGMA main.incremental_vacuum({_RELEASE_PAGES})").fetchall()
+        cell.run("COMMIT")
+        self._stored_description = cell.description
+        self._uncommitted = 0
+
+    def checkpoint(self) -> None:
+        """Move the WAL into the file, as far as readers allow. Never call it while Litestream has the file."""
+        with suppress(apsw.BusyError):
+            self._db.wal_checkpoint("main", apsw.SQLITE_CHECKPOINT_TRUNCATE)
+
+    def summary(self) -> Summary:
+        cell = self._cell
+        header, about = cell.header, cell.description
+        return Summary(
+            incarnation=header.incarnation,
+            kind=about.kind,
+            caller_id=about.caller_id,
+            outcome=about.outcome,
+            forked_from=about.forked_from.cell_id if about.forked_from else None,
+            created_ms=about.created_ms,
+            expires_ms=about.expires_ms,
+            cell=msgspec.json.encode(cell.shape()) if header.incarnation else b"",
+            erased_position=header.erased_position,
+            chores={name: ms for name, due in registry.CHORES.items() if (ms := due(cell)) is not None},
+        )
+
+    def vacuum_into(self, path: Path) -> None:
+        """Write a copy of the committed cell that has live rows only, and so no erased byte."""
+        self._db.execute("VACUUM INTO ?", (schema.uri(path, "mode=rwc"),))
+
+    def close(self) -> None:
+        """Drops what is uncommitted, and never checkpoints."""
+        self._db.close(force=True)
+        self._uncommitted = 0

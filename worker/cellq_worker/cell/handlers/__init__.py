@@ -1,0 +1,1 @@
+"""One module per topic. Each is imported at start and registers its commands with `registry`."""

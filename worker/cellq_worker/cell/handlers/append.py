@@ -1,0 +1,118 @@
+"""Appending events. This is the hot path: it checks first and writes last, and never parses a payload.
+
+Its receipt holds numbers only. A repeat is rendered from the stored events, or from the repeated command
+if the cell has been deleted since.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from cellq_core.commands.history import Append, NewEvent
+from cellq_core.errors import CellNotFound
+from cellq_core.positions import ms_of, rfc3339
+from cellq_worker.cell import events, tree
+from cellq_worker.cell.handlers.lifecycle import bring_to_life
+from cellq_worker.cell.registry import Answer, repeats, writes
+from cellq_worker.cell.state import Cell
+
+
+class _Stamp(Struct, array_like=True, gc=False):
+    """What the cell gave an event."""
+
+    sequence: int
+    id: str
+    created_at: str
+    parent_sequence: int | None
+
+
+class _Memo(Struct, array_like=True, gc=False):
+    batch: bool
+    count: int
+    # Before the new events: the cell's sequence, their parent, and how many ids the command had made.
+    sequence: int
+    parent: int
+    ids_made: int
+    # The events whose key was taken, by their index in the command.
+    known: dict[int, _Stamp]
+
+
+_pack = msgspec.msgpack.Encoder().encode
+_unpack = msgspec.msgpack.Decoder(_Memo).decode
+
+
+def _body(batch: bool, rendered: list[bytes]) -> bytes:
+    return b'{"events":[%b]}' % b",".join(rendered) if batch else b'{"event":%b}' % rendered[0]
+
+
+@writes(Append, checks_first=True)
+def append(cell: Cell, op: Append) -> Answer:
+    cell.require_open()
+    cell.require_sequence(op.expected_sequence)
+    fresh: list[NewEvent] = []
+    taken: dict[int, str] = {}
+    keys = set()
+    size_bytes = 0
+    for index, event in enumerate(op.events):
+        if event.key is not None:
+            if event.key in keys or events.by_key(cell, event.key):
+                taken[index] = event.key
+                continue
+            keys.add(event.key)
+        fresh.append(event)
+        size_bytes += events.size_of(event)
+    cell.require_room(size_bytes)
+    place = None if op.parent_sequence is None else tree.place_at(cell, op.parent_sequence)
+
+    header = cell.header
+    if not header.incarnation:
+        bring_to_life(cell)
+    if place and fresh:
+        tree.branch_from(cell, place)
+    parent = place.sequence if place else header.event_sequence
+    memo = _Memo(op.batch, len(op.events), header.event_sequence, parent, cell.ids_made, {})
+    rendered = events.add(cell, fresh, parent, size_bytes) if fresh else []
+    for index, key in taken.items():
+        row = events.by_key(cell, key)
+        memo.known[index] = _Stamp(row[0], row[1], row[5], row[6])
+        rendered.insert(index, events.render(cell.id, row))
+    return Answer(_body(op.batch, rendered), "append", _pack(memo))
+
+
+def _stamps(cell: Cell, position: int, memo: _Memo) -> Iterator[_Stamp]:
+    added, parent = 0, memo.parent or None
+    for index in range(memo.count):
+        if index in memo.known:
+            yield memo.known[index]
+            continue
+        added += 1
+        event_id = cell.id_at(position, memo.ids_made + added)
+        yield _Stamp(memo.sequence + added, event_id, rfc3339(ms_of(position)), parent)
+        parent = memo.sequence + added
+
+
+@repeats("append")
+def repeat_append(cell: Cell, op: Append | None, position: int, packed: bytes) -> bytes:
+    memo = _unpack(packed)
+    stamps = _stamps(cell, position, memo)
+    rows: list[Any]
+    if cell.exists and cell.header.incarnation <= position:
+        rows = [events.by_sequence(cell, stamp.sequence) for stamp in stamps]
+    elif op is not None:
+        rows = [
+            (
+                s.sequence,
+                s.id,
+                event.turn_id,
+                event.event_type,
+                event.payload,
+                s.created_at,
+                s.parent_sequence,
+            )
+            for s, event in zip(stamps, op.events, strict=True)
+        ]
+    else:
+        raise CellNotFound("The events were appended, and their cell has been deleted since.")
+    return _body(memo.batch, [events.render(cell.id, row) for row in rows])

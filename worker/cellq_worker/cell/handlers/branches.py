@@ -1,0 +1,68 @@
+"""Checkpoints, restores, and the list of branches."""
+
+from collections.abc import Iterator
+
+from msgspec.structs import replace
+
+from cellq_core.commands.history import (
+    REWOUND,
+    MakeCheckpoint,
+    NewEvent,
+    ReadBranches,
+    ReadCheckpoints,
+    Restore,
+)
+from cellq_core.shapes import Branch, Checkpoint, CheckpointResult, Restored
+from cellq_worker.cell import events, tree
+from cellq_worker.cell.chunks import encode, joined
+from cellq_worker.cell.registry import Answer, reads, writes
+from cellq_worker.cell.state import ROW_BYTES, Cell
+
+
+@writes(MakeCheckpoint, checks_first=True)
+def make_checkpoint(cell: Cell, op: MakeCheckpoint) -> Answer:
+    cell.require()
+    size_bytes = ROW_BYTES + len(op.label.encode())
+    cell.require_room(size_bytes)
+    made = Checkpoint(cell.new_id(), cell.id, cell.header.event_sequence, op.label, cell.now)
+    cell.header.last_checkpoint += 1
+    cell.run(
+        "INSERT OR REPLACE INTO checkpoints VALUES (?, ?, ?, ?, ?, ?)",
+        (made.id, cell.header.last_checkpoint, *tree.head(cell), cell.now, op.label),
+    )
+    cell.grow(size_bytes)
+    return Answer(encode(CheckpointResult(made)), erased=encode(CheckpointResult(replace(made, label=""))))
+
+
+@reads(ReadCheckpoints, scans=lambda header, op: header.last_checkpoint)
+def read_checkpoints(cell: Cell, op: ReadCheckpoints) -> Iterator[bytes]:
+    rows = cell.db.execute(
+        "SELECT id, ?, sequence, label, created_at FROM checkpoints ORDER BY sequence, number", (cell.id,)
+    )
+    return joined(b'{"checkpoints":[', (encode(Checkpoint(*row)) for row in rows), b"]}")
+
+
+@writes(Restore, checks_first=True)
+def restore(cell: Cell, op: Restore) -> Answer:
+    cell.require()
+    cell.require_open()
+    cell.require_sequence(op.expected_sequence)
+    place = tree.locate(cell, op.point)
+    payload = encode({"checkpoint_id": op.point.checkpoint_id, "target_sequence": place.sequence})
+    rewound = NewEvent(REWOUND, payload)
+    size_bytes = events.size_of(rewound)
+    cell.require_room(size_bytes)
+    tree.branch_from(cell, place)
+    events.add(cell, [rewound], place.sequence, size_bytes)
+    return Answer(encode(Restored("restored", place.sequence)))
+
+
+def branches(cell: Cell) -> Iterator[bytes]:
+    newest = cell.header.event_sequence
+    rows = cell.db.execute("SELECT branch_id, tip FROM runs WHERE branch_id IS NOT NULL ORDER BY first")
+    return (encode(Branch(name, newest if tip is None else tip, tip is None)) for name, tip in rows)
+
+
+@reads(ReadBranches)
+def read_branches(cell: Cell, op: ReadBranches) -> Iterator[bytes]:
+    return joined(b'{"branches":[', branches(cell), b"]}")

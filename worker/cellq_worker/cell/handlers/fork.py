@@ -1,0 +1,112 @@
+"""Forking: the parent writes one path of its history to a seed, and the child is created from it.
+
+A seed is a SQLite file with the cell's own tables, less their indexes. So each side copies a table in one
+statement, during which other threads run. In the child, the path is the whole tree, and so a single run.
+"""
+
+from collections.abc import Iterator
+from pathlib import Path
+from tempfile import NamedTemporaryFile
+
+from cellq_core.commands.cells import Fork, ReadForkSeed
+from cellq_core.shapes import ForkOrigin
+from cellq_worker.cell import schema, tree
+from cellq_worker.cell.handlers.lifecycle import answer_with_cell, bring_to_life
+from cellq_worker.cell.registry import Answer, reads, writes
+from cellq_worker.cell.schema import BadCellFile
+from cellq_worker.cell.state import (
+    DESCRIPTION_PART,
+    HEADER_PART,
+    Cell,
+    Description,
+    Header,
+    read_header,
+    write_part,
+)
+
+_SEED_CHUNK_BYTES = 2**20
+_SMALL_CELL_BYTES = 32 * 2**10
+
+# The runs from the place (?1, ?2) up to the root, in the form of `path`.
+_ROUTE = """
+INSERT INTO seed.route
+WITH RECURSIVE climb (first, last_sequence, last_version) AS (
+  SELECT max(first), ?1, ?2 FROM runs WHERE first <= ?1
+  UNION ALL
+  SELECT (SELECT max(first) FROM runs WHERE first <= child.parent_sequence), parent_sequence, parent_version
+  FROM climb JOIN runs AS child USING (first) WHERE child.first > 0)
+SELECT first, last_sequence, base_version, last_version FROM climb JOIN runs USING (first)"""
+
+_COPY_OUT = """
+CREATE TABLE seed.events AS SELECT events.* FROM route
+  CROSS JOIN main.events ON sequence BETWEEN first AND last_sequence ORDER BY first, sequence;
+CREATE TABLE seed.changes AS SELECT changes.* FROM route
+  CROSS JOIN main.changes ON version > base_version AND version <= last_version ORDER BY first, version;
+CREATE TABLE seed.checkpoints AS SELECT checkpoints.* FROM main.checkpoints
+  CROSS JOIN route ON first = (SELECT max(first) FROM route WHERE first <= sequence)
+  WHERE sequence <= last_sequence AND version <= last_version;
+CREATE TABLE seed.records AS SELECT * FROM main.records ORDER BY key;
+"""
+
+
+def write_seed(cell: Cell, place: tree.Place, path: Path) -> None:
+    """Ends the snapshot's transaction, since only that completes the file."""
+    db, about = cell.db, cell.description
+    db.execute("ATTACH ? AS seed", (schema.uri(path, "mode=rw"),))
+    db.execute(f"""
+        PRAGMA seed.page_size = {1024 if cell.header.size_bytes < _SMALL_CELL_BYTES else 8192};
+        PRAGMA seed.journal_mode = OFF;
+        PRAGMA seed.application_id = {schema.APPLICATION_ID};
+        PRAGMA seed.user_version = {schema.FORMAT_VERSION};
+        CREATE TABLE seed.header (part INTEGER PRIMARY KEY, value);
+        CREATE TABLE seed.route (first INTEGER PRIMARY KEY, last_sequence, base_version, last_version);
+    """).fetchall()
+    db.execute(_ROUTE, place)
+    db.execute(_COPY_OUT)
+    counters = Header(
+        cell.header.identity, event_sequence=place.sequence, record_version=cell.header.record_version
+    )
+    write_part(db, HEADER_PART, counters, "seed")
+    inherited = Description(metadata=about.metadata, kind=about.kind, caller_id=about.caller_id)
+    write_part(db, DESCRIPTION_PART, inherited, "seed")
+    db.execute("COMMIT; DETACH seed")
+
+
+@reads(ReadForkSeed)
+def read_fork_seed(cell: Cell, op: ReadForkSeed) -> Iterator[bytes]:
+    place = tree.locate(cell, op.point)
+    with NamedTemporaryFile(dir=cell.path.parent, suffix=".seed") as file:
+        write_seed(cell, place, Path(file.name))
+        while chunk := file.read(_SEED_CHUNK_BYTES):
+            yield chunk
+
+
+def attach_seed(cell: Cell) -> tuple[Header, Description]:
+    """Make the command's seed the schema `seed`, until the command ends."""
+    assert cell.seed is not None
+    cell.db.execute("ATTACH ? AS seed", (schema.uri(cell.seed, "immutable=1"),))
+    schema.check_format(cell.db, "seed", cell.seed)
+    header, description = read_header(cell.db, "seed")
+    if header is None:
+        raise BadCellFile(f"The seed {cell.seed} has no header.")
+    return header, description
+
+
+@writes(Fork)
+def fork(cell: Cell, op: Fork) -> Answer:
+    counters, inherited = attach_seed(cell)
+    bring_to_life(
+        cell,
+        name=cell.id if op.name is None else op.name,
+        metadata=inherited.metadata,
+        kind=inherited.kind,
+        caller_id=inherited.caller_id,
+        forked_from=ForkOrigin(op.source, counters.event_sequence),
+    )
+    for table in ("events", "changes", "checkpoints", "records"):
+        cell.run(f"INSERT INTO main.{table} SELECT * FROM seed.{table}")
+    tree.activate(cell)
+    cell.header.last_checkpoint = cell.run("SELECT ifnull(max(number), 0) FROM main.checkpoints").get
+    cell.header.record_version = counters.record_version
+    cell.measure()
+    return answer_with_cell(cell)

@@ -1,0 +1,131 @@
+"""A cell's life: created, described, closed, reopened, and at last emptied into a tombstone."""
+
+from typing import Any, cast
+
+from msgspec import UNSET, Raw
+from msgspec.structs import replace
+
+from cellq_core.commands.cells import Close, Create, Delete, Expire, FindReceipt, GetCell, Patch, Reopen
+from cellq_core.errors import CellClosed, CellExists
+from cellq_core.shapes import CellResult, Done, Outcome
+from cellq_worker.cell import receipts, schema, tree
+from cellq_worker.cell.chunks import encode
+from cellq_worker.cell.registry import Answer, chore, reads, writes
+from cellq_worker.cell.state import Cell, Description, Header
+
+REDACTED = b'{"redacted":true}'
+DONE = encode(Done("ok"))
+
+
+def bring_to_life(cell: Cell, **described: Any) -> None:
+    """Create the cell with an empty history. `described` sets fields of its `Description`."""
+    if cell.header.incarnation:
+        raise CellExists("A cell with this id already exists.")
+    cell.header.incarnation = cell.header.position
+    cell.description = Description(
+        **{"name": cell.id, "created_ms": cell.ms, "created_at": cell.now} | described
+    )
+    cell.grow(0)
+    tree.plant(cell)
+
+
+def erase(cell: Cell) -> None:
+    """Leave only the position and the receipts, so that no command applies twice."""
+    schema.empty_content(cell.db)
+    receipts.scrub(cell)
+    position = cell.header.position
+    cell.header = Header(cell.header.identity, position, erased_position=position)
+    cell.description = Description()
+
+
+def answer_with_cell(cell: Cell) -> Answer:
+    shape = cell.shape()
+    erased = replace(
+        shape, name=cell.id, metadata=Raw(REDACTED), kind="session", caller_id=None, summary=None
+    )
+    return Answer(encode(CellResult(shape)), erased=encode(CellResult(erased)))
+
+
+def _describe(cell: Cell, **changed: Any) -> Answer:
+    cell.description = replace(cell.description, **changed)
+    cell.grow(0)
+    return answer_with_cell(cell)
+
+
+def _expiry_ms(cell: Cell, ttl_seconds: int | None) -> int | None:
+    return None if ttl_seconds is None else cell.ms + 1000 * ttl_seconds
+
+
+@writes(Create, checks_first=True)
+def create(cell: Cell, op: Create) -> Answer:
+    bring_to_life(
+        cell,
+        name=cell.id if op.name is None else op.name,
+        metadata=op.metadata,
+        kind=op.kind,
+        caller_id=op.caller_id,
+        expires_ms=_expiry_ms(cell, op.ttl_seconds),
+    )
+    return answer_with_cell(cell)
+
+
+@writes(Patch, checks_first=True)
+def patch(cell: Cell, op: Patch) -> Answer:
+    cell.require()
+    about = cell.description
+    return _describe(
+        cell,
+        name=about.name if op.name is None else op.name,
+        metadata=about.metadata if op.metadata is None else op.metadata,
+        summary=about.summary if op.summary is UNSET else op.summary,
+        expires_ms=about.expires_ms if op.ttl_seconds is UNSET else _expiry_ms(cell, op.ttl_seconds),
+    )
+
+
+@writes(Close, checks_first=True)
+def close(cell: Cell, op: Close) -> Answer:
+    cell.require()
+    about = cell.description
+    if about.outcome not in ("open", op.outcome):
+        raise CellClosed(f"The cell is already closed, as {about.outcome}; reopen it to change that.")
+    return _describe(
+        cell,
+        outcome=cast(Outcome, op.outcome),
+        summary=about.summary if op.summary is None else op.summary,
+        ended_at=about.ended_at or cell.now,
+    )
+
+
+@writes(Reopen, checks_first=True)
+def reopen(cell: Cell, op: Reopen) -> Answer:
+    cell.require()
+    return _describe(cell, outcome="open", ended_at=None)
+
+
+@writes(Delete, checks_first=True)
+def delete(cell: Cell, op: Delete) -> Answer:
+    cell.require()
+    erase(cell)
+    return Answer(DONE)
+
+
+@writes(Expire, checks_first=True)
+def expire(cell: Cell, op: Expire) -> Answer:
+    """Every write begins by erasing a cell whose time is up, so nothing is left to do."""
+    return Answer(DONE)
+
+
+@chore("expire")
+def expiry_due_ms(cell: Cell) -> int | None:
+    return cell.description.expires_ms
+
+
+@reads(GetCell)
+def get_cell(cell: Cell, op: GetCell) -> bytes:
+    return encode(CellResult(cell.shape()))
+
+
+@reads(FindReceipt, needs_cell=False)
+def find_receipt(cell: Cell, op: FindReceipt) -> bytes:
+    receipt = receipts.find(cell, op.key, cell.ms)
+    return receipts.repeat(cell, receipt, op.digest, None) if receipt else b""

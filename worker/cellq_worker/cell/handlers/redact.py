@@ -1,0 +1,41 @@
+"""Redaction: the one change to entries that already exist. It reaches every branch."""
+
+from cellq_core.commands.history import Redact
+from cellq_core.errors import EntryNotFound, KeyNotFound
+from cellq_worker.cell.changes import KV
+from cellq_worker.cell.handlers.lifecycle import DONE, REDACTED
+from cellq_worker.cell.registry import Answer, writes
+from cellq_worker.cell.state import Cell
+
+
+@writes(Redact)
+def redact(cell: Cell, op: Redact) -> Answer:
+    cell.require()
+    for sequence in op.sequences:
+        if not cell.run("SELECT 1 FROM events WHERE sequence = ?", (sequence,)).get:
+            raise EntryNotFound(f"The cell has no event with sequence {sequence}; nothing was redacted.")
+        _blank(cell, "events", "payload", "sequence = ?2", (sequence,))
+    if op.keys:
+        named = f"kind = ?2 AND key IN ({', '.join(f'?{n + 3}' for n in range(len(op.keys)))})"
+        # A statement of this many parameters is not worth keeping.
+        rows = cell.db.execute(
+            f"SELECT DISTINCT key FROM changes WHERE {named}", (None, KV, *op.keys), can_cache=False
+        )
+        found = {key for (key,) in rows}
+        for index, key in enumerate(op.keys):
+            if key not in found:
+                raise KeyNotFound(
+                    f"The cell has never had the KV key at keys[{index}]; nothing was redacted."
+                )
+        _blank(cell, "changes", "value", named, (KV, *op.keys))
+    return Answer(DONE)
+
+
+def _blank(cell: Cell, table: str, column: str, where: str, values: tuple[int | str, ...]) -> None:
+    # The null value of a removal fails the comparison, and stays a removal.
+    rows, bound = f"WHERE {where} AND {column} != ?1", (REDACTED, *values)
+    growth = cell.run(f"SELECT sum(length(?1) - length({column})) FROM {table} {rows}", bound).get
+    if growth is not None:
+        cell.run(f"UPDATE {table} SET {column} = ?1 {rows}", bound)
+        cell.grow(growth)
+        cell.header.erased_position = cell.header.position

@@ -1,0 +1,105 @@
+"""Which function handles which command. Every module of `handlers` is imported, and registers its own.
+
+A write handler is a plain function of a cell and a command, so one handler can run others through `write`.
+It refuses by raising `Refused`, and all it did is undone. Refusals are kept in receipts and outlive the
+cell, so their messages hold none of a user's text.
+"""
+
+import pkgutil
+from collections.abc import Callable, Iterator
+from functools import cache
+from importlib import import_module
+from typing import Any, TypeVar
+
+from msgspec import Struct
+
+from cellq_core.commands.base import Read, Write
+from cellq_worker.cell.state import Cell, Header
+
+W = TypeVar("W", bound=Write)
+R = TypeVar("R", bound=Read)
+Result = bytes | Iterator[bytes]
+
+
+class Answer(Struct, gc=False):
+    """A write's result, and what its receipt keeps of it."""
+
+    body: bytes
+    # With a `form`, the receipt keeps `memo` in place of the body, and that form's function in `repeats`
+    # renders the body again.
+    form: str | None = None
+    memo: bytes = b""
+    # If what the receipt keeps has a user's bytes in it: what takes its place when the cell is deleted.
+    erased: bytes | None = None
+
+
+class Writer(Struct):
+    handle: Callable[[Cell, Any], Answer]
+    checks_first: bool
+
+
+class Reader(Struct):
+    handle: Callable[[Cell, Any], Result]
+    needs_cell: bool
+    scans: Callable[[Header, Any], int] | None
+
+
+# Takes the cell, the repeated command if it is at hand, and the position and memo of the first.
+Repeater = Callable[[Cell, Any, int, bytes], bytes]
+
+WRITERS: dict[type[Write], Writer] = {}
+READERS: dict[type[Read], Reader] = {}
+REPEATERS: dict[str, Repeater] = {}
+CHORES: dict[str, Callable[[Cell], int | None]] = {}
+
+
+def writes(
+    kind: type[W], *, checks_first: bool = False
+) -> Callable[[Callable[[Cell, W], Answer]], Callable[[Cell, W], Answer]]:
+    """A handler that `checks_first` never refuses after it has changed something, and needs no savepoint."""
+
+    def register(handle: Callable[[Cell, W], Answer]) -> Callable[[Cell, W], Answer]:
+        WRITERS[kind] = Writer(handle, checks_first)
+        return handle
+
+    return register
+
+
+def reads(
+    kind: type[R], *, needs_cell: bool = True, scans: Callable[[Header, R], int] | None = None
+) -> Callable[[Callable[[Cell, R], Result]], Callable[[Cell, R], Result]]:
+    """`scans` estimates how many entries the read may pass over with little or nothing to show for them."""
+
+    def register(handle: Callable[[Cell, R], Result]) -> Callable[[Cell, R], Result]:
+        READERS[kind] = Reader(handle, needs_cell, scans)
+        return handle
+
+    return register
+
+
+def repeats(form: str) -> Callable[[Repeater], Repeater]:
+    return lambda render: REPEATERS.setdefault(form, render)
+
+
+def chore(name: str) -> Callable[[Callable[[Cell], int | None]], Callable[[Cell], int | None]]:
+    """Registers background work. The function says from the header alone when it is due, in ms, or None."""
+    return lambda due_ms: CHORES.setdefault(name, due_ms)
+
+
+@cache
+def discover() -> None:
+    package = import_module("cellq_worker.cell.handlers")
+    for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
+        import_module(module.name)
+
+
+def write(cell: Cell, op: Write) -> Answer:
+    return WRITERS[type(op)].handle(cell, op)
+
+
+def read(cell: Cell, op: Read, now_ms: int) -> Result:
+    cell.ms = now_ms
+    reader = READERS[type(op)]
+    if reader.needs_cell:
+        cell.require()
+    return reader.handle(cell, op)

@@ -1,0 +1,136 @@
+"""The cell file: its tables, and how it is created and opened.
+
+Every table and index costs an empty cell one page, and every full index on `events` or `receipts` costs each
+append. So a feature that few cells use creates its own tables when it first needs them; deleting a cell
+drops every table that is not listed here.
+"""
+
+from contextlib import closing
+from functools import cache
+from pathlib import Path
+
+import apsw
+
+FORMAT_VERSION = 1
+APPLICATION_ID = int.from_bytes(b"celq")
+
+# The tables that hold what a user stored. Large values stand last in a row, so that scans do not read them.
+CONTENT_TABLES = ("events", "changes", "runs", "path", "on_path", "checkpoints", "records")
+
+_SCHEMA = f"""
+PRAGMA page_size = 4096;
+PRAGMA auto_vacuum = INCREMENTAL;
+PRAGMA application_id = {APPLICATION_ID};
+PRAGMA user_version = {FORMAT_VERSION};
+CREATE TABLE header (part INTEGER PRIMARY KEY, value BLOB NOT NULL);
+CREATE TABLE events (
+  sequence INTEGER PRIMARY KEY, parent_sequence INTEGER, id TEXT, event_type TEXT, turn_id TEXT, key TEXT,
+  created_at TEXT, payload BLOB);
+CREATE UNIQUE INDEX event_keys ON events (key) WHERE key IS NOT NULL;
+CREATE INDEX landmarks ON events (sequence, event_type)
+  WHERE event_type = 'system_message' OR event_type = 'compaction';
+CREATE TABLE changes (
+  version INTEGER PRIMARY KEY, sequence INTEGER, kind TEXT, key TEXT, created_at TEXT, value BLOB);
+CREATE INDEX changes_by_event ON changes (sequence);
+CREATE TABLE runs (
+  first INTEGER PRIMARY KEY, parent_sequence INTEGER, parent_version INTEGER, base_version INTEGER,
+  tip INTEGER, branch_id TEXT);
+CREATE TABLE path (
+  first INTEGER PRIMARY KEY, last_sequence INTEGER, base_version INTEGER, last_version INTEGER);
+CREATE TABLE on_path (kind TEXT, key TEXT, entry INTEGER, PRIMARY KEY (kind, key, entry)) WITHOUT ROWID;
+CREATE TABLE checkpoints (
+  id TEXT PRIMARY KEY, number INTEGER, sequence INTEGER, version INTEGER, created_at TEXT, label TEXT
+) WITHOUT ROWID;
+CREATE TABLE records (key BLOB PRIMARY KEY, version INTEGER, value BLOB);
+CREATE TABLE receipts (
+  key TEXT PRIMARY KEY, position INTEGER, digest BLOB, code TEXT, form TEXT, erased BLOB, body BLOB
+) WITHOUT ROWID;
+"""
+
+_CACHE = "PRAGMA cache_size = -256"
+
+
+class BadCellFile(Exception):
+    """The file is damaged, belongs to another cell, or was written by a newer cellq."""
+
+
+@cache
+def _template() -> bytes:
+    with closing(apsw.Connection(":memory:")) as db:
+        db.execute(_SCHEMA).fetchall()
+        return db.serialize("main")
+
+
+def open_empty() -> apsw.Connection:
+    """An empty cell in memory."""
+    db = apsw.Connection(":memory:")
+    db.deserialize("main", _template())
+    return db
+
+
+def open_writer(path: Path) -> apsw.Connection:
+    if not path.exists():
+        # SQLite would replay a log that an earlier file of this name left behind.
+        for suffix in ("-wal", "-shm"):
+            path.with_name(path.name + suffix).unlink(missing_ok=True)
+        # Bytes 18 and 19 of the header put a file in WAL mode.
+        path.write_bytes(_template()[:18] + b"\2\2" + _template()[20:])
+    # The log in Redis makes writes durable, and Litestream decides when to checkpoint.
+    pragmas = "PRAGMA journal_mode = WAL; PRAGMA synchronous = OFF; PRAGMA wal_autocheckpoint = 0"
+    return _open(path, "mode=rw", f"{pragmas}; {_CACHE}")
+
+
+def open_reader(path: Path, *, immutable: bool = False) -> apsw.Connection:
+    """A connection that cannot change the file, inside one read transaction."""
+    return _open(path, "immutable=1" if immutable else "mode=ro", f"{_CACHE}; BEGIN", busy_ms=5000)
+
+
+def uri(path: Path, options: str) -> str:
+    return f"{path.absolute().as_uri()}?{options}"
+
+
+def _open(path: Path, options: str, setup: str, busy_ms: int = 0) -> apsw.Connection:
+    # The flags bound what may be attached; `options` narrows them for the file itself.
+    flags = apsw.SQLITE_OPEN_READWRITE | apsw.SQLITE_OPEN_CREATE | apsw.SQLITE_OPEN_URI
+    db = apsw.Connection(uri(path, options), flags=flags)
+    try:
+        db.config(apsw.SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, 1)
+        db.set_busy_timeout(busy_ms)
+        check_format(db, "main", path)
+        db.execute(setup).fetchall()
+    except BaseException:
+        db.close()
+        raise
+    return db
+
+
+def check_format(db: apsw.Connection, schema: str, path: Path) -> None:
+    try:
+        application, version = db.execute(f"PRAGMA {schema}.application_id; PRAGMA {schema}.user_version").get
+    except (apsw.NotADBError, apsw.CorruptError) as error:
+        raise BadCellFile(f"The file {path} is damaged: {error}.") from None
+    if application != APPLICATION_ID:
+        raise BadCellFile(f"The file {path} is not a cell.")
+    if version > FORMAT_VERSION:
+        raise BadCellFile(
+            f"The file {path} has format {version}, and this cellq reads up to {FORMAT_VERSION}. Upgrade it."
+        )
+
+
+def table_names(db: apsw.Connection) -> list[str]:
+    """The cell's tables, without SQLite's and Litestream's own, or those inside a virtual table."""
+    return [
+        name
+        for (name,) in db.execute(
+            "SELECT name FROM pragma_table_list WHERE schema = 'main' AND type IN ('table', 'virtual')"
+            " AND name NOT GLOB 'sqlite_*' AND name NOT GLOB '_litestream_*' ORDER BY name"
+        )
+    ]
+
+
+def empty_content(db: apsw.Connection) -> None:
+    for name in table_names(db):
+        if name in CONTENT_TABLES:
+            db.execute(f"DELETE FROM {name}")
+        elif name not in ("header", "receipts"):
+            db.execute(f'DROP TABLE "{name}"')

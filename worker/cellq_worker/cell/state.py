@@ -1,0 +1,184 @@
+"""What a handler works on: a connection, the cell's header, and the position of the command at hand.
+
+The header lives in memory and is written at commit, so a command pays only for its own rows. It is stored in
+two parts, since the counters change with every command and the description, which may be large, seldom does.
+"""
+
+from hashlib import blake2b
+from pathlib import Path
+
+import apsw
+import msgspec
+from msgspec import Raw, Struct
+
+from cellq_core import limits, shapes
+from cellq_core.errors import CellClosed, CellNotFound, SequenceConflict, TooLarge
+from cellq_core.identity import cell_name, uuid7
+from cellq_core.positions import ms_of, position_at, rfc3339
+from cellq_worker.cell.schema import BadCellFile
+
+# What each event, change, checkpoint and record adds to a cell's size, beside the user's own bytes.
+ROW_BYTES = 100
+
+NOT_FOUND = "There is no cell with this id."
+
+HEADER_PART, DESCRIPTION_PART, SWEEP_PART = 1, 2, 3
+
+_SIZE = f"""
+SELECT (SELECT total({ROW_BYTES} + length(payload) + octet_length(event_type)
+                     + ifnull(octet_length(turn_id), 0) + ifnull(octet_length(key), 0)) FROM main.events)
+     + (SELECT total({ROW_BYTES} + octet_length(key) + ifnull(length(value), 0)) FROM main.changes)
+     + (SELECT total({ROW_BYTES} + octet_length(label)) FROM main.checkpoints)
+     + (SELECT total({ROW_BYTES} + length(key) + length(value)) FROM main.records)
+"""
+
+
+class Header(Struct, omit_defaults=True):
+    # The cell's name, which is a hash: a file says whose it is without holding a user's text.
+    identity: str
+    position: int = 0
+    erased_position: int = 0
+    # The position that created the cell; 0 while it is missing or deleted.
+    incarnation: int = 0
+    event_sequence: int = 0
+    # The last change on the active branch, and the last on any.
+    head_version: int = 0
+    last_version: int = 0
+    # The highest numbers given to a checkpoint and to a record.
+    last_checkpoint: int = 0
+    record_version: int = 0
+    compaction_boundary: int | None = None
+    size_bytes: int = 0
+    updated_at: str = ""
+
+
+class Description(Struct, frozen=True, omit_defaults=True):
+    name: str = ""
+    metadata: bytes = b"{}"
+    kind: str = "session"
+    caller_id: str | None = None
+    created_ms: int = 0
+    created_at: str = ""
+    outcome: shapes.Outcome = "open"
+    summary: str | None = None
+    ended_at: str | None = None
+    expires_ms: int | None = None
+    forked_from: shapes.ForkOrigin | None = None
+
+
+def read_part(db: apsw.Connection, part: int, schema: str = "main") -> bytes | None:
+    value: bytes | None = db.execute(f"SELECT value FROM {schema}.header WHERE part = ?", (part,)).get
+    return value
+
+
+def write_part(db: apsw.Connection, part: int, value: object, schema: str = "main") -> None:
+    db.execute(f"INSERT OR REPLACE INTO {schema}.header VALUES (?, ?)", (part, msgspec.msgpack.encode(value)))
+
+
+def read_header(db: apsw.Connection, schema: str = "main") -> tuple[Header | None, Description]:
+    """A file that has never been committed to has no header."""
+    header, description = (read_part(db, part, schema) for part in (HEADER_PART, DESCRIPTION_PART))
+    return (
+        msgspec.msgpack.decode(header, type=Header) if header else None,
+        msgspec.msgpack.decode(description, type=Description) if description else Description(),
+    )
+
+
+class Cell:
+    """One cell, as a handler sees it. `ms` is the time of the command or read at hand."""
+
+    def __init__(self, db: apsw.Connection, path: Path, workspace: str, cell_id: str) -> None:
+        self.db = db
+        # For statements that are run to their end at once. It saves making a cursor for each.
+        self.run = db.cursor().execute
+        self.path = path
+        self.id = cell_id
+        identity = cell_name(workspace, cell_id)
+        try:
+            header, self.description = read_header(db)
+        except (apsw.CorruptError, apsw.SQLError, msgspec.DecodeError) as error:
+            raise BadCellFile(f"The file {path} is damaged: {error}.") from None
+        self.header = header or Header(identity)
+        if self.header.identity != identity:
+            raise BadCellFile(f"The file {path} holds the cell {self.header.identity}, not {identity}.")
+        self.ms = 0
+        # The rest is set for writes only: `ms` as text, the seed of a seeded write, how many ids the
+        # command has made, and the events that it has appended, as (sequence, type, JSON).
+        self.now = ""
+        self.seed: Path | None = None
+        self.ids_made = 0
+        self.appended: list[tuple[int, str, bytes]] = []
+        # With bit 61 clear, what `id_at` adds cannot carry into a UUID's variant.
+        self._salt = int.from_bytes(blake2b(identity.encode(), digest_size=10).digest()) & ~(1 << 61)
+
+    def begin_command(self, position: int, seed: Path | None) -> None:
+        self.header.position = position
+        self.ms = ms_of(position)
+        self.now = rfc3339(self.ms)
+        self.seed = seed
+        self.ids_made = 0
+        self.appended = []
+
+    def new_id(self) -> str:
+        self.ids_made += 1
+        return self.id_at(self.header.position, self.ids_made)
+
+    def id_at(self, position: int, ordinal: int) -> str:
+        """The id that the command at `position` made as its `ordinal`th. A cell's ids rise."""
+        ms = ms_of(position)
+        return uuid7(ms, (self._salt + ((position - position_at(ms)) << 32 | ordinal)).to_bytes(10))
+
+    @property
+    def expired(self) -> bool:
+        return self.description.expires_ms is not None and self.description.expires_ms <= self.ms
+
+    @property
+    def exists(self) -> bool:
+        return self.header.incarnation != 0 and not self.expired
+
+    def require(self) -> None:
+        if not self.exists:
+            raise CellNotFound(NOT_FOUND)
+
+    def require_open(self) -> None:
+        """A missing cell passes, for the writes that create one."""
+        if self.description.outcome != "open":
+            raise CellClosed("The cell is closed; reopen it to write to it.")
+
+    def require_sequence(self, expected: int | None) -> None:
+        if expected is not None and expected != self.header.event_sequence:
+            raise SequenceConflict(f"The cell is at sequence {self.header.event_sequence}, not {expected}.")
+
+    def require_room(self, more_bytes: int) -> None:
+        if self.header.size_bytes + more_bytes > limits.CELL_BYTES:
+            raise TooLarge(f"The cell would grow past its limit of {limits.CELL_BYTES / 2**30:g} GiB.")
+
+    def grow(self, more_bytes: int) -> None:
+        """Note that the command changed the cell, and by how much."""
+        self.header.size_bytes += more_bytes
+        self.header.updated_at = self.now
+
+    def measure(self) -> None:
+        """Count the size afresh, after rows were copied in."""
+        self.header.size_bytes = int(self.run(_SIZE).get)
+
+    def shape(self) -> shapes.Cell:
+        header, about = self.header, self.description
+        return shapes.Cell(
+            id=self.id,
+            name=about.name,
+            status="active" if about.outcome == "open" else "terminated",
+            event_sequence=header.event_sequence,
+            created_at=about.created_at,
+            updated_at=header.updated_at,
+            metadata=Raw(about.metadata),
+            kind=about.kind,
+            caller_id=about.caller_id,
+            outcome=about.outcome,
+            summary=about.summary,
+            ended_at=about.ended_at,
+            expires_at=None if about.expires_ms is None else rfc3339(about.expires_ms),
+            compaction_boundary=header.compaction_boundary,
+            forked_from=about.forked_from,
+            size_bytes=header.size_bytes,
+        )

@@ -1,0 +1,185 @@
+"""The history tree, and the path from its root to the head.
+
+An entry is an *event*, numbered by its sequence, or a *change* to a key (of KV, or of another kind),
+numbered by its version. A *place* in the tree is the last event and the last change on the way there. The
+root is sequence 0.
+
+Only a new event can start a branch, and it becomes the head. So the head is always the newest entry, and the
+tree falls into *runs*: stretches of consecutive sequences and versions in which each entry follows the one
+before. Three small tables then keep reads independent of the history's length:
+
+- `runs` has each run's first sequence, the place it hangs from, and the version that its changes lie above.
+- `path` has the runs on the active branch, and the place at which the branch leaves each. The newest run is
+  open-ended, so appending touches neither table.
+- `on_path` lists the active branch's changes by key, and its *landmarks*: system messages and compactions.
+
+Moving the head costs as much as the two branches differ in runs, changes and landmarks.
+"""
+
+from typing import NamedTuple
+
+from cellq_core import limits
+from cellq_core.commands.cells import Point
+from cellq_core.errors import CheckpointNotFound, EntryNotFound
+from cellq_worker.cell.state import Cell
+
+SYSTEM_MESSAGE, COMPACTION = LANDMARKS = ("system_message", "compaction")
+
+_LANDMARKS_BETWEEN = """
+SELECT event_type, '', sequence FROM main.events INDEXED BY landmarks
+WHERE (event_type = 'system_message' OR event_type = 'compaction') AND sequence > ? AND sequence <= ?"""
+_CHANGES_BETWEEN = "SELECT kind, key, version FROM main.changes WHERE version > ? AND version <= ?"
+
+
+class Place(NamedTuple):
+    sequence: int
+    version: int
+
+
+class Run(NamedTuple):
+    first: int
+    parent_sequence: int
+    parent_version: int
+    base_version: int
+    # Its last event, once a newer run exists; and its branch's id, while that event is a leaf.
+    tip: int | None
+    branch_id: str | None
+
+
+ROOT = Place(0, 0)
+_OPEN_END = Place(limits.INTEGER, limits.INTEGER)
+
+
+def head(cell: Cell) -> Place:
+    return Place(cell.header.event_sequence, cell.header.head_version)
+
+
+def run_of(cell: Cell, sequence: int) -> Run:
+    return Run(*cell.run("SELECT * FROM runs WHERE first <= ? ORDER BY first DESC LIMIT 1", (sequence,)).get)
+
+
+def last_version_before(cell: Cell, sequence: int) -> int:
+    """The last change, on any branch, that was made before the event with this sequence."""
+    found = cell.run(
+        "SELECT version FROM changes WHERE sequence < ? ORDER BY sequence DESC, version DESC LIMIT 1",
+        (sequence,),
+    ).get
+    return int(found or 0)
+
+
+def place_at(cell: Cell, sequence: int, *, later_changes: bool = False) -> Place:
+    """The place just after an event, or after the changes that directly follow it too."""
+    if not sequence and not later_changes:
+        return ROOT
+    if sequence and not cell.run("SELECT 1 FROM events WHERE sequence = ?", (sequence,)).get:
+        raise EntryNotFound(f"The cell has no event with sequence {sequence}.")
+    run = run_of(cell, sequence)
+    version = last_version_before(cell, sequence + later_changes)
+    return Place(sequence, version if version > run.base_version else run.parent_version)
+
+
+def locate(cell: Cell, point: Point) -> Place:
+    if point.sequence is not None:
+        return place_at(cell, point.sequence)
+    if point.event_id is not None:
+        # A scan: an index by id would slow every append for the sake of a few forks.
+        sequence = cell.run("SELECT sequence FROM events WHERE id = ? LIMIT 1", (point.event_id,)).get
+        if sequence is None:
+            raise EntryNotFound("The cell has no event with this id.")
+        return place_at(cell, sequence)
+    if point.checkpoint_id is not None:
+        row = cell.run("SELECT sequence, version FROM checkpoints WHERE id = ?", (point.checkpoint_id,)).get
+        if row is None:
+            raise CheckpointNotFound("The cell has no checkpoint with this id.")
+        return Place(*row)
+    return head(cell)
+
+
+def plant(cell: Cell) -> None:
+    """Start the first run, as the only branch."""
+    cell.run("INSERT INTO runs VALUES (0, 0, 0, 0, NULL, ?)", (cell.new_id(),))
+    cell.run("INSERT INTO path VALUES (0, ?, 0, ?)", _OPEN_END)
+
+
+def activate(cell: Cell) -> None:
+    """Build the path for entries and runs that were copied in. The newest entry is the head."""
+    header = cell.header
+    header.event_sequence = cell.run("SELECT ifnull(max(sequence), 0) FROM main.events").get
+    header.last_version = cell.run("SELECT ifnull(max(version), 0) FROM main.changes").get
+    newest = place_at(cell, header.event_sequence, later_changes=True)
+    cell.run("INSERT OR REPLACE INTO path VALUES (0, 0, 0, 0)")
+    _move_path(cell, newest)
+    _end_path(cell, _OPEN_END)
+
+
+def branch_from(cell: Cell, place: Place) -> None:
+    """Make `place` the parent of the next event, which the caller must append at once."""
+    if place == head(cell):
+        return
+    header = cell.header
+    cell.run("UPDATE runs SET tip = ? WHERE first = (SELECT max(first) FROM runs)", (header.event_sequence,))
+    _end_path(cell, head(cell))
+    _move_path(cell, place)
+    parent = run_of(cell, place.sequence)
+    branch_id = parent.branch_id
+    if branch_id is not None and parent.tip == place.sequence:
+        # Going on from a leaf extends its branch.
+        cell.run("UPDATE runs SET branch_id = NULL WHERE first = ?", (parent.first,))
+    else:
+        branch_id = cell.new_id()
+    first = header.event_sequence + 1
+    cell.run("INSERT INTO runs VALUES (?, ?, ?, ?, NULL, ?)", (first, *place, header.last_version, branch_id))
+    _put_on_path(cell, first, header.last_version, _OPEN_END)
+
+
+def add_landmark(cell: Cell, event_type: str, sequence: int) -> None:
+    cell.run("INSERT INTO on_path VALUES (?, '', ?)", (event_type, sequence))
+    if event_type == COMPACTION:
+        cell.header.compaction_boundary = sequence
+
+
+def _end_path(cell: Cell, end: Place) -> None:
+    cell.run(
+        "UPDATE path SET last_sequence = ?, last_version = ? WHERE first = (SELECT max(first) FROM path)", end
+    )
+
+
+def _put_on_path(cell: Cell, first: int, base_version: int, end: Place) -> None:
+    cell.run(
+        "INSERT OR REPLACE INTO path VALUES (?, ?, ?, ?)", (first, end.sequence, base_version, end.version)
+    )
+
+
+def _move_path(cell: Cell, target: Place) -> None:
+    # Climb from the target, bringing each run onto the path, until one is on it already.
+    joining: list[tuple[int, int, Place]] = []
+    place = target
+    while True:
+        run = run_of(cell, place.sequence)
+        end = cell.run("SELECT last_sequence, last_version FROM path WHERE first = ?", (run.first,)).get
+        joining.append((run.first, run.base_version, place))
+        _shift(cell, run.base_version, Place(*end) if end else Place(run.first - 1, 0), place)
+        if end:
+            break
+        place = Place(run.parent_sequence, run.parent_version)
+    for first, sequence, base, version in cell.db.execute("SELECT * FROM path WHERE first > ?", (run.first,)):
+        _shift(cell, base, Place(sequence, version), Place(first - 1, 0))
+    cell.run("DELETE FROM path WHERE first > ?", (run.first,))
+    for stretch in joining:
+        _put_on_path(cell, *stretch)
+    cell.header.head_version = target.version
+    cell.header.compaction_boundary = cell.run(
+        "SELECT max(entry) FROM on_path WHERE kind = ? AND key = ''", (COMPACTION,)
+    ).get
+
+
+def _shift(cell: Cell, base_version: int, old: Place, new: Place) -> None:
+    """Update `on_path` for a run that the path used to leave at `old` and now leaves at `new`."""
+    for entries, start, end in (
+        (_LANDMARKS_BETWEEN, old.sequence, new.sequence),
+        (_CHANGES_BETWEEN, max(old.version, base_version), max(new.version, base_version)),
+    ):
+        if start < end:
+            cell.run(f"INSERT INTO on_path {entries}", (start, end))
+        elif end < start:
+            cell.run(f"DELETE FROM on_path WHERE (kind, key, entry) IN ({entries})", (end, start))
