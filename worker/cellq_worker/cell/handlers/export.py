@@ -1,0 +1,89 @@
+"""Writing the export document, a section at a time."""
+
+from collections.abc import Iterator
+
+from msgspec import UNSET, Raw
+
+from cellq_core import exports
+from cellq_core.commands.cells import Export
+from cellq_core.exports import ExportedChange, ExportedCheckpoint, ExportedEvent, ExportedRecord
+from cellq_worker.cell import events
+from cellq_worker.cell.changes import KV
+from cellq_worker.cell.chunks import encode, joined
+from cellq_worker.cell.handlers import branches, kv, messages
+from cellq_worker.cell.registry import reads
+from cellq_worker.cell.state import Cell
+
+_EVENT_COLUMNS = f"{events.COLUMNS}, key, (SELECT parent_version FROM runs WHERE runs.first = sequence)"
+_STRETCH = "FROM path WHERE first <= sequence ORDER BY first DESC LIMIT 1"
+_EVENT_IS_ACTIVE = f"(SELECT sequence <= last_sequence {_STRETCH})"
+_CHECKPOINT_IS_ACTIVE = f"(SELECT sequence <= last_sequence AND version <= last_version {_STRETCH})"
+
+
+def _events(cell: Cell, *, active: bool) -> Iterator[bytes]:
+    where = "1" if active else f"NOT {_EVENT_IS_ACTIVE}"
+    for row in events.scan(cell, _EVENT_COLUMNS, where=where, all_branches=not active):
+        sequence, event_id, turn_id, event_type, payload, created_at, parent, key, version = row
+        yield encode(
+            ExportedEvent(
+                sequence=sequence,
+                id=event_id,
+                cell_id=cell.id,
+                turn_id=turn_id,
+                event_type=event_type,
+                payload=Raw(payload),
+                created_at=created_at,
+                parent_sequence=parent,
+                key=UNSET if key is None else key,
+                kv_version=UNSET if version is None else version,
+            )
+        )
+
+
+def _checkpoints(cell: Cell, *, active: bool) -> Iterator[bytes]:
+    rows = cell.db.execute(
+        f"SELECT * FROM checkpoints WHERE {_CHECKPOINT_IS_ACTIVE} = ? ORDER BY sequence, number", (active,)
+    )
+    for checkpoint_id, number, sequence, version, created_at, label in rows:
+        yield encode(
+            ExportedCheckpoint(
+                id=checkpoint_id,
+                cell_id=cell.id,
+                sequence=sequence,
+                label=label,
+                created_at=created_at,
+                kv_version=version,
+                number=number,
+            )
+        )
+
+
+def _kv_history(cell: Cell) -> Iterator[bytes]:
+    rows = cell.db.execute(
+        "SELECT version, sequence, key, created_at, value FROM changes WHERE kind = ? ORDER BY version", (KV,)
+    )
+    for version, sequence, key, created_at, value in rows:
+        change = ExportedChange(version, sequence, key, created_at)
+        if value is not None:
+            change.value = Raw(value)
+        yield encode(change)
+
+
+def _records(cell: Cell) -> Iterator[bytes]:
+    for row in cell.db.execute("SELECT key, version, value FROM records ORDER BY key"):
+        yield encode(ExportedRecord(*row))
+
+
+@reads(Export)
+def export(cell: Cell, op: Export) -> Iterator[bytes]:
+    yield b'{"export":{"meta":%b,"format_version":%d' % (encode(cell.shape()), exports.FORMAT_VERSION)
+    yield from joined(b',"events":[', _events(cell, active=True), b"]")
+    yield from joined(b',"messages":[', messages.messages(cell), b"]")
+    yield from joined(b',"kv":{', kv.members(cell), b"}")
+    yield from joined(b',"checkpoints":[', _checkpoints(cell, active=True), b"]")
+    yield from joined(b',"other_events":[', _events(cell, active=False), b"]")
+    yield from joined(b',"other_checkpoints":[', _checkpoints(cell, active=False), b"]")
+    yield from joined(b',"branches":[', branches.branches(cell), b"]")
+    yield from joined(b',"kv_history":[', _kv_history(cell), b"]")
+    yield from joined(b',"records":[', _records(cell), b"]")
+    yield b',"record_version":%d}}' % cell.header.record_version

@@ -1,0 +1,34 @@
+"""Creating a cell from an export document, cellq's or cellz's.
+
+The document is untrusted and its sections may come in any order. `entries` checks each entry by itself and
+stores it as it streams past; `linking` then checks how they refer to each other and builds the tree. Whatever
+is wrong must end as a refusal, since any other exception would park the cell.
+"""
+
+from cellq_core.commands.cells import Import
+from cellq_core.jsonstream import JsonStream
+from cellq_worker.cell.handlers.importing import linking
+from cellq_worker.cell.handlers.importing.entries import Loader
+from cellq_worker.cell.handlers.lifecycle import answer_with_cell, bring_to_life
+from cellq_worker.cell.registry import Answer, writes
+from cellq_worker.cell.state import Cell
+
+_SCRATCH = """
+CREATE TEMP TABLE shown_kv (key TEXT PRIMARY KEY, value BLOB);
+CREATE TEMP TABLE shown_branches (tip INTEGER PRIMARY KEY, id TEXT UNIQUE);
+"""
+
+
+@writes(Import)
+def import_cell(cell: Cell, op: Import) -> Answer:
+    assert cell.seed is not None
+    bring_to_life(cell)
+    cell.run(_SCRATCH)
+    with cell.seed.open("rb") as file:
+        loader = Loader(cell, JsonStream(file))
+        loader.load()
+    linking.link(cell, has_kv_history="kv_history" in loader.seen, event_sequence=loader.event_sequence)
+    cell.run("DROP TABLE temp.shown_kv; DROP TABLE temp.shown_branches")
+    cell.measure()
+    cell.require_room(0)
+    return answer_with_cell(cell)
