@@ -15,14 +15,13 @@ from contextlib import closing
 from http.client import HTTPConnection, HTTPException
 from pathlib import Path
 
-from cellq_worker.litestream import find_binary
-from cellq_worker.settings import WorkerSettings
-
 from cellq_core.errors import SetupError
 from cellq_core.logs import configure_logging
 from cellq_ops.data_dir import DataDir
 from cellq_ops.redis_server import find_redis, redis_command
 from cellq_ops.supervisor import Child, stop_together
+from cellq_worker.litestream import find_binary
+from cellq_worker.settings import WorkerSettings
 
 _HOST = "127.0.0.1"
 _STOP_SECONDS = 60

@@ -11,6 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
+from cellq_worker.processes import die_with_parent
+
 ROOT = Path(__file__).parents[2]
 CELLQ = str(Path(sys.executable).with_name("cellq"))
 
@@ -40,20 +42,24 @@ def clean_env(**settings):
     return kept | fixed | {name: str(value) for name, value in settings.items()}
 
 
-def free_port():
-    """A port below the kernel's own range, so that no outgoing connection takes it during a restart."""
+def free_port(twin=0):
+    """A port below the kernel's own range, so that no outgoing connection takes it during a restart.
+
+    The port that is `twin` higher is free too.
+    """
     while True:
-        port = _ports.randrange(10_000, 32_000)
-        if port not in _given_ports:
-            _given_ports.add(port)
-            with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+        port = _ports.randrange(10_000, 32_000 - twin)
+        wanted = {port, port + twin}
+        if not wanted & _given_ports:
+            _given_ports.update(wanted)
+            with suppress(OSError):
+                for number in wanted:
+                    socket.create_server(("127.0.0.1", number)).close()
                 return port
 
 
 def spawn(command, log, env=None, **options):
     """Start a process that appends its output to the file `log`, and dies if the tests do."""
-    from cellq_worker.processes import die_with_parent
-
     with open(log, "ab") as output:
         return _starter.submit(
             subprocess.Popen,

@@ -1,0 +1,113 @@
+"""A bucket that has lost or garbled something: `status`, `verify` and `repair`."""
+
+import json
+import shutil
+
+import httpx
+import pytest
+
+from cellq_core.identity import DEFAULT_WORKSPACE, cell_name
+from tests.faults.faults import cells_on
+from tests.support.fleet import read_status
+from tests.support.programs import wait_until
+
+
+@pytest.fixture
+def stack(new_stack):
+    return new_stack(
+        CELLQ_SHARDS="2", CELLQ_CONFIRM_SECONDS="0.5", CELLQ_LEASE_SECONDS="1", CELLQ_REQUEST_SECONDS="5"
+    )
+
+
+@pytest.fixture
+def http(stack):
+    with httpx.Client(base_url=f"{stack.url}/api/v1/cells", timeout=30) as client:
+        yield client
+
+
+def append(http, cell, payload, **headers):
+    return http.post(f"/{cell}/events", json={"event_type": "t", "payload": payload}, headers=headers)
+
+
+def payloads(http, cell):
+    return [event["payload"] for event in http.get(f"/{cell}/events").raise_for_status().json()["events"]]
+
+
+def first_shard(stack, holds, what):
+    def check():
+        return next((shard for shard in read_status(stack.redis_url)[:1] if holds(shard)), None)
+
+    return wait_until(check, lambda: f"{what}: {read_status(stack.redis_url)}", pause_seconds=0.2)
+
+
+def garble_and_park(stack, http, cell):
+    """Returns the sound bytes of each file of the cell's replica. A second event waits for the cell."""
+    append(http, cell, "first").raise_for_status()
+    http.post(f"/{cell}/evict").raise_for_status()
+    files = stack.data.glob(f"bucket/cells/0/{cell_name(DEFAULT_WORKSPACE, cell)}*/**/*.ltx")
+    sound = {path: path.read_bytes() for path in files}
+    assert sound
+    for path, data in sound.items():
+        path.write_bytes(data[: len(data) // 2] + bytes(len(data) - len(data) // 2))
+    assert append(http, cell, "second", Prefer="respond-async").status_code == 202
+    first_shard(stack, lambda shard: shard.parked, "the cell to be parked")
+    return sound
+
+
+def test_a_damaged_replica_parks_its_cell_alone_and_loses_nothing_once_it_is_put_back(stack, http):
+    damaged, neighbour = cells_on(0, 2, 2, "cell")
+    sound = garble_and_park(stack, http, damaged)
+
+    assert http.get(f"/{damaged}/events").status_code == 503
+    assert append(http, neighbour, "unharmed").status_code == 201
+    shard = first_shard(stack, lambda shard: shard.backlog_bytes == 0, "the log to be trimmed")
+    assert [(cell.id, cell.commands) for cell in shard.parked] == [(damaged, 1)]
+    assert damaged in stack.cli("status").stdout
+    verified = stack.cli("verify", "--json")
+    assert verified.returncode == 1
+    assert [damage["id"] for damage in json.loads(verified.stdout)["damaged"]] == [damaged]
+
+    # Without --accept-loss nothing is given up. The waiting event is now in the catalog alone.
+    stack.cli("repair", damaged)
+    stack.kill_worker()
+    first_shard(stack, lambda shard: shard.parked, "the next worker to park the cell")
+    for path, data in sound.items():
+        path.write_bytes(data)
+    assert stack.cli("repair", damaged).returncode == 0
+    assert payloads(http, damaged) == ["first", "second"]
+    assert stack.cli("verify").returncode == 0
+
+
+def test_accepting_the_loss_of_a_replica_frees_its_cell(stack, http):
+    (damaged,) = cells_on(0, 2, 1, "cell")
+    garble_and_park(stack, http, damaged)
+    repaired = stack.cli("repair", damaged, "--accept-loss")
+    assert repaired.returncode == 0, repaired.stderr
+    assert payloads(http, damaged) == ["second"]
+    http.post(f"/{damaged}/backup").raise_for_status()
+    assert stack.cli("verify").returncode == 0
+
+
+def test_a_shard_without_its_catalog_stops_until_the_loss_is_accepted(stack, http):
+    (lost,), (elsewhere,) = cells_on(0, 2, 1, "cell"), cells_on(1, 2, 1, "cell")
+    for cell in (lost, elsewhere):
+        append(http, cell, "first").raise_for_status()
+        http.post(f"/{cell}/backup").raise_for_status()
+    for catalog in stack.data.glob("bucket/shards/0/[0-9]*"):
+        shutil.rmtree(catalog)
+    stack.kill_worker()
+
+    assert first_shard(stack, lambda shard: shard.state == "stopped", "the shard to stop").problems
+    assert payloads(http, elsewhere) == ["first"]
+    verified = stack.cli("verify", "--json")
+    assert [(damage["shard"], damage["id"]) for damage in json.loads(verified.stdout)["damaged"]] == [
+        (0, None)
+    ]
+    assert "no shard 2" in stack.cli("repair", "--shard", 2).stderr
+    stack.cli("repair", "--shard", 0)
+    first_shard(stack, lambda shard: shard.state == "stopped", "the shard to stop again")
+
+    repaired = stack.cli("repair", "--shard", 0, "--accept-loss")
+    assert repaired.returncode == 0, repaired.stderr
+    stack.wait_ready()
+    assert append(http, lost, "again").status_code == 201

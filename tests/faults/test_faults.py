@@ -1,0 +1,34 @@
+"""Each fault once, on one fleet. Leaving a `Load` checks all that its clients saw."""
+
+import random
+
+import pytest
+
+from tests.faults.faults import FAULTS, Trial, check_the_bucket_alone, full_fleet, spread_cells
+from tests.faults.load import Load
+
+
+@pytest.fixture(scope="module")
+def fleet(tmp_path_factory):
+    with full_fleet(tmp_path_factory.mktemp("fleet")) as running:
+        yield running
+
+
+@pytest.fixture(scope="module")
+def final():
+    """Every cell's history, as its own test left it."""
+    return {}
+
+
+@pytest.mark.parametrize("fault", FAULTS, ids=lambda fault: fault.__name__)
+def test_clients_see_one_history_through(fault, fleet, final):
+    with Load(fleet.ports, spread_cells(fault.__name__, per_shard=2)) as load:
+        Trial(fleet, load, random.Random(fault.__name__)).strike(fault)
+    assert {"acknowledged", "reads", "streamed"} <= load.totals().keys()
+    final.update(load.final)
+
+
+def test_a_new_cluster_given_only_the_bucket_serves_every_cell(fleet, final):
+    with Load(fleet.ports, spread_cells("last", per_shard=1)) as load:
+        fleet.wait_for(load.progress(), "every cell to take a write")
+    check_the_bucket_alone(fleet, final | load.final)
