@@ -18,9 +18,16 @@ from cellq_core.errors import InvalidRequest, TooLarge
 T = TypeVar("T")
 
 _decode = msgspec.json.Decoder().decode
+_skip = msgspec.json.Decoder(msgspec.Raw).decode
 _encode_sorted = msgspec.json.Encoder(order="sorted").encode
 
+# A parsed value can take sixty times the bytes of its text, so no more than about this many are parsed
+# for the sake of a comparison.
+_SORTED_VALUES = 500_000
+
 _ESCAPE = re.compile(rb"\\\\|\\ud[89ab]..\\ud[c-f]..|(\\ud[89a-f][0-9a-f]{2})", re.IGNORECASE)
+_ERROR_OFFSET = re.compile(r"\(byte (\d+)\)")
+_CONSTANT = re.compile(rb"NaN|Infinity")
 _NOT_STRUCTURE = bytes(byte for byte in range(256) if byte not in b'[]{}"')
 _BRACKET_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 
@@ -41,6 +48,24 @@ def _loads_slowly(text: bytes) -> Any:
         raise InvalidRequest(f"This is not valid JSON: {error}.") from None
 
 
+def _too_deep() -> TooLarge:
+    return TooLarge(f"The JSON is nested more than {limits.NESTING_LEVELS} levels deep.")
+
+
+def _check_syntax(text: bytes) -> None:
+    """Refuse what is not JSON, without building its values."""
+    try:
+        text.decode()
+        # Changing a surrogate escape's first digit makes it an ordinary escape, and nothing else valid.
+        _skip(text.replace(rb"\ud", rb"\u0").replace(rb"\uD", rb"\u0"))
+    except ValueError as error:
+        offset = _ERROR_OFFSET.search(str(error))
+        if offset and (constant := _CONSTANT.match(text, int(offset[1]))):
+            _refuse_constant(constant[0].decode())
+        cause = str(error).removeprefix("JSON is malformed: ")
+        raise InvalidRequest(f"This is not valid JSON: {cause}.") from None
+
+
 def check_nesting(text: bytes, most: int = limits.NESTING_LEVELS) -> None:
     if len(text) <= most or text.count(b"[") + text.count(b"{") <= most:
         return
@@ -48,15 +73,18 @@ def check_nesting(text: bytes, most: int = limits.NESTING_LEVELS) -> None:
     outside_strings = b"".join(structure.replace(b'""', b"").split(b'"')[::2])
     steps = memoryview(outside_strings.translate(_BRACKET_STEPS)).cast("b")
     if most + 1 in accumulate(steps):
-        raise TooLarge(f"The JSON is nested more than {limits.NESTING_LEVELS} levels deep.")
+        raise _too_deep()
 
 
 def loads(text: bytes) -> Any:
     """Any JSON as Python values. An integer of over 4,000 digits comes as a `Decimal`."""
     try:
-        return _decode(text)
-    except ValueError:
-        return _loads_slowly(text)
+        try:
+            return _decode(text)
+        except ValueError:
+            return _loads_slowly(text)
+    except RecursionError:
+        raise _too_deep() from None
 
 
 def dumps(value: Any) -> bytes:
@@ -72,8 +100,14 @@ def dumps(value: Any) -> bytes:
 
 
 def canonical(text: bytes) -> bytes:
-    """Check that `text` is JSON within the limits, and return a form that ignores key order and spacing."""
+    """Check that `text` is JSON within the limits, and return a form that ignores key order and spacing.
+
+    Text with hundreds of thousands of values is checked, and returned as it is.
+    """
     check_nesting(text)
+    if len(text) > _SORTED_VALUES and sum(map(text.count, b",[{")) > _SORTED_VALUES:
+        _check_syntax(text)
+        return text
     try:
         return _encode_sorted(_decode(text))
     except ValueError:
@@ -88,11 +122,10 @@ def decode(decoder: "msgspec.json.Decoder[T]", text: bytes) -> T:
         except msgspec.ValidationError:
             raise
         except msgspec.DecodeError:
-            check_nesting(text, limits.NESTING_LEVELS + 8)
-            _loads_slowly(text)
+            _check_syntax(text)
         first, second = (_decode_masked(decoder, text, mask) for mask in (rb"\ufffd", rb"\ufffc"))
     except RecursionError:
-        raise TooLarge(f"The JSON is nested more than {limits.NESTING_LEVELS} levels deep.") from None
+        raise _too_deep() from None
     except ValueError as error:
         raise InvalidRequest(f"{error}.") from None
     if first != second:

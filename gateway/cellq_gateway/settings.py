@@ -9,9 +9,9 @@ from cellq_core.settings import Settings
 class GatewaySettings(Settings):
     # Origins whose pages may call the gateway, separated by commas.
     cors_origins: str = ""
-    bootstrap_key: str | None = Field(None, repr=False)
-    max_requests: int = Field(4096, ge=1)
-    max_streams: int = Field(4096, ge=1)
-    max_body_bytes_in_flight: int = Field(128 * 2**20, ge=limits.REQUEST_BYTES)
+    bootstrap_key: str | None = Field(default=None, repr=False)
+    max_requests: int = Field(default=4096, ge=1)
+    max_streams: int = Field(default=4096, ge=1)
+    max_body_bytes_in_flight: int = Field(default=128 * 2**20, ge=limits.REQUEST_BYTES)
     # How long a client may keep the gateway waiting, for its request or for room to write the response.
-    stall_seconds: float = Field(60, gt=0)
+    stall_seconds: float = Field(default=60, gt=0)
