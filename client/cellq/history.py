@@ -32,6 +32,7 @@ _RAW_EVENT_PAGE = page_reader(EventList, "events", RawEvent, "has_more", raw=Tru
 _MESSAGES = field_reader("messages", list[Message])
 _CONTEXT = field_reader("messages", list[dict[str, Any]])
 _KV = field_reader("kv", dict[str, Any])
+_RAW_KV = field_reader("kv", dict[str, Raw], raw=True)
 _KV_ENTRY = reader(KvEntry)
 _VERSION = field_reader("version", int)
 _CHECKPOINT = field_reader("checkpoint", Checkpoint)
@@ -181,9 +182,9 @@ class History(Handle):
         return self._delete(command, f"/kv/{segment(key)}", idempotency_key)
 
     @operation
-    def kv(self) -> Call[dict[str, Any]]:
-        """Every KV value at the head."""
-        return self._get(commands.ReadKv(), "/kv", _KV)
+    def kv(self, *, raw: bool = False) -> Call[dict[str, Any]]:
+        """Every KV value at the head. With `raw`, they stay JSON."""
+        return self._get(commands.ReadKv(), "/kv", _RAW_KV if raw else _KV)
 
     @operation
     def checkpoint(self, label: str = "manual", *, idempotency_key: str | None = None) -> Call[Checkpoint]:

@@ -15,6 +15,7 @@ from cellq.connection import Connection
 from cellq.models import field_reader, nothing
 from cellq_core import operations
 from cellq_core.errors import InvalidRequest
+from cellq_core.exports import exported_id
 from cellq_core.identity import check_id
 from cellq_core.sender import Sender
 
@@ -77,11 +78,11 @@ async def import_from(
     """Returns the new cell's id, which by default is the one in the document."""
     parts: list[str] = []
     with open(file, "rb") if isinstance(file, str | os.PathLike) else nullcontext(file) as source:
+        target = check_id(await asyncio.to_thread(_id_in, source) if cell is None else cell)
         data = await asyncio.to_thread(source.read, PART_BYTES)
         size_bytes, data = len(data), data.removeprefix(codecs.BOM_UTF8)
         if not data:
             raise InvalidRequest("The export document is empty.")
-        target = check_id(_id_in(data) if cell is None else cell)
         while data:
             parts.append(await connection.run(_stage(target, data)))
             if progress:
@@ -100,5 +101,11 @@ async def import_from(
     return target
 
 
-def _id_in(head: bytes) -> str:
-    raise InvalidRequest("Give the id of the cell to import into.")
+def _id_in(source: IO[bytes]) -> str:
+    if not source.seekable():
+        raise InvalidRequest("To import from a file that cannot seek, give the new cell's id.")
+    start = source.tell()
+    if (cell := exported_id(source)) is None:
+        raise InvalidRequest("This is not an export document: it has no meta.id and events.")
+    source.seek(start)
+    return cell

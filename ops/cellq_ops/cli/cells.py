@@ -1,0 +1,250 @@
+"""Commands to look at cells, follow them, copy them, rewind them and delete them."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from datetime import UTC, datetime
+from enum import StrEnum
+from typing import Annotated
+
+import msgspec
+import typer
+
+from cellq import Cell, CellNotFound, Event
+from cellq_ops import rendering
+from cellq_ops.cli.common import JsonOption, fail, print_json, print_table, printable
+from cellq_ops.cli.connect import IdArgument, UrlOption, WorkspaceOption, connect
+
+app = typer.Typer()
+
+_PAGE_EVENTS = 500
+
+CheckpointOption = Annotated[
+    str | None, typer.Option("--checkpoint", help="A checkpoint's id, or a label that only one has.")
+]
+SequenceOption = Annotated[int | None, typer.Option(help="The state just after this event; 0 is the start.")]
+
+
+class Outcome(StrEnum):
+    open = "open"
+    success = "success"
+    failure = "failure"
+    aborted = "aborted"
+
+
+def _emit(value: object) -> None:
+    print_json(msgspec.json.encode(value))
+
+
+def _say(*lines: str) -> None:
+    print(*map(printable, lines), sep="\n", flush=True)
+
+
+def _time(text: str) -> datetime:
+    time = datetime.fromisoformat(text)
+    return time if time.tzinfo else time.replace(tzinfo=UTC)
+
+
+def _events(cell: Cell, *, since: int = 0, everywhere: bool = False) -> Iterator[Event]:
+    while True:
+        page = cell.events(
+            since=since, limit=_PAGE_EVENTS, branch="all" if everywhere else "active", raw=True
+        )
+        yield from page
+        if not page.has_more:
+            return
+        since = page[-1].sequence
+
+
+def _checkpoint_id(cell: Cell, wanted: str | None) -> str | None:
+    if wanted is None:
+        return None
+    labelled = [checkpoint.id for checkpoint in cell.checkpoints() if checkpoint.label == wanted]
+    if len(labelled) > 1:
+        fail(
+            f"{len(labelled)} checkpoints have the label {wanted!r}; give an id, as `cellq show` lists them."
+        )
+    return labelled[0] if labelled else wanted
+
+
+@app.command()
+def ls(
+    kind: Annotated[str, typer.Option(help="The kind of cell; '*' for all.")] = "session",
+    prefix: Annotated[str | None, typer.Option(help="Only ids that start with this.")] = None,
+    caller_id: Annotated[str | None, typer.Option(help="Only this caller's cells.")] = None,
+    outcome: Annotated[Outcome | None, typer.Option(help="Only cells with this outcome.")] = None,
+    open_only: Annotated[bool, typer.Option("--open", help="Only cells that are not closed.")] = False,
+    since: Annotated[
+        datetime | None, typer.Option(parser=_time, metavar="TIME", help="Created then or later (UTC).")
+    ] = None,
+    until: Annotated[
+        datetime | None, typer.Option(parser=_time, metavar="TIME", help="Created then or earlier (UTC).")
+    ] = None,
+    forked_from: Annotated[str | None, typer.Option(metavar="ID", help="Only forks of this cell.")] = None,
+    limit: Annotated[int | None, typer.Option(min=1, help="At most this many. By default all.")] = None,
+    cursor: Annotated[str | None, typer.Option(help="Go on from an earlier listing.")] = None,
+    json: JsonOption = False,
+    url: UrlOption = None,
+    workspace: WorkspaceOption = None,
+) -> None:
+    """List cells, newest first."""
+    with connect(url, workspace) as client:
+        cells = client.list_cells(
+            kind=kind,
+            id_prefix=prefix,
+            caller_id=caller_id,
+            outcome=outcome.value if outcome else None,
+            open_only=open_only,
+            since=since,
+            until=until,
+            forked_from=forked_from,
+            limit=limit,
+            cursor=cursor,
+            raw=True,
+        )
+    if json:
+        _emit({"cells": list(cells), "next_cursor": cells.next_cursor})
+        return
+    print_table(
+        ["ID", "KIND", "EVENTS", "OUTCOME", "CALLER", "UPDATED", "NAME"],
+        [
+            [c.id, c.kind, c.event_sequence, c.outcome, c.caller_id, rendering.when(c.updated_at), c.name]
+            for c in cells
+        ],
+    )
+    if cells.next_cursor:
+        print(f"There are more: add --cursor {cells.next_cursor}", file=sys.stderr)
+
+
+@app.command()
+def show(
+    cell_id: IdArgument,
+    last: Annotated[int | None, typer.Option(min=1, metavar="N", help="Only the last N events.")] = None,
+    json: JsonOption = False,
+    url: UrlOption = None,
+    workspace: WorkspaceOption = None,
+) -> None:
+    """Print a cell: its active branch as a transcript, its KV, and its tree of branches."""
+    with connect(url, workspace) as client:
+        cell = client.cell(cell_id)
+        info, kv = cell.info(raw=True), cell.kv(raw=True)
+        branches, checkpoints = cell.branches(), cell.checkpoints()
+        events = reversed(cell.events(order="desc", limit=last, raw=True)) if last else _events(cell)
+        if json:
+            parts = {"events": list(events), "kv": kv, "branches": branches, "checkpoints": checkpoints}
+            _emit({"cell": info, **parts})
+            return
+        _say(*rendering.describe(info), "")
+        for event in events:
+            _say(*rendering.transcribe(event))
+        if kv:
+            _say("", "KV", *(f"  {key} = {rendering.compact(value)}" for key, value in kv.items()))
+        parents = {event.sequence: event.parent_sequence or 0 for event in _events(cell, everywhere=True)}
+        _say("", "Branches", *(f"  {line}" for line in rendering.tree(parents, branches, checkpoints)))
+
+
+@app.command()
+def tail(
+    cell_id: IdArgument,
+    last: Annotated[int, typer.Option("--last", "-n", min=0, metavar="N", help="Start N events back.")] = 10,
+    since: Annotated[int | None, typer.Option(min=0, help="Start after this sequence.")] = None,
+    follow: Annotated[bool, typer.Option(help="Wait for more, until the cell is deleted.")] = True,
+    json: JsonOption = False,
+    url: UrlOption = None,
+    workspace: WorkspaceOption = None,
+) -> None:
+    """Print a cell's events, of every branch, as they happen."""
+    with connect(url, workspace) as client:
+        cell = client.cell(cell_id)
+        if since is None:
+            try:
+                earlier = cell.events(order="desc", limit=last + 1, branch="all", raw=True)[last:]
+            except CellNotFound:
+                if not follow:
+                    raise
+                print(printable(f"Waiting for {cell_id!r} to be created."), file=sys.stderr)
+                earlier = []
+            since = earlier[0].sequence if earlier else 0
+        for event in cell.stream(since, raw=True) if follow else _events(cell, since=since, everywhere=True):
+            if json:
+                _emit(event)
+            else:
+                _say(*rendering.transcribe(event))
+        if follow:
+            print("The cell was deleted.", file=sys.stderr)
+
+
+@app.command()
+def fork(
+    cell_id: IdArgument,
+    new_id: Annotated[str | None, typer.Argument(help="The copy's id. By default a UUID.")] = None,
+    name: Annotated[str | None, typer.Option(help="The copy's name.")] = None,
+    sequence: SequenceOption = None,
+    event_id: Annotated[str | None, typer.Option(help="The state just after this event.")] = None,
+    checkpoint: CheckpointOption = None,
+    json: JsonOption = False,
+    url: UrlOption = None,
+    workspace: WorkspaceOption = None,
+) -> None:
+    """Copy a cell up to a point, by default its head, and print the copy's id."""
+    with connect(url, workspace) as client:
+        cell = client.cell(cell_id)
+        checkpoint_id = _checkpoint_id(cell, checkpoint)
+        child = cell.fork(
+            new_id, name=name, sequence=sequence, event_id=event_id, checkpoint_id=checkpoint_id
+        )
+        if json:
+            _emit({"cell": child.info(raw=True)})
+        else:
+            _say(child.id)
+
+
+@app.command()
+def restore(
+    cell_id: IdArgument,
+    sequence: SequenceOption = None,
+    checkpoint: CheckpointOption = None,
+    json: JsonOption = False,
+    url: UrlOption = None,
+    workspace: WorkspaceOption = None,
+) -> None:
+    """Move a cell's head, and its KV, to a point on any branch. Nothing is deleted."""
+    if (sequence is None) == (checkpoint is None):
+        fail("Give one of --sequence and --checkpoint.")
+    with connect(url, workspace) as client:
+        cell = client.cell(cell_id)
+        target = cell.restore(_checkpoint_id(cell, checkpoint), sequence=sequence)
+    if json:
+        _emit({"status": "restored", "target_sequence": target})
+    else:
+        _say(f"Restored {cell_id} to sequence {target}.")
+
+
+@app.command()
+def rm(
+    cell_ids: Annotated[list[str] | None, typer.Argument(metavar="[ID]...", help="The cells' ids.")] = None,
+    caller_id: Annotated[str | None, typer.Option(help="Delete this caller's cells, of every kind.")] = None,
+    json: JsonOption = False,
+    url: UrlOption = None,
+    workspace: WorkspaceOption = None,
+) -> None:
+    """Delete cells. This cannot be undone."""
+    if bool(cell_ids) == (caller_id is not None):
+        fail("Give either ids or --caller-id.")
+    if caller_id == "":
+        fail("The --caller-id is empty.")
+    deleted: list[str] = []
+    with connect(url, workspace) as client:
+        ids = cell_ids or [cell.id for cell in client.list_cells(kind="*", caller_id=caller_id, raw=True)]
+        try:
+            for cell in [client.cell(cell_id) for cell_id in dict.fromkeys(ids)]:
+                with suppress(CellNotFound):
+                    cell.delete()
+                    deleted.append(cell.id)
+        finally:
+            if json:
+                _emit({"deleted": deleted})
+            else:
+                _say(f"Deleted {rendering.count(len(deleted), 'cell')}.")
+    if missing := set(cell_ids or ()).difference(deleted):
+        fail(f"There is no cell {', '.join(map(repr, sorted(missing)))}.")

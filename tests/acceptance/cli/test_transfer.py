@@ -1,0 +1,115 @@
+import json
+import os
+import pty
+import random
+import shutil
+import subprocess
+from contextlib import suppress
+
+from cellq import Client
+from tests.support.programs import CELLQ
+
+
+def conversation(seed, turns):
+    chance = random.Random(seed)
+    messages = [{"role": "system", "content": "Help.\n" * 50}]
+    for turn in range(turns):
+        messages.append({"role": "user", "content": f"Question {chance.random()} 会话\0\udc88"})
+        if chance.random() < 0.5:
+            call = {"id": f"c{turn % 2}", "type": "function", "function": {"name": "look", "arguments": "{}"}}
+            messages.append({"content": None, "role": "assistant", "tool_calls": [call]})
+            messages.append({"role": "tool", "tool_call_id": call["id"], "name": "look", "content": ""})
+        messages.append({"role": "assistant", "content": f"Answer {turn}"})
+    return messages
+
+
+def lines(*sessions):
+    return "".join(json.dumps(session) + "\n" for session in sessions)
+
+
+def payloads(client, cell_id):
+    return [event.payload for event in client.cell(cell_id).events()]
+
+
+def test_imported_transcripts_come_back_from_the_bucket_alone(new_stack, tmp_path):
+    stack, path = new_stack(), tmp_path / "sessions.jsonl"
+    sessions = {f"s/{n}": conversation(n, 1 + n % 7) for n in range(24)}
+    path.write_text(lines(*({"id": key, "messages": messages} for key, messages in sessions.items())))
+    events = sum(map(len, sessions.values()))
+    assert stack.cli("import", path).stdout == f"Imported 24 cells and {events} events.\n"
+    stack.stop()
+    shutil.rmtree(stack.data / "redis")
+    shutil.rmtree(stack.data / "workers")
+    stack.start()
+    assert stack.cli("import", path).stdout == "Imported 0 cells and 0 events; 24 cells already there.\n"
+    with Client(stack.url) as client:
+        assert len(client.list_cells()) == 24
+        for cell_id, messages in sessions.items():
+            assert json.dumps(payloads(client, cell_id)) == json.dumps(messages)
+            assert client.cell(cell_id).context() == messages
+
+
+def test_a_grown_transcript_continues_and_a_different_one_is_refused(stack, cellq, client, name):
+    long, other = conversation(1, 6), conversation(2, 6)
+    cellq("import", "-", input=lines(*({"id": name + end, "messages": long[:4]} for end in "abc")))
+    client.cell(f"{name}a").redact([2])
+    client.cell(f"{name}c").delete()
+    again = [("a", long[:6]), ("a", long), ("b", other), ("c", long[:4])]
+    done = stack.cli("import", "-", input=lines(*({"id": name + end, "messages": m} for end, m in again)))
+    assert done.returncode == 1
+    assert done.stderr.startswith(f"Line 3 was not imported into '{name}b'")
+    assert "differs at message 2" in done.stderr
+    assert payloads(client, f"{name}a") == [long[0], {"redacted": True}, *long[2:]]
+    assert payloads(client, f"{name}b") == payloads(client, f"{name}c") == long[:4]
+
+
+def test_a_broken_line_is_named_and_nothing_is_stored(stack, client, name):
+    done = stack.cli("import", "-", input=lines({"id": name, "messages": conversation(1, 1)}) + '\n{"id": \n')
+    assert (done.returncode, done.stderr[:7]) == (1, "Line 3,")
+    assert not client.cell(name).exists()
+
+
+def test_fields_beside_the_messages_become_metadata(cellq, client, name):
+    report = json.loads(cellq("import", "-", "--json", input=lines({"messages": [], "tools": [name]})))
+    assert client.cell(report["ids"][0]).info().metadata == {"tools": [name]}
+
+
+def test_a_session_larger_than_a_request_is_split_and_survives_an_export(cellq, client, name, tmp_path):
+    messages = [{"role": "tool", "tool_call_id": "c", "content": f"{n}" * 3_000_000} for n in range(6)]
+    (tmp_path / "chat.json").write_text(json.dumps(messages))
+    cellq("import", tmp_path / "chat.json", "--id", name)
+    cellq("export", name, "-o", tmp_path / "cell.json")
+    client.cell(name).delete()
+    cellq("import", tmp_path / "cell.json")
+    assert payloads(client, name) == messages
+    client.cell(name).delete()
+
+
+def test_an_export_imported_again_adds_nothing_and_never_replaces_a_cell(stack, cellq, client, name):
+    cell = client.cell(name)
+    cell.append("user_message", {"content": "A"})
+    cell.set("k", 1)
+    cell.restore(sequence=0)
+    document = cellq("export", name)
+    edited = "\ufeff" + json.dumps(json.loads(document), indent=2, sort_keys=True)
+    assert "1 cell already there" in cellq("import", "-", input=edited)
+    cell.set("k", 2)
+    done = stack.cli("import", "-", input=document)
+    assert (done.returncode, cell.get("k")) == (1, 2)
+    assert "exists and differs" in done.stderr
+
+
+def test_a_terminal_gets_a_progress_bar(stack, name, tmp_path):
+    (tmp_path / "chat.jsonl").write_text(lines({"id": name, "messages": conversation(1, 1)}))
+    ours, theirs = pty.openpty()
+    command, shown = [CELLQ, "import", tmp_path / "chat.jsonl"], b""
+    with subprocess.Popen(
+        command, env=stack.env | {"TERM": "xterm"}, stdout=theirs, stderr=theirs
+    ) as process:
+        os.close(theirs)
+        with open(ours, "rb", buffering=0) as terminal, suppress(OSError):
+            while data := terminal.read(4096):
+                shown += data
+    assert process.returncode == 0
+    assert b"1/1" in shown
+    assert b"Imported 1 cell" in shown

@@ -1,0 +1,54 @@
+import asyncio
+
+import pytest
+
+from cellq import OutcomeUnknown
+from cellq.outbox import MOST_BYTES, Outbox
+from cellq_core.commands.history import NewEvent
+
+pytestmark = pytest.mark.anyio
+
+
+class Gate:
+    """A transport that answers once it is opened."""
+
+    def __init__(self, error=None):
+        self.open, self.error, self.sent = asyncio.Event(), error, []
+
+    async def run(self, call):
+        self.sent += [event.event_type for event in call.direct.events]
+        await self.open.wait()
+        if self.error:
+            raise self.error
+
+
+async def test_a_full_outbox_makes_callers_wait_in_turn():
+    gate, payload = Gate(), b"0" * (MOST_BYTES // 3)
+    outbox = Outbox(gate)
+    events = [NewEvent(name, b"0" if name == "d" else payload) for name in "abcd"]
+    adding = [asyncio.create_task(outbox.add("cell", event)) for event in events]
+    await asyncio.sleep(0.01)
+    assert [task.done() for task in adding] == [True, True, False, False]
+    gate.open.set()
+    await asyncio.gather(*adding)
+    await outbox.flush()
+    assert gate.sent == list("abcd")
+
+
+async def test_nothing_is_sent_behind_a_failed_batch_until_a_flush_has_reported_it():
+    gate = Gate(OutcomeUnknown("No answer.", "key"))
+    outbox = Outbox(gate)
+    await outbox.add("cell", NewEvent("a", b"0"))
+    await asyncio.sleep(0)
+    await outbox.add("cell", NewEvent("b", b"0"))
+    gate.open.set()
+    await outbox.settle()
+    gate.error = None
+    with pytest.raises(OutcomeUnknown):
+        await outbox.add("cell", NewEvent("c", b"0"))
+    await outbox.flush("another")
+    with pytest.raises(OutcomeUnknown, match="last 2 events"):
+        await outbox.flush()
+    await outbox.add("cell", NewEvent("d", b"0"))
+    await outbox.flush()
+    assert gate.sent == ["a", "d"]
