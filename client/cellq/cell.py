@@ -42,7 +42,7 @@ class Operations(History, Lifecycle):
     ) -> "Operations":
         """Copy the history up to a point, by default the head, into a new cell, and return that."""
         key = key_for(idempotency_key)
-        child = type(self)(self._connection, default_cell_id(key) if id is None else id, self._owner)
+        child = type(self)(self._connection, default_cell_id(key) if id is None else id)
         point = Point(sequence, event_id, checkpoint_id)
         check(Fork(self.id, point, name, seed=operations.NO_SEED))
         fields = body(

@@ -2,7 +2,6 @@
 
 import io
 import os
-import weakref
 from collections.abc import Mapping
 from datetime import UTC, datetime, timedelta
 from typing import Any, Self
@@ -61,9 +60,6 @@ def _time(ms: int | None) -> str | None:
 
 
 class ClientOperations(Bound):
-    # The client whose connection this one borrows, and so keeps open.
-    _owner: object = None
-
     def __init__(
         self,
         url: str | None = None,
@@ -90,7 +86,6 @@ class ClientOperations(Bound):
             raise SetupError("timeout_seconds and connect_seconds must be above 0.")
         workspace = DEFAULT_WORKSPACE if workspace is None else check_workspace(workspace)
         self._connection = Connection(Target(url, api_key, workspace, timeout_seconds, connect_seconds))
-        weakref.finalize(self, self._connection.close_soon).atexit = False
 
     def cell(self, id: str) -> Operations:
         raise NotImplementedError
@@ -98,7 +93,7 @@ class ClientOperations(Bound):
     def as_async(self) -> "AsyncClient":
         """An async client that shares this one's connection, and closes with it."""
         twin = AsyncClient.__new__(AsyncClient)
-        twin._connection, twin._owner = self._connection, self
+        twin._connection = self._connection
         return twin
 
     @cell_task
@@ -197,7 +192,7 @@ class Client(ClientOperations, Blocking):
     """A blocking client. Threads can share one, and a forked child can go on using it."""
 
     def cell(self, id: str) -> Cell:
-        return Cell(self._connection, id, self)
+        return Cell(self._connection, id)
 
     def __enter__(self) -> Self:
         return self
@@ -210,7 +205,7 @@ class AsyncClient(ClientOperations, Awaiting):
     """A client for asyncio. It can be made outside an event loop, and used from more than one."""
 
     def cell(self, id: str) -> AsyncCell:
-        return AsyncCell(self._connection, id, self)
+        return AsyncCell(self._connection, id)
 
     async def aclose(self) -> None:
         await self.close()

@@ -7,8 +7,10 @@ That one rule lets a client be built outside a loop, serve several, and carry on
 import asyncio
 import logging
 import os
-from collections.abc import Coroutine
+import weakref
+from collections.abc import Callable, Coroutine
 from contextlib import suppress
+from functools import partial
 from typing import Any, TypeVar
 
 from cellq.calls import Call
@@ -17,7 +19,7 @@ from cellq.gateway import GatewayTransport
 from cellq.outbox import Outbox
 from cellq.transport import Target, Transport
 from cellq_core.address import is_redis_url
-from cellq_core.errors import CellqError, Unavailable
+from cellq_core.errors import Unavailable
 
 T = TypeVar("T")
 
@@ -56,7 +58,7 @@ class Channel:
         """Safe from any thread, and from the garbage collector."""
         self._call_soon(self._closing.set)
 
-    def _call_soon(self, action: Any) -> None:
+    def _call_soon(self, action: Callable[[], object]) -> None:
         if self._process == os.getpid():
             with suppress(RuntimeError):  # The loop has ended, and the channel with it.
                 self._loop.call_soon_threadsafe(action)
@@ -73,7 +75,7 @@ class Channel:
                 await ended.close()
         try:
             await self.outbox.flush()
-        except CellqError:
+        except Exception:
             log.exception("Enqueued events failed, and no flush was there to report it.")
         for task in self._tasks:
             task.cancel()
@@ -81,11 +83,19 @@ class Channel:
         await self.transport.close()
 
 
+def _close_soon(channels: dict[asyncio.AbstractEventLoop, Channel]) -> None:
+    for channel in list(channels.values()):
+        channel.close_soon()
+
+
 class Connection:
+    """Closes by itself once no client, handle, stream or call refers to it."""
+
     def __init__(self, target: Target) -> None:
         self.target = target
         self._channels: dict[asyncio.AbstractEventLoop, Channel] = {}
         self._closed = False
+        weakref.finalize(self, _close_soon, self._channels).atexit = False
 
     def channel(self) -> Channel:
         if self._closed:
@@ -94,7 +104,7 @@ class Connection:
         channel = self._channels.get(loop)
         if channel is None:
             channel = self._channels[loop] = Channel(self.target)
-            channel.keeper.add_done_callback(lambda _: self._channels.pop(loop))
+            channel.keeper.add_done_callback(partial(self._channels.pop, loop))
         return channel
 
     async def run(self, call: Call[T]) -> T:
@@ -111,10 +121,6 @@ class Connection:
             if channel:
                 await channel.outbox.flush()
         finally:
-            self.close_soon()
+            _close_soon(self._channels)
             if channel and not channel.outbox.lanes:
                 await asyncio.wait([channel.keeper])
-
-    def close_soon(self) -> None:
-        for channel in list(self._channels.values()):
-            channel.close_soon()

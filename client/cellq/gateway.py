@@ -24,6 +24,8 @@ from cellq_core.errors import CellqError, OutcomeUnknown, Unavailable
 
 _REQUESTS_AT_ONCE = 100
 _CONNECT_SECONDS = 5
+# A last attempt with no time to hear its answer would turn a plain refusal into an unknown outcome.
+_LEAST_ATTEMPT_SECONDS = 1
 # The gateway sends a comment every 15 seconds, so a stream that is silent for three times that is dead.
 _SILENCE_SECONDS = 45
 _NEVER_SENT = (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError)
@@ -92,6 +94,10 @@ class GatewayTransport:
             raise errors.TooLarge(f"The request is over {limits.REQUEST_BYTES // 2**20} MiB.")
         attempts = self._attempts(call.key, call.slow)
         async with self._slots:
+            if self._loop.time() > attempts.deadline:
+                raise Unavailable(
+                    "Nothing was sent: earlier requests held every connection until the deadline."
+                )
             line = self._take()
             try:
                 return (await self._exchange(line, request, attempts)).content
@@ -151,7 +157,7 @@ class GatewayTransport:
         headers = {**self._headers, **(request.headers or {})}
         if attempts.key:
             headers["idempotency-key"] = attempts.key
-        left = attempts.seconds_left()
+        left = max(attempts.seconds_left(), _LEAST_ATTEMPT_SECONDS)
         timeout = {"connect": min(left, _CONNECT_SECONDS), "write": left, "read": silence_seconds or left}
         return httpx.Request(
             request.method, url, headers=headers, content=request.body, extensions={"timeout": timeout}

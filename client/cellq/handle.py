@@ -14,11 +14,9 @@ T = TypeVar("T")
 class Handle(Bound):
     """Names a cell, which need not exist. Making one sends nothing."""
 
-    def __init__(self, connection: Connection, cell_id: str, owner: object = None) -> None:
+    def __init__(self, connection: Connection, cell_id: str) -> None:
         self.id = check_id(cell_id)
         self._connection = connection
-        # A client closes once nothing refers to it, so its handles do.
-        self._owner = owner
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.id!r}>"

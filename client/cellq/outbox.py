@@ -68,6 +68,8 @@ class Outbox:
             await batch.settled.wait()
 
     async def flush(self, cell: str | None = None) -> None:
+        async with self._turn:
+            pass  # Callers that were waiting for room have now added theirs.
         await self.settle(cell)
         cells = list(self._failures) if cell is None else self._failures.keys() & {cell}
         if failures := [self._failures.pop(name) for name in cells]:

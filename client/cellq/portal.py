@@ -9,8 +9,7 @@ import atexit
 import os
 import selectors
 import threading
-from collections.abc import Coroutine
-from concurrent.futures import Future
+from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -21,15 +20,27 @@ _loop: asyncio.AbstractEventLoop | None = None
 _inherited: list[asyncio.AbstractEventLoop | None] = []
 
 
-def submit(work: Coroutine[Any, Any, T]) -> "Future[T]":
-    return asyncio.run_coroutine_threadsafe(work, _loop or _start())
+class _Loop(asyncio.SelectorEventLoop):
+    def run_in_executor(self, executor: Any, func: Callable[..., T], *args: Any) -> "asyncio.Future[T]":
+        try:
+            return super().run_in_executor(executor, func, *args)
+        except RuntimeError:
+            # Thread pools close when the main thread ends, and host names must still be looked up.
+            result: asyncio.Future[T] = self.create_future()
+            result.set_result(func(*args))
+            return result
 
 
 def run(work: Coroutine[Any, Any, T]) -> T:
-    future = submit(work)
+    loop = _loop or _start()
+    if asyncio._get_running_loop() is loop:
+        work.close()
+        raise RuntimeError("A blocking client cannot be used from its own callback, such as `progress`.")
+    future = asyncio.run_coroutine_threadsafe(work, loop)
     try:
         return future.result()
-    except KeyboardInterrupt:
+    except BaseException:
+        # The wait was interrupted, or else this does nothing.
         future.cancel()
         raise
 
@@ -40,7 +51,7 @@ def _start() -> asyncio.AbstractEventLoop:
         if _loop is None:
             # An epoll set is shared with a forked child, which could take the parent's sockets out of it.
             selector = getattr(selectors, "PollSelector", selectors.SelectSelector)()
-            loop = asyncio.SelectorEventLoop(selector)
+            loop = _Loop(selector)
             threading.Thread(target=loop.run_forever, name="cellq", daemon=True).start()
             _loop = loop
         return _loop

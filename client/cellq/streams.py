@@ -6,6 +6,7 @@ while it waits loses nothing.
 """
 
 import asyncio
+import os
 import weakref
 from collections import deque
 from collections.abc import Callable
@@ -18,7 +19,7 @@ from cellq.connection import Channel
 from cellq.handle import Handle
 from cellq.models import Event, RawEvent, reader
 from cellq_core.commands.history import ReadStream
-from cellq_core.errors import Unavailable
+from cellq_core.errors import BacklogFull, Unavailable
 
 _EVENT = reader(Event)
 _RAW_EVENT = reader(RawEvent, raw=True)
@@ -56,7 +57,7 @@ class _Follower:
                             await self._wanted.wait()
                 return
             except Exception as error:
-                if not (self.opened and isinstance(error, Unavailable)):
+                if not (self.opened and isinstance(error, Unavailable | BacklogFull)):
                     self._failure = error
                     return
             await asyncio.sleep(_REOPEN_SECONDS)
@@ -119,6 +120,7 @@ class Stream:
 
     def __init__(self, stream: AsyncStream) -> None:
         self._stream = portal.run(stream.__aenter__())
+        self._process = os.getpid()
 
     def __enter__(self) -> Self:
         return self
@@ -130,10 +132,13 @@ class Stream:
         return self
 
     def __next__(self) -> Event:
+        if self._process != os.getpid():
+            raise Unavailable("A stream stays with the process that opened it; open another in the child.")
         try:
             return portal.run(self._stream.__anext__())
         except StopAsyncIteration:
             raise StopIteration from None
 
     def close(self) -> None:
-        portal.run(self._stream.aclose())
+        if self._process == os.getpid():
+            portal.run(self._stream.aclose())

@@ -47,6 +47,7 @@ stream = cell.stream()
 cell.enqueue("note", "enqueued")
 if (child := os.fork()) == 0:
     warnings.simplefilter("ignore")
+    stream.close()
     del stream
     gc.collect()
     for _ in range(10):
@@ -67,8 +68,9 @@ def test_parent_and_child_both_go_on_after_a_fork(url, name):
 
 
 def test_a_program_that_never_closes_its_client_stores_what_it_enqueued(url, name):
+    by_name = url.replace("127.0.0.1", "localhost")
     code = "import sys, cellq\nc = cellq.Client(sys.argv[1]).cell(sys.argv[2])\n"
-    run_python(code + "for n in range(50): c.enqueue('delta', n)", url, name)
+    run_python(code + "for n in range(50): c.enqueue('delta', n)", by_name, name)
     assert payloads(url, name) == list(range(50))
 
 
