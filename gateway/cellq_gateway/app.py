@@ -9,7 +9,6 @@ from codecs import BOM_UTF8
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
 from time import monotonic
-from typing import NoReturn
 from urllib.parse import unquote
 
 import msgspec
@@ -23,12 +22,15 @@ from cellq_core.shapes import StreamPage
 from cellq_gateway.browsers import Headers
 from cellq_gateway.call import Call, ClientGone, Response, Stream, race
 from cellq_gateway.gateway import Gateway
-from cellq_gateway.routing import Route, Router, route_table
+from cellq_gateway.routing import JSON, Route, Router, route_table
 
 log = logging.getLogger(__name__)
 
 _RANKS = {"read": 0, "write": 1, "operator": 2}
 _PRIVATE = [(b"cache-control", b"no-store"), (b"x-content-type-options", b"nosniff")]
+_JSON_LINE = b"content-type: application/json\r\n"
+_USUAL_HEADERS = {"POST": _JSON_LINE, "GET": _JSON_LINE + b"".join(b"%b: %b\r\n" % pair for pair in _PRIVATE)}
+_AT_ONCE_BYTES = 64 * 2**10
 _RETRY = [(b"retry-after", b"1")]
 _ERROR_HEADERS = {401: [(b"www-authenticate", b"Bearer")], 429: _RETRY, 503: _RETRY}
 # A body that took longer than this to arrive may have outlasted its key.
@@ -59,7 +61,8 @@ class App:
             try:
                 result = await (self._run(call, route, values) if route else self._no_route(call, routes))
                 if type(result) is bytes and route:
-                    await _answer(call, route.status, route.media_type, result, [])
+                    if not _answer_at_once(call, route, result):
+                        await _answer(call, route.status, route.media_type, result, [])
                     return
                 await _answer_other(call, result)
             finally:
@@ -145,15 +148,18 @@ class App:
         return result
 
     async def _no_route(self, call: Call, routes: dict[str, Route]) -> Response:
-        headers = call.headers
-        preflight = b"origin" in headers and b"access-control-request-method" in headers
-        if preflight := preflight and call.scope.get("method") == "OPTIONS":
-            allowed = self._gateway.origins.preflight(headers)
-        else:
+        origins, headers = self._gateway.origins, call.headers
+        # A browser asks leave without credentials.
+        preflight = call.scope.get("method") == "OPTIONS" and b"origin" in headers
+        if not preflight:
             await self._identify(call)
         if self._gateway.guard.is_open:
-            self._gateway.origins.check_local(headers)
-        return Response(b"", 204, headers=allowed) if preflight else _miss(routes)
+            origins.check_local(headers)
+        if preflight:
+            return Response(b"", 204, headers=origins.preflight(headers))
+        if routes:
+            raise MethodNotAllowed(f"This path takes {', '.join(sorted(routes))}.")
+        raise NotFound("There is no such route; /openapi.json lists them. A '/' in an id is written %2F.")
 
     async def _refuse(self, call: Call, routes: dict[str, Route], error: CellqError) -> None:
         if call.status:
@@ -167,13 +173,7 @@ class App:
             headers.append((b"allow", ", ".join(sorted(routes)).encode()))
         # A WebSocket's client may be gone by now.
         with suppress(OSError):
-            await _answer(call, status, "application/json", msgspec.json.encode(body), headers)
-
-
-def _miss(routes: dict[str, Route]) -> NoReturn:
-    if routes:
-        raise MethodNotAllowed(f"This path takes {', '.join(sorted(routes))}.")
-    raise NotFound("There is no such route; /openapi.json lists them. A '/' in an id is written %2F.")
+            await _answer(call, status, JSON, msgspec.json.encode(body), headers)
 
 
 def _decode_segment(segment: bytes) -> str:
@@ -188,6 +188,19 @@ async def _resumed(first: bytes, rest: AsyncGenerator[bytes, None]) -> AsyncGene
         yield first
         async for piece in rest:
             yield piece
+
+
+def _answer_at_once(call: Call, route: Route, body: bytes) -> bool:
+    """The short way out for the usual answer: a little JSON, to a program."""
+    scope = call.scope
+    if len(body) > _AT_ONCE_BYTES or route.status == 204 or route.media_type != JSON:
+        return False
+    headers = _USUAL_HEADERS.get(scope["method"])
+    if not headers or b"origin" in call.headers:
+        return False
+    if scope["state"]["answer_at_once"](scope, route.status, headers, body):
+        call.count(route.status)
+    return bool(call.status)
 
 
 async def _answer(call: Call, status: int, media_type: str, body: bytes, headers: Headers) -> None:
@@ -215,7 +228,8 @@ async def _answer_other(call: Call, result: object) -> None:
 async def _answer_in_pieces(call: Call, route: Route, pieces: AsyncGenerator[bytes, None]) -> None:
     first, second = await anext(pieces), await anext(pieces, None)
     if second is None:
-        await _answer(call, route.status, route.media_type, first, [])
+        if not _answer_at_once(call, route, first):
+            await _answer(call, route.status, route.media_type, first, [])
         return
 
     async def pass_on() -> None:

@@ -132,10 +132,13 @@ class Call:
                 return b"".join((gathered, chunk)) if gathered else chunk
             gathered += chunk
 
-    def begin(self, status: int, headers: Headers) -> Awaitable[None]:
-        """Send the response's status and headers. For a WebSocket, 101 accepts it."""
+    def count(self, status: int) -> None:
         self.status = status
         self.gateway.metrics.count(self.route, status, monotonic() - self.began)
+
+    def begin(self, status: int, headers: Headers) -> Awaitable[None]:
+        """Send the response's status and headers. For a WebSocket, 101 accepts it."""
+        self.count(status)
         if origin := self.headers.get(b"origin"):
             headers += self.gateway.origins.allow(origin)
         if self.scope["type"] == "http":

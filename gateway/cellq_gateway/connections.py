@@ -1,14 +1,14 @@
-"""Limits on what a connection may cost before, or outside, a request that the application can see.
+"""uvicorn's connections, made to cost less, and no more than a limit.
 
 uvicorn bounds neither a request's head nor how long a client may take. These protocols count what arrives,
-and one sweep a second drops the clients that have stalled, which spares each request a timer.
+and a regular sweep drops the clients that have stalled or gone idle, which spares each request a timer.
 """
 
 import asyncio
 from time import monotonic
 from typing import Any
 
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
 
 from cellq_core import limits
@@ -16,6 +16,8 @@ from cellq_core.errors import Unavailable
 from cellq_gateway.capacity import Capacity
 from cellq_gateway.gateway import Gateway
 
+# Longer than clients and load balancers keep an idle connection, so that they are the ones to close it.
+KEEP_ALIVE_SECONDS = 120
 _HEAD_BYTES = 64 * 2**10
 _HEADERS = 200
 # A refused body is read and dropped up to here, since many clients read no answer until they have sent all.
@@ -28,13 +30,23 @@ _TRY_AGAIN_LATER = 1013
 
 class HttpConnection(HttpToolsProtocol):
     _counted: object = None
+    _requests = 0
     _request_bytes = 0
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self.app_state = {"answer_at_once": self.answer_at_once}
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        self.app_state = {}
 
     def data_received(self, data: bytes) -> None:
         super().data_received(data)
         if self.scope is not self._counted:
             # This read began a request. It may have ended the one before, so it is not counted.
             self._counted, self._request_bytes = self.scope, 0
+            self._requests += 1
             return
         self._request_bytes += len(data)
         if self._request_bytes > _DRAINED_BYTES:
@@ -42,14 +54,38 @@ class HttpConnection(HttpToolsProtocol):
         elif len(self.headers or ()) > _HEADERS or (self._in_head() and self._request_bytes > _HEAD_BYTES):
             self.send_400_response("The request's headers are too large.")
 
+    def answer_at_once(self, scope: object, status: int, headers: bytes, body: bytes) -> bool:
+        """Write a whole response, or return False if anything about the connection is out of the ordinary.
+
+        Through ASGI, head and body are two system calls and two packets, and wake the client twice.
+        """
+        cycle = self.cycle
+        if cycle.scope is not scope or cycle.disconnected or not cycle.keep_alive or self.flow.write_paused:
+            return False
+        cycle.response_started = cycle.response_complete = True
+        date = cycle.default_headers[0][1]
+        self.transport.write(
+            b"%bdate: %b\r\n%bcontent-length: %d\r\n\r\n%b"
+            % (STATUS_LINE[status], date, headers, len(body), body)
+        )
+        self.on_response_complete()
+        return True
+
+    def on_response_complete(self) -> None:
+        if self.pipeline or self.flow.read_paused:
+            super().on_response_complete()
+
     def _in_head(self) -> bool:
         return self.cycle is None or self.cycle.scope is not self.scope
 
-    def progress(self) -> object:
-        """Changes as a request arrives, and is None unless the gateway is waiting for more of one."""
-        if self._in_head() or self.cycle.more_body:
-            return id(self.cycle), self._request_bytes // _PROGRESS_BYTES
+    def progress(self) -> tuple[int, int] | None:
+        """Changes as a request arrives, and is None while the gateway owes an answer to a whole one."""
+        if self._in_head() or self.cycle.more_body or self.cycle.response_complete:
+            return self._requests, self._request_bytes // _PROGRESS_BYTES
         return None
+
+    def is_idle(self) -> bool:
+        return not self._in_head() and not self.cycle.more_body and self.cycle.response_complete
 
 
 class SocketConnection(WebSocketsSansIOProtocol):
@@ -95,5 +131,6 @@ async def drop_stalled(gateway: Gateway, connections: set[Any]) -> None:
                 continue
             before, since = earlier.get(connection, (None, now))
             waiting[connection] = progress, since if progress == before else now
-            if progress == before and now - since > patience_seconds:
+            idle = not unsent and connection.is_idle()
+            if progress == before and now - since > (KEEP_ALIVE_SECONDS if idle else patience_seconds):
                 connection.transport.abort()

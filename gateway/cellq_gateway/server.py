@@ -22,14 +22,12 @@ from cellq_core.sender import Sender
 from cellq_gateway.app import App
 from cellq_gateway.browsers import is_loopback
 from cellq_gateway.call import race
-from cellq_gateway.connections import HttpConnection, SocketConnection, drop_stalled
+from cellq_gateway.connections import KEEP_ALIVE_SECONDS, HttpConnection, SocketConnection, drop_stalled
 from cellq_gateway.gateway import Gateway
 from cellq_gateway.settings import GatewaySettings
 
 log = logging.getLogger(__name__)
 
-# Longer than clients and load balancers keep an idle connection, so that they are the ones to close it.
-_KEEP_ALIVE_SECONDS = 120
 _FIRST_LOOK_SECONDS = 1
 
 
@@ -119,6 +117,6 @@ def _configure(gateway: Gateway) -> uvicorn.Config:
         access_log=False,
         proxy_headers=False,
         server_header=False,
-        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        timeout_keep_alive=KEEP_ALIVE_SECONDS,
         timeout_graceful_shutdown=math.ceil(gateway.settings.request_seconds) + 1,
     )
