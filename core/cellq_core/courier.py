@@ -32,6 +32,7 @@ _TICK_SECONDS = 0.1
 _FIRST_RESEND_SECONDS = 1.0
 _FULL = {
     "f": "The shard's backlog is full, because its writes are not yet confirmed in the bucket.",
+    "m": "Redis has reached its memory limit.",
     "w": "This workspace has used its share of the shard's backlog.",
     "p": "The cell is parked and holds as many commands as it may; see `cellq status`.",
 }
@@ -144,9 +145,7 @@ class Courier:
         if error := call.exception():
             self._trouble = f"Redis failed ({error})"
             # Redis gives these before a script has written anything.
-            untouched = isinstance(error, RedisError) and str(error).startswith(
-                ("OOM", "NOSCRIPT", "LOADING")
-            )
+            untouched = isinstance(error, RedisError) and str(error).startswith(("NOSCRIPT", "LOADING"))
             for parcel, sent_before in reversed(batch):
                 parcel.maybe_logged = sent_before or not untouched
                 self._queue.appendleft(parcel)

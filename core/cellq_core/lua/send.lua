@@ -4,8 +4,8 @@
 -- ARGV: the connection's run, then four values a message: the index in KEYS of its shard's state (0 for
 --   none), the channel of a request ('' for a write), the workspace and cell name of a write joined by a
 --   NUL, and the message.
--- Returns a letter a message: (s)ent, the log is (c)losed, (n)obody listens, or the backlog is too long for
---   the (f)ull shard, this (w)orkspace or this (p)arked cell.
+-- Returns a letter a message: (s)ent, the log is (c)losed, (n)obody listens, Redis is out of (m)emory,
+--   or the backlog is too long for the (f)ull shard, this (w)orkspace or this (p)arked cell.
 
 local shards, outcomes = {}, {}
 
@@ -30,7 +30,12 @@ local function write(index, target, message)
   if shard.bytes >= shard.limit then return 'f' end
   if used >= shard.share then return 'w' end
   if shard.blocked ~= '' and string.find(shard.blocked, string.sub(target, -32), 1, true) then return 'p' end
-  shard.last = redis.call('XADD', KEYS[index + 1], '*', workspace, message)
+  local id = redis.pcall('XADD', KEYS[index + 1], '*', workspace, message)
+  if type(id) == 'table' then
+    if string.sub(id.err, 1, 3) == 'OOM' then return 'm' end
+    error(id)
+  end
+  shard.last = id
   shard.bytes, shard.used[workspace] = shard.bytes + #message, used + #message
   return 's'
 end

@@ -1,0 +1,80 @@
+"""Chores: work that a cell asks for in its summary, and goes on asking for until a command settles it.
+
+To add one, decorate a function in any module of this package with `@chore`.
+"""
+
+import asyncio
+import logging
+import pkgutil
+from collections.abc import Awaitable, Callable
+from functools import cache
+from importlib import import_module
+from typing import NamedTuple
+
+from cellq_core.commands.cells import Expire
+from cellq_core.errors import CellqError
+from cellq_core.identity import cell_name
+from cellq_core.sender import Sender
+from cellq_worker import jobs
+from cellq_worker.jobs import context
+
+log = logging.getLogger(__name__)
+
+# Work that calls a model can be slow, so it has a queue and a process of its own, and never delays erasure.
+UPKEEP, MODELS = "cellq-upkeep", "cellq-models"
+
+# Takes a sender, a workspace and a cell's id.
+Work = Callable[[Sender, str, str], Awaitable[None]]
+
+
+class Chore(NamedTuple):
+    work: Work
+    queue: str
+    enabled: Callable[[], bool]
+
+
+_CHORES: dict[str, Chore] = {}
+
+
+def chore(
+    name: str, queue: str = UPKEEP, enabled: Callable[[], bool] = lambda: True
+) -> Callable[[Work], Work]:
+    """`enabled` is asked once in each process; a worker hands over no chore that is not."""
+
+    def register(work: Work) -> Work:
+        _CHORES[name] = Chore(work, queue, enabled)
+        return work
+
+    return register
+
+
+@cache
+def enabled_chores() -> dict[str, Chore]:
+    for module in pkgutil.iter_modules(jobs.__path__):
+        import_module(f"{jobs.__name__}.{module.name}")
+    return {name: found for name, found in _CHORES.items() if found.enabled()}
+
+
+def run(name: str, cells: list[tuple[str, str]]) -> None:
+    asyncio.run(_run(name, cells))
+
+
+async def _run(name: str, cells: list[tuple[str, str]]) -> None:
+    found = enabled_chores()[name]
+    turns = asyncio.Semaphore(4 if found.queue == MODELS else 32)
+
+    async def run_one(workspace: str, cell: str) -> None:
+        async with turns:
+            try:
+                await found.work(sender, workspace, cell)
+            except CellqError as error:
+                details = {"chore": name, "cell": cell_name(workspace, cell), "cause": error.code}
+                log.warning("a chore failed, and will be tried again", extra=details)
+
+    async with Sender(context.settings().redis_url, context.settings().request_seconds) as sender:
+        await asyncio.gather(*(run_one(*cell) for cell in cells))
+
+
+@chore("expire")
+async def expire(sender: Sender, workspace: str, cell: str) -> None:
+    await sender.send(workspace, cell, Expire())

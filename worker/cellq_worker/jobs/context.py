@@ -1,0 +1,24 @@
+"""What jobs work with, made once in each process."""
+
+from functools import cache
+
+import redis
+
+from cellq_core.address import parse_address
+from cellq_worker.settings import WorkerSettings
+from cellq_worker.storage.bucket import Bucket, open_bucket
+
+
+@cache
+def settings() -> WorkerSettings:
+    return WorkerSettings()
+
+
+@cache
+def bucket() -> Bucket:
+    return open_bucket(settings().bucket_url)
+
+
+@cache
+def connection() -> redis.Redis:
+    return parse_address(settings().redis_url).blocking_client()

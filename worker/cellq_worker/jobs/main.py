@@ -1,0 +1,69 @@
+"""`cellq jobs`: one process for each queue."""
+
+import logging
+import multiprocessing
+import os
+import signal
+import time
+from multiprocessing.connection import wait
+
+import redis
+from rq import SimpleWorker
+
+from cellq_core.errors import SetupError
+from cellq_core.logs import configure_logging
+from cellq_worker.jobs import context
+from cellq_worker.jobs.queue import QUEUES, Msgpack
+from cellq_worker.litestream import find_binary
+from cellq_worker.metrics import serve_metrics
+from cellq_worker.processes import die_with_parent
+
+log = logging.getLogger(__name__)
+
+
+class _Worker(SimpleWorker):
+    max_connection_wait_time = 1.0
+
+    @property
+    def dequeue_timeout(self) -> int:
+        # Shorter than the socket's timeout, and short enough to notice a master that Sentinel has replaced.
+        return 10
+
+    def _install_signal_handlers(self) -> None:
+        """Leave SIGTERM fatal: a job that is cut short is handed over again."""
+
+    def subscribe(self) -> None:
+        """cellq sends RQ no commands."""
+
+
+def _work(queue: str) -> None:
+    die_with_parent()
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    while True:
+        try:
+            worker = _Worker([queue], connection=context.connection(), serializer=Msgpack, worker_ttl=60)
+            worker.work(logging_level="WARNING")
+        except redis.RedisError as error:
+            log.debug("waiting for Redis", extra={"cause": str(error)})
+        time.sleep(0.5)
+
+
+def run() -> None:
+    configure_logging(context.settings().log_level)
+    find_binary(context.settings().litestream)
+    os.umask(0o077)
+    fork = multiprocessing.get_context("fork")
+    children = [fork.Process(target=_work, args=(queue,), daemon=True) for queue in QUEUES]
+    for child in children:
+        child.start()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        serve_metrics(context.settings())
+        wait([child.sentinel for child in children])
+    except KeyboardInterrupt:
+        return
+    finally:
+        for child in children:
+            child.kill()
+            child.join()
+    raise SetupError("A job process died: start `cellq jobs` again.")

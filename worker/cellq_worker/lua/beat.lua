@@ -1,0 +1,40 @@
+-- A worker's heartbeat: renews its leases, and reports every lease and the live workers.
+--
+-- KEYS: workers, cluster, then every shard's state.
+-- ARGV: run, worker, lease time in ms, '1' to stay a member, then for each lease held: shard, holder, epoch,
+--   blocked cells.
+-- Returns: the run in which the cluster's record was loaded, the live workers, a Renewal for each lease held,
+--   and holder, epoch, beat and released for every shard.
+
+local run, time = ARGV[1], redis.call('TIME')
+local now = time[1] * 1000 + math.floor(time[2] / 1000)
+if ARGV[4] == '1' then redis.call('ZADD', KEYS[1], now, ARGV[2]) else redis.call('ZREM', KEYS[1], ARGV[2]) end
+-- Both sides are cut, since Redis's clock may have been set back.
+redis.call('ZREMRANGEBYSCORE', KEYS[1], '-inf', now - ARGV[3])
+redis.call('ZREMRANGEBYSCORE', KEYS[1], now + ARGV[3], '+inf')
+
+local function renew(state, holder, epoch, blocked)
+  local lease = redis.call('HMGET', state, 'holder', 'epoch', 'run', 'released')
+  local open = lease[3] == run
+  if lease[1] == holder then
+    if lease[4] then return 0 end
+  elseif (tonumber(lease[2]) or 0) < tonumber(epoch) then
+    -- Redis has forgotten this lease, and so perhaps commands too. Write it back, with the log closed.
+    redis.call('HDEL', state, 'run', 'released')
+    open = false
+  else
+    return 0
+  end
+  redis.call('HSET', state, 'holder', holder, 'epoch', epoch, 'blocked', blocked)
+  redis.call('HINCRBY', state, 'beat', 1)
+  return open and 2 or 1
+end
+
+local renewals, leases = {}, {}
+for at = 5, #ARGV, 4 do
+  renewals[#renewals + 1] = renew(KEYS[ARGV[at] + 3], ARGV[at + 1], ARGV[at + 2], ARGV[at + 3])
+end
+for at = 3, #KEYS do
+  leases[#leases + 1] = redis.call('HMGET', KEYS[at], 'holder', 'epoch', 'beat', 'released')
+end
+return {redis.call('HGET', KEYS[2], 'run'), redis.call('ZRANGE', KEYS[1], 0, -1), renewals, leases}

@@ -1,0 +1,38 @@
+#!lua flags=allow-oom
+-- Shared by the scripts that write a shard's state. They must run at the memory limit too: trimming is the
+-- way out of it. The state is a hash:
+--   holder, epoch, beat, released   the lease
+--   run                             the run of Redis in which the log was opened; missing while it is closed
+--   last, trimmed                   the IDs of the last entry and of the last trim
+--   bytes, of:<workspace>           the backlog, in all and by workspace
+--   limit, share, blocked           the most that those may be, and the parked cells that take no more
+
+local function is_below(id, other)
+  local ms, counter = string.match(id, '(%d+)-(%d+)')
+  local other_ms, other_counter = string.match(other, '(%d+)-(%d+)')
+  if ms ~= other_ms then return tonumber(ms) < tonumber(other_ms) end
+  return tonumber(counter) < tonumber(other_counter)
+end
+
+-- Counts the backlog afresh, so that no lost or repeated message can leave the counters wrong for long.
+local function count_backlog(state, log)
+  for _, field in ipairs(redis.call('HKEYS', state)) do
+    if string.sub(field, 1, 3) == 'of:' then redis.call('HDEL', state, field) end
+  end
+  local total, used, last = 0, {}, nil
+  repeat
+    local entries = redis.call('XRANGE', log, last and '(' .. last or '-', '+', 'COUNT', 100)
+    for _, entry in ipairs(entries) do
+      local workspace, size = entry[2][1], #entry[2][2]
+      total, used[workspace], last = total + size, (used[workspace] or 0) + size, entry[1]
+    end
+  until #entries < 100
+  redis.call('HSET', state, 'bytes', total)
+  for workspace, size in pairs(used) do redis.call('HSET', state, 'of:' .. workspace, size) end
+  return last
+end
+
+local function holds_open(state, holder, run)
+  local lease = redis.call('HMGET', state, 'holder', 'run', 'released')
+  return lease[1] == holder and lease[2] == run and not lease[3]
+end

@@ -1,0 +1,3 @@
+-- KEYS: state. ARGV: holder.
+
+if redis.call('HGET', KEYS[1], 'holder') == ARGV[1] then redis.call('HSET', KEYS[1], 'released', 1) end

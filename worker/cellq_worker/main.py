@@ -1,0 +1,183 @@
+"""`cellq worker`: checks its surroundings, serves shards, and hands them over when told to stop."""
+
+import asyncio
+import fcntl
+import gc
+import logging
+import os
+import secrets
+import shutil
+import signal
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+import uvloop
+
+from cellq_core.address import Address, parse_address
+from cellq_core.errors import SetupError
+from cellq_core.link import Link, RedisError
+from cellq_core.logs import configure_logging
+from cellq_core.names import Channels
+from cellq_worker import cluster, metrics
+from cellq_worker.jobs.queue import Jobs
+from cellq_worker.leases import Leases
+from cellq_worker.litestream import Daemon, find_binary
+from cellq_worker.outbox import Outbox
+from cellq_worker.redis_check import check_redis
+from cellq_worker.settings import WorkerSettings
+from cellq_worker.shard.control import lag_seconds
+from cellq_worker.shard.pool import Pool, raise_descriptor_limit
+from cellq_worker.shard.services import Services
+from cellq_worker.spool import Spool
+from cellq_worker.storage.bucket import Bucket, open_bucket
+from cellq_worker.storage.restores import Restorer
+from cellq_worker.storage.seeds import Seeds
+from cellq_worker.worker import Worker
+
+log = logging.getLogger(__name__)
+
+# A worker that cannot hand over in this time just stops. The log still holds what the bucket does not.
+_GRACE_SECONDS = 25
+
+
+def run(data: Path) -> None:
+    settings = WorkerSettings()
+    configure_logging(settings.log_level)
+    binary, bucket = find_binary(settings.litestream), open_bucket(settings.bucket_url)
+    address = parse_address(settings.redis_url)
+    if set(str(data := data.resolve())) & set("?#%"):
+        raise SetupError("Litestream cannot use a path that holds ?, # or %: choose another data directory.")
+    os.umask(0o077)
+    data.mkdir(parents=True, exist_ok=True)
+    with (data / "lock").open("w") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise SetupError(f"Another worker is using {data}: give this one its own directory.") from None
+        # Files from an earlier run may be stale, and would roll their replicas back.
+        cache = data / "cellq-cache"
+        with suppress(FileNotFoundError):
+            shutil.rmtree(cache)
+        cache.mkdir()
+        try:
+            uvloop.run(_serve(settings, address, bucket, binary, cache))
+        finally:
+            shutil.rmtree(cache, ignore_errors=True)
+
+
+async def _join(settings: WorkerSettings, address: Address, bucket: Bucket) -> tuple[cluster.Record, int]:
+    """Wait for Redis and the bucket. Returns the cluster's record and the most that the logs may hold."""
+    trouble = ""
+    while True:
+        try:
+            link = await Link.connect(address)
+            try:
+                memory_bytes = await check_redis(link, settings.redis_durability_external)
+                record = await cluster.join(bucket, link, settings.shards)
+            finally:
+                link.close()
+            return record, min(settings.backlog_bytes, memory_bytes // 2 or settings.backlog_bytes)
+        except OSError as error:
+            if isinstance(error, RedisError) and str(error).startswith(
+                ("WRONGPASS", "NOAUTH", "cellq needs")
+            ):
+                raise SetupError(f"Redis at {address} cannot be used: {error}") from None
+            if str(error) != trouble:
+                log.info("waiting for Redis and the bucket", extra={"cause": str(error)})
+            trouble = str(error)
+            await asyncio.sleep(0.1)
+
+
+async def _serve(
+    settings: WorkerSettings, address: Address, bucket: Bucket, binary: str, cache: Path
+) -> None:
+    loop = asyncio.get_running_loop()
+    # Calls to a bucket that hangs each take a thread, and must leave some for other work.
+    loop.set_default_executor(ThreadPoolExecutor(64))
+    stop = asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        loop.add_signal_handler(number, stop.set)
+    stopped = asyncio.create_task(stop.wait())
+    joining = asyncio.create_task(_join(settings, address, bucket))
+    await asyncio.wait([stopped, joining], return_when="FIRST_COMPLETED")
+    if not joining.done():
+        return
+    record, backlog_bytes = joining.result()
+    if record.shards != settings.shards and "shards" in settings.model_fields_set:
+        log.warning("CELLQ_SHARDS is ignored: the cluster keeps its number", extra={"shards": record.shards})
+
+    name, channels = (
+        f"{socket.gethostname()}-{os.getpid()}-{secrets.token_hex(2)}",
+        Channels(address.database),
+    )
+    cores = os.cpu_count() or 1
+    # A sync to S3 mostly waits, and one to a directory mostly computes.
+    at_once = max(2, cores) if bucket.directory else max(8, cores)
+    services = Services(
+        worker=name,
+        settings=settings,
+        shards=record.shards,
+        backlog_bytes=backlog_bytes // record.shards,
+        directory=cache,
+        channels=channels,
+        bucket=bucket,
+        daemon=Daemon(binary, bucket, cache),
+        restorer=Restorer(binary, bucket),
+        seeds=Seeds(bucket, record.shards, settings.seed_seconds),
+        spool=Spool(name, cache, min(60, settings.survey_seconds)),
+        pool=Pool(settings.open_cells, settings.cache_bytes, raise_descriptor_limit()),
+        outbox=Outbox(channels, on_fenced=lambda: leases.hurry.set()),
+        jobs=Jobs(address),
+        syncs=asyncio.Semaphore(at_once),
+        restores=asyncio.Semaphore(at_once + 1),
+        snapshots=asyncio.Semaphore(4),
+    )
+    leases: Leases = Leases(services)
+    _export_metrics(settings, services, leases)
+    # Held commands are many and long-lived, and walking them at the default pace would stall the loop.
+    gc.freeze()
+    gc.set_threshold(20_000, 20, 100)
+    serving = asyncio.create_task(Worker(services, address, record, leases).run())
+    try:
+        await services.daemon.start()
+        log.info("worker started", extra={"worker": name, "cluster": record.id})
+        await asyncio.wait([stopped, serving], return_when="FIRST_COMPLETED")
+        if serving.done():
+            serving.result()
+        await _hand_over(services, leases)
+    finally:
+        services.daemon.stop()
+        for task in (serving, *services.tasks):
+            task.cancel()
+        await asyncio.wait([serving, *services.tasks])
+        services.daemon.stop()
+
+
+async def _hand_over(services: Services, leases: Leases) -> None:
+    leases.stopping = True
+    leases.hurry.set()
+    with suppress(TimeoutError):
+        async with asyncio.timeout(_GRACE_SECONDS):
+            await asyncio.sleep(0.05)
+            while not leases.idle or services.spool:
+                await asyncio.sleep(0.02)
+    if not leases.idle:
+        log.warning("stopping without a handover; the log holds what the bucket does not")
+
+
+def _export_metrics(settings: WorkerSettings, services: Services, leases: Leases) -> None:
+    async def measure() -> None:
+        while True:
+            owners = leases.owners.values()
+            metrics.SHARDS.set(sum(owner.tenure.answering for owner in owners))
+            metrics.STOPPED_SHARDS.set(sum(bool(owner.stopped) for owner in owners))
+            metrics.OPEN_CELLS.set(len(services.pool.open))
+            metrics.PARKED_CELLS.set(sum(len(owner.shard.parked) for owner in owners))
+            metrics.BACKLOG_COMMANDS.set(sum(len(held) for o in owners for held in o.tenure.held.values()))
+            metrics.LAG_SECONDS.set(max(map(lag_seconds, owners), default=0))
+            await asyncio.sleep(1)
+
+    if metrics.serve_metrics(settings):
+        services.spawn(measure())

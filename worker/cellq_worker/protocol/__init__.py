@@ -1,0 +1,5 @@
+"""The decisions that durability rests on, with no clock, socket or file.
+
+`lease` decides who should own a shard and when a lease may be taken. `tenure` is what an owner does, from
+its claim to its release. The worker and the simulation drive this same code.
+"""

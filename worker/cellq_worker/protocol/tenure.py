@@ -1,0 +1,267 @@
+"""One worker's hold on one shard, from the claim of an epoch to the release of the lease.
+
+The log is the write-ahead log, and local files are only a cache. An acknowledged write is therefore safe
+while it is in Redis *and* on its worker, or else in the bucket. The owner keeps that true:
+
+- It answers only while the log is open in the run of Redis that it last confirmed in. When Redis comes back
+  changed, the worker may hold the only copy of acknowledged writes, so they go to the bucket first.
+- A confirm round writes a catalog that accounts for every command up to its watermark: each is in its cell's
+  replica, or is carried in the catalog itself. Only then is the log trimmed.
+- Nothing is trimmed, deleted or called backed up without a check, made after the catalog was written, that
+  the bucket holds no higher claim. A successor claims before it reads, so it has either seen that catalog
+  or stopped this round.
+
+`Tenure` awaits nothing but its `World`, so a simulation can stop it at every step.
+"""
+
+from bisect import bisect_right
+from collections.abc import Mapping
+from enum import IntEnum
+from operator import itemgetter
+from typing import NamedTuple, Protocol
+
+# A command as the log holds it: its position and its message.
+Command = tuple[int, bytes]
+
+_position = itemgetter(0)
+
+
+class Setback(Exception):
+    """Redis, the bucket or the disk failed. The step is tried again."""
+
+
+class Deposed(Exception):
+    """Another worker has the shard. This one stands down, and leaves the lease alone."""
+
+
+class Stopped(Exception):
+    """Going on would lose writes. The shard waits for an operator."""
+
+
+class Renewal(IntEnum):
+    """What renewing the lease found."""
+
+    LOST = 0
+    # The lease is held, perhaps because it was just written back, but the log is not open in this run.
+    CLOSED = 1
+    OPEN = 2
+
+
+class Restored(NamedTuple):
+    watermark: int
+    highest: int
+    carried: Mapping[str, list[Command]]
+
+
+class Round(NamedTuple):
+    """One catalog transaction, beside the rows of the cells that were synced for it."""
+
+    epoch: int
+    watermark: int
+    # No replica that this catalog names holds a later position.
+    highest: int
+    # Commands at or below the watermark that are in no replica and in no earlier transaction.
+    carried: Mapping[str, list[Command]]
+
+
+class World(Protocol):
+    """What a tenure acts on. Any call that waits may raise `Setback`, with or without having taken effect."""
+
+    async def claim(self, epoch: int) -> bool:
+        """Create the epoch's claim in the bucket. False if another holder has."""
+
+    async def has_higher_claim(self, epoch: int) -> bool: ...
+
+    async def restore_catalog(self) -> Restored:
+        """Restore the highest epoch that holds a catalog."""
+
+    def needs_epoch(self) -> bool:
+        """Whether the catalog needs a new prefix: a prefix has one writer, ever."""
+
+    async def open_log(self, cursor: int, floor: int) -> tuple[str, int]:
+        """Let senders enqueue, at positions above `floor`. Returns Redis's run and the log's last position.
+
+        Raises `Stopped` if the log has been trimmed past `cursor`.
+        """
+
+    def apply(self, name: str, command: Command) -> None:
+        """Apply the command to its cell, now or as soon as the cell can take it."""
+
+    async def read_up_to(self, position: int) -> None:
+        """Wait until the cursor has reached `position`, or Redis has changed."""
+
+    async def wait_for_round(self) -> None:
+        """Wait until a round is due, Redis has changed, or the shard should be handed over."""
+
+    async def sync_cells(self) -> Mapping[str, int]:
+        """Replicate the cells that are ahead of their rows. Returns the position of each new row."""
+
+    async def write_catalog(self, round: Round) -> None:
+        """Commit the round and the new rows, and wait until the bucket holds them."""
+
+    async def trim(self, run: str, watermark: int) -> bool:
+        """Trim the log, if the lease is held and the log is still open in `run`."""
+
+    def confirmed(self, round: Round) -> None:
+        """The bucket alone now holds the round: backups may be acknowledged and garbage removed."""
+
+    def started_answering(self) -> None: ...
+
+    async def release(self) -> None: ...
+
+    async def back_off(self, setback: Setback) -> None: ...
+
+
+class Tenure:
+    def __init__(self, world: World, epoch: int) -> None:
+        self.epoch = epoch
+        # The last position read.
+        self.cursor = 0
+        # The run of Redis in which this tenure opened the log, or None. Only then may the log be read.
+        self.run: str | None = None
+        self.answering = False
+        self.leaving = False
+        self.released = False
+        # Each cell's commands that are above its confirmed row, to apply again after a rollback.
+        self.held: dict[str, list[Command]] = {}
+        self._world = world
+        self._loaded = False
+        self._written_epoch = 0
+        self._watermark = 0
+        self._highest = 0
+        self._replay_to = 0
+        self._confirmed_run: str | None = None
+        self._unconfirmed_rows: dict[str, int] = {}
+
+    def admit(self, name: str, command: Command) -> None:
+        """Take the log's next entry. The caller has checked `may_read`."""
+        self.cursor = command[0]
+        if (held := self.held.get(name)) is None:
+            self.held[name] = [command]
+        else:
+            held.append(command)
+        self._world.apply(name, command)
+
+    def may_read(self, run: str) -> bool:
+        return run == self.run
+
+    def renewed(self, run: str, renewal: Renewal) -> None:
+        """Take the outcome of a lease renewal, made over a connection to `run`."""
+        if renewal is Renewal.LOST:
+            self.redis_changed()
+            raise Deposed("another worker holds the lease")
+        if renewal is Renewal.CLOSED or run != self.run:
+            self.redis_changed()
+
+    def redis_changed(self) -> None:
+        self.run = self._confirmed_run = None
+        self.answering = False
+
+    async def hold(self) -> None:
+        """Serve the shard until it has been handed over. Raises `Deposed` or `Stopped`."""
+        while not self.released:
+            try:
+                await self._step()
+            except Setback as setback:
+                await self._world.back_off(setback)
+
+    async def _step(self) -> None:
+        if not self._loaded:
+            await self._take_over()
+        elif self.run is None:
+            await self._open()
+        elif self._confirmed_run is None:
+            await self._world.read_up_to(self._replay_to)
+            await self._confirm()
+            self._answer()
+        elif self.leaving:
+            await self._hand_over()
+        else:
+            await self._world.wait_for_round()
+            if self.run is not None and not self.leaving:
+                await self._confirm()
+
+    async def _take_over(self) -> None:
+        await self._claim(self.epoch)
+        self._watermark, self._highest, carried = await self._world.restore_catalog()
+        for name, commands in carried.items():
+            for command in commands:
+                self.admit(name, command)
+        self.cursor = self._watermark
+        self._loaded = True
+
+    async def _claim(self, epoch: int) -> None:
+        if not await self._world.claim(epoch):
+            raise Deposed(f"another worker claimed epoch {epoch}")
+        self.epoch = epoch
+
+    async def _check_claims(self) -> None:
+        if await self._world.has_higher_claim(self.epoch):
+            raise Deposed("the bucket holds a higher claim")
+
+    async def _open(self) -> None:
+        if not self._written_epoch:
+            await self._adopt_catalog()
+        await self._check_claims()
+        self.run, self._replay_to = await self._world.open_log(self.cursor, max(self.cursor, self._highest))
+
+    async def _adopt_catalog(self) -> None:
+        # The previous owner may still be writing its catalog, from a log that Redis no longer has. Once this
+        # log takes commands, no successor may restore that one, whose watermark could skip them.
+        await self._write(self.cursor, {})
+
+    def _answer(self) -> None:
+        if self._confirmed_run is not None:
+            self.answering = True
+            self._world.started_answering()
+
+    async def _hand_over(self) -> None:
+        # While the bucket is away a handover cannot finish, so find that out before going quiet.
+        await self._check_claims()
+        self.answering = False
+        try:
+            await self._confirm()
+        except Setback:
+            self._answer()
+            raise
+        # From here the lease is never written back, even if the release is lost.
+        self.released = True
+        await self._world.release()
+
+    async def _confirm(self) -> None:
+        run, watermark = self.run, self.cursor
+        if run is None:
+            raise Setback("Redis has changed")
+        round = await self._write(watermark, await self._world.sync_cells())
+        await self._check_claims()
+        if not await self._world.trim(run, watermark) or run != self.run:
+            self.redis_changed()
+            raise Setback("Redis has changed")
+        self._confirmed_run = run
+        for name, position in self._unconfirmed_rows.items():
+            if above := _above(self.held.pop(name, []), position):
+                self.held[name] = above
+        self._unconfirmed_rows.clear()
+        self._world.confirmed(round)
+
+    async def _write(self, watermark: int, rows: Mapping[str, int]) -> Round:
+        self._unconfirmed_rows.update(rows)
+        if self._world.needs_epoch():
+            await self._claim(self.epoch + 1)
+        self._highest = max(self._highest, self.cursor)
+        round = Round(self.epoch, watermark, self._highest, self._to_carry(watermark))
+        await self._world.write_catalog(round)
+        self._watermark, self._written_epoch = watermark, round.epoch
+        return round
+
+    def _to_carry(self, watermark: int) -> dict[str, list[Command]]:
+        carried = {}
+        for name, commands in self.held.items():
+            above = _above(commands, max(self._unconfirmed_rows.get(name, 0), self._watermark))
+            if count := bisect_right(above, watermark, key=_position):
+                carried[name] = above[:count]
+        return carried
+
+
+def _above(commands: list[Command], position: int) -> list[Command]:
+    return commands[bisect_right(commands, position, key=_position) :]

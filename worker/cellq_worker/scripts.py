@@ -1,0 +1,96 @@
+"""The worker's Lua scripts, each behind a typed signature. The files in `lua/` say what they do."""
+
+import asyncio
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from cellq_core import names
+from cellq_core.link import Argument, Link, Script
+from cellq_core.positions import position_of, stream_id_of
+from cellq_worker.protocol.lease import Lease
+from cellq_worker.protocol.tenure import Renewal
+
+_BEAT, _TAKE, _RELEASE, _OPEN, _TRIM, _TICK, _LOAD_CLUSTER = (
+    Script("cellq_worker", "common", name)
+    for name in ("beat", "take", "release", "open", "trim", "tick", "load_cluster")
+)
+_PUBLISH = Script("cellq_worker", "publish")
+
+
+class Held(NamedTuple):
+    shard: int
+    holder: str
+    epoch: int
+    blocked: str
+
+
+class Beat(NamedTuple):
+    cluster_loaded: bool
+    workers: list[str]
+    renewals: list[Renewal]
+    leases: list[Lease]
+
+
+async def beat(link: Link, worker: str, member: bool, lease_ms: int, shards: int, held: list[Held]) -> Beat:
+    keys = [names.WORKERS, names.CLUSTER, *map(names.state, range(shards))]
+    fields = [field for lease in held for field in lease]
+    run, workers, renewals, leases = await link.script(
+        _BEAT, keys, link.run, worker, lease_ms, int(member), *fields
+    )
+    return Beat(
+        run == link.run.encode(),
+        [name.decode() for name in workers],
+        [Renewal(renewal) for renewal in renewals],
+        [
+            Lease((holder or b"").decode(), int(epoch or 0), int(count or 0), bool(released))
+            for holder, epoch, count, released in leases
+        ],
+    )
+
+
+async def take(link: Link, shard: int, seen: Lease, holder: str, epoch: int) -> bool:
+    return bool(await link.script(_TAKE, [names.state(shard)], seen.holder, seen.beat, holder, epoch))
+
+
+async def release(link: Link, shard: int, holder: str) -> None:
+    await link.script(_RELEASE, [names.state(shard)], holder)
+
+
+def _shard_keys(shard: int) -> list[str]:
+    return [names.state(shard), names.log(shard)]
+
+
+async def open_log(
+    link: Link, shard: int, holder: str, cursor: int, floor: int, limit_bytes: int, share_bytes: int
+) -> tuple[str, int]:
+    """Returns `open` with the last position, `trimmed` with the last trim's, or `lost`."""
+    positions = stream_id_of(cursor), stream_id_of(floor)
+    outcome, *found = await link.script(
+        _OPEN, _shard_keys(shard), link.run, holder, *positions, limit_bytes, share_bytes
+    )
+    return outcome.decode(), position_of(found[0]) if found else 0
+
+
+async def trim(link: Link, shard: int, holder: str, watermark: int) -> bool:
+    positions = stream_id_of(watermark), stream_id_of(watermark + 1)
+    return bool(await link.script(_TRIM, _shard_keys(shard), link.run, holder, *positions))
+
+
+async def tick(link: Link, shard: int, holder: str) -> int:
+    """Returns the tick's position, or 0 if the log is not open."""
+    stream_id = await link.script(_TICK, _shard_keys(shard), link.run, holder)
+    return position_of(stream_id) if stream_id else 0
+
+
+def publish(
+    link: Link, states: list[str], holders: list[str], messages: Sequence[Argument]
+) -> "asyncio.Future[int]":
+    return link.script(_PUBLISH, states, link.run, *holders, *messages)
+
+
+async def load_cluster(
+    link: Link, nonce: str, record: tuple[str, int, str], keys: dict[str, bytes], revoked: list[str]
+) -> int:
+    pairs = [field for pair in keys.items() for field in pair]
+    redis_keys = [names.CLUSTER, names.KEYS, names.REVOKED, nonce]
+    return int(await link.script(_LOAD_CLUSTER, redis_keys, link.run, *record, len(keys), *pairs, *revoked))

@@ -1,0 +1,139 @@
+"""The shard loop: commands from the log go to their cells, and results go back to their senders."""
+
+import time
+from itertools import count
+from pathlib import Path
+
+import msgspec
+
+from cellq_core import names
+from cellq_core.errors import CellqError
+from cellq_core.follow import REREAD_SECONDS
+from cellq_core.identity import cell_name, shard_of
+from cellq_core.positions import position_of
+from cellq_core.wire import Envelope, LiveEvents, Reply, Spooled, decode_envelope, encode
+from cellq_worker.cell import Applied
+from cellq_worker.protocol.tenure import Command, Tenure, World
+from cellq_worker.shard.services import Services
+from cellq_worker.shard.slot import Slot
+from cellq_worker.spool import INLINE_BYTES
+from cellq_worker.storage.catalog import Catalog
+
+# Entries that name no cell of this shard are held under this name, and so carried in the catalog.
+DEAD_LETTERS = ""
+_LIVE_BYTES = 64 * 2**10
+
+
+class Shard:
+    catalog: Catalog
+
+    def __init__(self, services: Services, number: int, holder: str, epoch: int, world: World) -> None:
+        self.services, self.number, self.holder = services, number, holder
+        self.state_key = names.state(number)
+        self.tenure = Tenure(world, epoch)
+        self.directory = services.directory / f"{number}.{epoch}"
+        self.slots: dict[str, Slot] = {}
+        self.parked: dict[str, Slot] = {}
+        # The cells that the next round should sync, and those changed since the last listing.
+        self.ahead: dict[str, Slot] = {}
+        self.unlisted: dict[str, Slot] = {}
+        # What has been read since the last round took its watermark.
+        self.unconfirmed_bytes = 0
+        self._listed_ahead: dict[str, Slot] = {}
+        self._watched_until: dict[str, float] = {}
+        self._envelope: Envelope | None = None
+        self._serials = count(1)
+
+    def take(self, stream_id: bytes, fields: list[bytes]) -> None:
+        """Take the log's next entry."""
+        position, message = position_of(stream_id), fields[1]
+        if not fields[0] and message.isspace():
+            self.tenure.cursor = position  # A tick.
+            return
+        self.unconfirmed_bytes += len(message)
+        try:
+            self._envelope = envelope = decode_envelope(message)
+        except (msgspec.DecodeError, UnicodeError):
+            name = DEAD_LETTERS
+        else:
+            name = cell_name(envelope.workspace, envelope.cell)
+            if name not in self.slots and shard_of(name, self.services.shards) != self.number:
+                name = DEAD_LETTERS
+        self.tenure.admit(name, (position, message))
+
+    def apply(self, name: str, command: Command) -> None:
+        # `take` has decoded the command already, unless it comes from the catalog.
+        envelope, self._envelope = self._envelope, None
+        if name != DEAD_LETTERS:
+            envelope = envelope or decode_envelope(command[1])
+            slot = self.slots.get(name) or self.slot(name, envelope.workspace, envelope.cell)
+            slot.write(command[0], envelope)
+
+    def applied(self, slot: Slot, envelope: Envelope, applied: Applied) -> None:
+        self.ahead[slot.name] = self.unlisted[slot.name] = slot
+        if envelope.sender:
+            self.reply(envelope, applied.body, applied.code)
+        if slot.name in self._watched_until and self.tenure.answering:
+            small = sum(len(data) for _, _, data in applied.events) <= _LIVE_BYTES
+            live = LiveEvents(applied.incarnation, applied.event_sequence, [*applied.events] if small else [])
+            self.services.outbox.publish(self, self.services.channels.live(slot.name), encode(live))
+
+    def reply(self, envelope: Envelope, body: bytes | Spooled, code: str = "") -> None:
+        if not self.tenure.answering:
+            return
+        if type(body) is bytes and len(body) > INLINE_BYTES and not code:
+            try:
+                body = self.services.spool.offer(self.services.spool.fill([body]))
+            except OSError:
+                return  # The disk is full. The sender asks again.
+        size_bytes = len(body) if type(body) is bytes else 0
+        self.services.outbox.reply(self, envelope.sender, Reply(envelope.token, body, code), size_bytes)
+
+    def refuse(self, envelope: Envelope, error: CellqError) -> None:
+        self.reply(envelope, str(error).encode(errors="backslashreplace"), error.code)
+
+    def slot(self, name: str, workspace: str, cell_id: str) -> Slot:
+        if name not in self.slots:
+            self.slots[name] = Slot(self, name, workspace, cell_id, self.catalog.row(name))
+        return self.slots[name]
+
+    def known_slot(self, name: str) -> Slot | None:
+        """The slot of a cell that has a file, here or in the bucket."""
+        if (slot := self.slots.get(name)) is None and (row := self.catalog.row(name)):
+            slot = self.slots[name] = Slot(self, name, row.workspace, row.id, row)
+        return slot
+
+    def new_path(self, name: str) -> Path:
+        return self.directory / f"{name}.{next(self._serials)}" / "db"
+
+    def held(self, name: str) -> list[Command]:
+        return self.tenure.held.get(name, [])
+
+    def changed(self, slot: Slot) -> None:
+        self.ahead[slot.name] = self.unlisted[slot.name] = slot
+
+    def watch(self, name: str) -> None:
+        self._watched_until[name] = time.monotonic() + 3 * REREAD_SECONDS
+
+    def forget_old_watches(self) -> None:
+        now = time.monotonic()
+        self._watched_until = {name: until for name, until in self._watched_until.items() if until > now}
+
+    def update_listings(self) -> None:
+        for name, slot in self.unlisted.items():
+            if summary := slot.summary():
+                self.catalog.listings.note(name, slot.workspace, slot.id, summary)
+                self._listed_ahead[name] = slot
+        self.unlisted.clear()
+
+    def use_catalog(self, catalog: Catalog) -> None:
+        self.catalog = catalog
+        self.unlisted |= self._listed_ahead
+
+    def rows_written(self, cells: list[str]) -> None:
+        """Let listings go by the rows of these cells, unless they have changed again."""
+        level = [name for name in cells if name not in self.ahead and name not in self.parked]
+        self.catalog.listings.caught_up(level)
+        for name in level:
+            self._listed_ahead.pop(name, None)
+            self.unlisted.pop(name, None)

@@ -1,0 +1,222 @@
+"""The real world of a tenure: Redis, the bucket, Litestream and the clock."""
+
+import asyncio
+import logging
+import math
+import shutil
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+
+import apsw
+
+from cellq_core.positions import now_ms
+from cellq_worker import metrics, scripts
+from cellq_worker.protocol.tenure import Command, Deposed, Restored, Round, Setback, Stopped
+from cellq_worker.shard.loop import Shard
+from cellq_worker.shard.reads import Reads
+from cellq_worker.shard.replication import Replication
+from cellq_worker.shard.services import Services
+from cellq_worker.shard.upkeep import Upkeep
+from cellq_worker.storage import layout
+from cellq_worker.storage.bucket import Bucket
+from cellq_worker.storage.rebuild import rebuild_catalog
+
+log = logging.getLogger(__name__)
+
+_UPKEEP_SECONDS = 1
+# A round starts early when the log has grown by this part of its limit.
+_EARLY_ROUND_PART = 8
+
+
+def highest_claim(bucket: Bucket, shard: int, above: int = 0) -> int:
+    paths = bucket.objects(layout.claims(shard), after=layout.claim(shard, above))
+    return max((int(part) for part in map(layout.last_part, paths) if part.isdecimal()), default=0)
+
+
+@contextmanager
+def _setbacks() -> Iterator[None]:
+    try:
+        yield
+    except (OSError, apsw.Error) as error:
+        raise Setback(str(error)) from error
+
+
+class Owner:
+    def __init__(self, services: Services, number: int, holder: str, epoch: int, accept_loss: bool) -> None:
+        self.shard = Shard(services, number, holder, epoch, self)
+        self.tenure = self.shard.tenure
+        self.reads = Reads(self.shard, self.want_round)
+        self.replication = Replication(self.shard)
+        self.upkeep = Upkeep(self.shard, self.replication)
+        self.has_catalog = False
+        self.deposed = False
+        self.setback = ""
+        self.stopped = ""
+        self.confirmed_ms = 0
+        self.watermark = 0
+        self.rounds = 0
+        self._services, self._accept_loss = services, accept_loss
+        self._news = asyncio.Event()
+        self._round_wanted = False
+        self._round_at = math.inf
+        self._round_began = self._upkeep_at = 0.0
+        self._setbacks = 0
+
+    def wake(self) -> None:
+        self._news.set()
+
+    def want_round(self) -> None:
+        self._round_wanted = True
+        self.wake()
+
+    def cursor_moved(self) -> None:
+        self.reads.cursor_moved()
+        grown = self.shard.unconfirmed_bytes > self._services.backlog_bytes // _EARLY_ROUND_PART
+        if grown or not self.tenure.answering:
+            self._round_wanted |= grown
+            self.wake()
+
+    async def pause(self, seconds: float) -> None:
+        """Wait for news, or for so long."""
+        if not self.deposed:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(seconds):
+                    await self._news.wait()
+        self._news.clear()
+        if self.deposed:
+            raise Deposed("another worker holds the lease")
+
+    async def close(self) -> None:
+        self.tenure.redis_changed()
+        for slot in list(self.shard.slots.values()):
+            await slot.close()
+        if self.has_catalog:
+            self.has_catalog = False
+            await self.replication.close()
+        await asyncio.to_thread(shutil.rmtree, self.shard.directory, ignore_errors=True)
+
+    # The rest is `World`.
+
+    async def claim(self, epoch: int) -> bool:
+        # The claim names its holder, so a PUT that took effect unseen is recognised when it is tried again.
+        path, holder = layout.claim(self.shard.number, epoch), self.shard.holder.encode()
+        with _setbacks():
+            return await asyncio.to_thread(self._services.bucket.create, path, holder) == holder
+
+    async def has_higher_claim(self, epoch: int) -> bool:
+        with _setbacks():
+            return (
+                await asyncio.to_thread(highest_claim, self._services.bucket, self.shard.number, epoch)
+                > epoch
+            )
+
+    async def restore_catalog(self) -> Restored:
+        services, shard = self._services, self.shard
+        with _setbacks():
+            shard.directory.mkdir(exist_ok=True)
+            path = shard.new_path("catalog")
+            if self._accept_loss:
+                catalog = await rebuild_catalog(
+                    services.restorer, services.bucket, services.link, shard.number, path
+                )
+            else:
+                catalog = await services.restorer.catalog(shard.number, path)
+            shard.use_catalog(catalog)
+            self.has_catalog = True
+            return catalog.restored()
+
+    def needs_epoch(self) -> bool:
+        return self.replication.needs_epoch()
+
+    async def open_log(self, cursor: int, floor: int) -> tuple[str, int]:
+        limit_bytes = self._services.backlog_bytes
+        share_bytes = int(limit_bytes * self._services.settings.workspace_share)
+        with _setbacks():
+            link = self._services.link
+            outcome, position = await scripts.open_log(
+                link, self.shard.number, self.shard.holder, cursor, floor, limit_bytes, share_bytes
+            )
+        if outcome == "trimmed":
+            raise Stopped(f"its catalog ends at position {cursor}, but its log was trimmed to {position}")
+        if outcome == "lost":
+            raise Setback("the lease is not held")
+        self.reads.forget_early()
+        self._services.log_opened.set()
+        return link.run, position
+
+    def apply(self, name: str, command: Command) -> None:
+        self.shard.apply(name, command)
+
+    async def read_up_to(self, position: int) -> None:
+        while self.tenure.cursor < position and self.tenure.run is not None:
+            await self.pause(_UPKEEP_SECONDS)
+
+    async def wait_for_round(self) -> None:
+        period = self._services.settings.round_seconds
+        while self.tenure.run is not None and not self.tenure.leaving and not self._round_wanted:
+            now = time.monotonic()
+            if now >= self._round_at:
+                return
+            if self._round_at == math.inf and (
+                self.tenure.cursor > self.watermark or self._has_cells_to_sync()
+            ):
+                # Each shard has its own phase, which spreads a worker's rounds over the period.
+                self._round_at = (
+                    now + period - (now + period * self.shard.number / self._services.shards) % period
+                )
+            if now >= self._upkeep_at:
+                self._upkeep_at = now + _UPKEEP_SECONDS
+                with _setbacks():
+                    if await self.upkeep.run():
+                        return
+            await self.pause(min(self._round_at, self._upkeep_at, now + period / 2) - time.monotonic())
+
+    def _has_cells_to_sync(self) -> bool:
+        return bool(self.shard.ahead or self.replication.changes.rows)
+
+    async def sync_cells(self) -> Mapping[str, int]:
+        self._round_began = time.monotonic()
+        self._round_wanted, self.shard.unconfirmed_bytes = False, 0
+        with _setbacks():
+            return await self.replication.sync_cells()
+
+    async def write_catalog(self, round: Round) -> None:
+        with _setbacks():
+            await self.replication.write_catalog(round)
+
+    async def trim(self, run: str, watermark: int) -> bool:
+        with _setbacks():
+            link = self._services.link
+            return link.run == run and await scripts.trim(
+                link, self.shard.number, self.shard.holder, watermark
+            )
+
+    def confirmed(self, round: Round) -> None:
+        metrics.ROUND_SECONDS.observe(time.monotonic() - self._round_began)
+        self.watermark, self.confirmed_ms = round.watermark, now_ms()
+        self.rounds += 1
+        self.setback, self._setbacks, self._round_at = "", 0, math.inf
+        self.replication.confirmed()
+        self.upkeep.confirmed()
+        self.reads.round_confirmed()
+        if self._round_wanted and self._has_cells_to_sync():
+            # A backup that one round did not settle waits for its cell, which more rounds would not hurry.
+            self._round_wanted, self._round_at = False, time.monotonic() + 0.05
+
+    def started_answering(self) -> None:
+        self._services.outbox.publish(self.shard, self._services.channels.served, b"%d" % self.shard.number)
+        log.info("serving shard", extra={"shard": self.shard.number, "epoch": self.tenure.epoch})
+
+    async def release(self) -> None:
+        with suppress(OSError):
+            await scripts.release(self._services.link, self.shard.number, self.shard.holder)
+
+    async def back_off(self, setback: Setback) -> None:
+        if str(setback) != self.setback:
+            log.warning("shard held up", extra={"shard": self.shard.number, "cause": str(setback)})
+        self.setback = str(setback)
+        self._setbacks += 1
+        self._round_at = time.monotonic()
+        await asyncio.sleep(min(0.025 * 2 ** min(self._setbacks, 10), 1))
+        await self.pause(0)

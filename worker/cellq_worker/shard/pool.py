@@ -1,0 +1,68 @@
+"""The bounds on a worker's cells: how many are open, stay registered, and stay on its disk."""
+
+import resource
+from collections import OrderedDict
+from contextlib import suppress
+from typing import Protocol
+
+# An open cell holds three descriptors here, and a registered one seven in Litestream.
+_SPARE_DESCRIPTORS = 256
+_MOST_REGISTERED = 256
+_MOST_ON_DISK = 20_000
+
+
+class Member(Protocol):
+    def shelve(self) -> None:
+        """Commit and close the file, unless it is in use."""
+
+    def evict(self) -> bool:
+        """Remove the local file, unless it holds something that the bucket does not."""
+
+
+def raise_descriptor_limit() -> int:
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 2**16) if hard > 0 else 2**13, hard))
+    return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+
+
+class Pool:
+    def __init__(self, open_cells: int, cache_bytes: int, descriptors: int) -> None:
+        usable = max(descriptors - _SPARE_DESCRIPTORS, descriptors // 4)
+        self._most_open = min(open_cells, usable // 3)
+        self._cache_bytes = cache_bytes
+        self.most_registered = min(_MOST_REGISTERED, usable // 8)
+        self.registered: set[Member] = set()
+        # Both are in order of last use.
+        self.open: OrderedDict[Member, None] = OrderedDict()
+        self._closed: dict[Member, int] = {}
+        self._closed_bytes = 0
+
+    def make_room(self) -> None:
+        for _ in range(len(self.open)):
+            if len(self.open) < self._most_open:
+                return
+            oldest = next(iter(self.open))
+            self.open.move_to_end(oldest)
+            oldest.shelve()
+
+    def opened(self, member: Member) -> None:
+        self.forget(member)
+        self.open[member] = None
+
+    def closed(self, member: Member, size_bytes: int) -> None:
+        self.forget(member)
+        self._closed[member] = size_bytes
+        self._closed_bytes += size_bytes
+
+    def forget(self, member: Member) -> None:
+        self.open.pop(member, None)
+        self._closed_bytes -= self._closed.pop(member, 0)
+
+    def _over(self) -> bool:
+        return self._closed_bytes > self._cache_bytes or len(self._closed) > _MOST_ON_DISK
+
+    def trim_disk(self) -> None:
+        for member in list(self._closed) if self._over() else ():
+            if member.evict() and not self._over():
+                return

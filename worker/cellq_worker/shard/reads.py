@@ -1,0 +1,201 @@
+"""Requests that stay out of the log, but are ordered by it.
+
+A request carries the log's last position when it was sent. It waits until the shard has read that far, and
+then until its cell has applied what was held for it. So it sees every write queued before it.
+"""
+
+import asyncio
+import logging
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import apsw
+import msgspec
+
+from cellq_core.commands.base import Op, Read, SeedRead
+from cellq_core.commands.cells import Backup, GetCell
+from cellq_core.commands.history import ReadStream
+from cellq_core.commands.shard import ListCells, Ping, SealSeed, StagePart
+from cellq_core.errors import CellqError, Unavailable
+from cellq_core.identity import cell_name
+from cellq_core.positions import now_ms
+from cellq_core.shapes import Done
+from cellq_core.wire import Envelope, Spooled
+from cellq_worker.cell import CellFile, read_missing, read_snapshot
+from cellq_worker.shard.loop import Shard
+from cellq_worker.shard.slot import Slot
+from cellq_worker.spool import INLINE_BYTES
+
+log = logging.getLogger(__name__)
+
+
+def as_refusal(error: Exception) -> CellqError:
+    """What to tell the sender of a request that changes no cell."""
+    if isinstance(error, CellqError):
+        return error
+    if isinstance(error, OSError | apsw.Error):
+        return Unavailable(f"The worker could not answer: {error}.")
+    log.error("a request failed", exc_info=error)
+    return Unavailable(f"The worker could not answer: it logged a {type(error).__name__}.")
+
+
+def _if_small(result: bytes | Iterator[bytes]) -> bytes | None:
+    if isinstance(result, bytes):
+        return result
+    chunks, size = [], 0
+    for chunk in result:
+        chunks.append(chunk)
+        size += len(chunk)
+        if size > INLINE_BYTES:
+            return None
+    return b"".join(chunks)
+
+
+class Reads:
+    def __init__(self, shard: Shard, want_round: Callable[[], None]) -> None:
+        self._shard, self._services, self._want_round = shard, shard.services, want_round
+        self._early: list[tuple[int, Envelope, Op]] = []
+        self._backups: list[tuple[Slot, int, Envelope, Backup]] = []
+        # Requests under way, so that one sent again does not start the work again.
+        self._started: set[tuple[str, int]] = set()
+
+    def take(self, position: int, envelope: Envelope, op: Op) -> None:
+        if not self._shard.tenure.answering or (envelope.sender, envelope.token) in self._started:
+            return
+        if position > self._shard.tenure.cursor:
+            self._early.append((position, envelope, op))
+            return
+        try:
+            if isinstance(op, Read):
+                self._read(envelope, op)
+            else:
+                self._ask_shard(envelope, op)
+        except Exception as error:
+            self._shard.refuse(envelope, as_refusal(error))
+
+    def cursor_moved(self) -> None:
+        if self._early:
+            early, self._early = self._early, []
+            for request in early:
+                self.take(*request)
+
+    def round_confirmed(self) -> None:
+        backups, self._backups = self._backups, []
+        for backup in backups:
+            self._back_up(*backup)
+
+    def forget_early(self) -> None:
+        """Positions from another run of Redis may never come. Their senders ask again."""
+        self._early.clear()
+
+    def _read(self, envelope: Envelope, op: Read) -> None:
+        shard = self._shard
+        name = cell_name(envelope.workspace, envelope.cell)
+        if type(op) is ReadStream:
+            shard.watch(name)
+        if (slot := shard.known_slot(name)) is None:
+            shard.reply(envelope, read_missing(envelope.workspace, envelope.cell, op))
+        elif file := slot.idle_file():
+            self._read_file(slot, envelope, op, file)
+        else:
+            self._started.add((envelope.sender, envelope.token))
+            slot.when_ready(lambda file: self._read_file(slot, envelope, op, file))
+
+    def _read_file(self, slot: Slot, envelope: Envelope, op: Read, file: CellFile | Unavailable) -> None:
+        self._started.discard((envelope.sender, envelope.token))
+        try:
+            if isinstance(file, Unavailable):
+                raise file
+            if isinstance(op, Backup):
+                _if_small(file.read(GetCell(), now_ms()))
+                self._back_up(slot, slot.position, envelope, op)
+            elif not file.is_slow(op) and (body := _if_small(file.read(op, now_ms()))) is not None:
+                self._shard.reply(envelope, body)
+            elif slot.commit() and slot.path:
+                slot.readers += 1
+                self._beside(envelope, self._read_snapshot(slot, slot.path, envelope, op))
+        except apsw.BusyError:
+            asyncio.get_running_loop().call_later(0.002, self.take, 0, envelope, op)
+        except Exception as error:
+            self._shard.refuse(envelope, as_refusal(error))
+
+    def _beside(self, envelope: Envelope, work: Coroutine[Any, Any, bytes | Spooled | None]) -> None:
+        async def answer() -> None:
+            try:
+                if (body := await work) is not None:
+                    self._shard.reply(envelope, body)
+            except Exception as error:
+                self._shard.refuse(envelope, as_refusal(error))
+            finally:
+                self._started.discard((envelope.sender, envelope.token))
+
+        self._started.add((envelope.sender, envelope.token))
+        self._services.spawn(answer())
+
+    async def _read_snapshot(
+        self, slot: Slot, path: Path, envelope: Envelope, op: Read
+    ) -> bytes | Spooled | None:
+        services = self._services
+        try:
+            async with services.snapshots:
+                chunks = read_snapshot(path, slot.workspace, slot.id, op, now_ms())
+                file = await asyncio.to_thread(services.spool.fill, chunks)
+        except Exception as error:
+            if slot.path == path and not isinstance(error, apsw.BusyError):
+                raise
+            # The file was locked for a moment, or a scrub replaced it.
+            asyncio.get_running_loop().call_later(0.002, self.take, 0, envelope, op)
+            return None
+        finally:
+            slot.readers -= 1
+        if not isinstance(op, SeedRead):
+            return services.spool.offer(file)
+        with closing(file):
+            seed = await asyncio.to_thread(services.seeds.store, cell_name(slot.workspace, op.target), file)
+        return msgspec.json.encode(seed)
+
+    def _back_up(self, slot: Slot, position: int, envelope: Envelope, op: Backup) -> None:
+        request = envelope.sender, envelope.token
+        if slot.confirmed_row is None or slot.confirmed_row.position < position:
+            self._started.add(request)
+            self._backups.append((slot, position, envelope, op))
+            self._want_round()
+            return
+        self._started.discard(request)
+        if op.evict:
+            # The slot's own task may be the caller, and it has to end first.
+            asyncio.get_running_loop().call_soon(slot.evict)
+        self._shard.reply(envelope, msgspec.json.encode(Done("evicted" if op.evict else "backed_up")))
+
+    def _ask_shard(self, envelope: Envelope, op: Op) -> None:
+        seeds = self._services.seeds
+        match op:
+            case Ping():
+                self._shard.reply(envelope, b"")
+            case ListCells():
+                self._beside(envelope, self._list(envelope.workspace, op))
+            case StagePart(target, data):
+                name = cell_name(envelope.workspace, target)
+                self._beside(envelope, asyncio.to_thread(lambda: seeds.stage(name, data).encode()))
+            case SealSeed(target, parts):
+                name = cell_name(envelope.workspace, target)
+                self._beside(
+                    envelope, asyncio.to_thread(lambda: msgspec.json.encode(seeds.seal(name, parts)))
+                )
+            case _:
+                raise Unavailable("A write was sent as a read.")
+
+    async def _list(self, workspace: str, op: ListCells) -> bytes:
+        shard = self._shard
+        waits = []
+        for name in shard.tenure.held:
+            slot = shard.slots.get(name)
+            if slot and slot.workspace == workspace and not slot.caught_up:
+                waits.append(ready := asyncio.Event())
+                slot.when_ready(lambda _, ready=ready: ready.set())  # type: ignore[misc]
+        for ready in waits:
+            await ready.wait()
+        shard.update_listings()
+        return shard.catalog.listings.page(workspace, op, now_ms())

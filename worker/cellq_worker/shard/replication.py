@@ -1,0 +1,247 @@
+"""The I/O of a confirm round: cells go to their replicas, and then the catalog goes to its own.
+
+Registering a file uploads all of it, and staying registered costs memory and some CPU. So a cell is
+registered just for its sync, unless it is large and has changed in two rounds running.
+"""
+
+import asyncio
+import logging
+import shutil
+import time
+from contextlib import suppress
+from itertools import count
+
+import apsw
+
+from cellq_core.positions import now_ms
+from cellq_worker.cell import BadCellFile, Summary
+from cellq_worker.litestream import LitestreamError, Registration
+from cellq_worker.protocol.tenure import Round
+from cellq_worker.shard.loop import Shard
+from cellq_worker.shard.services import in_thread
+from cellq_worker.shard.slot import Slot
+from cellq_worker.storage import layout
+from cellq_worker.storage.catalog import Catalog, Changes, Row
+from cellq_worker.storage.restores import DamagedReplica
+
+log = logging.getLogger(__name__)
+
+_STAY_REGISTERED_BYTES = 128 * 2**10
+_IDLE_ROUNDS = 3
+# A restore reads every file of a prefix, so a long one is replaced by a single upload to a new prefix.
+_FILES_A_CATALOG = 256
+_FILES_A_CELL = 64
+_CELL_BYTES_A_FILE = 2**20
+# A smaller file is scrubbed at its next sync. A larger one waits, so that one rewrite serves many erasures.
+_SCRUB_AT_ONCE_BYTES = 2**20
+_CELL_FAILURES = OSError, apsw.Error, BadCellFile, DamagedReplica
+
+
+class Replication:
+    def __init__(self, shard: Shard) -> None:
+        self.changes = Changes()
+        self.catalog_wants_rewrite = False
+        self.failure = ""
+        self._shard, self._services = shard, shard.services
+        self._serials = count(1)
+        self._registration: Registration | None = None
+        # The epoch whose prefix the present catalog file was given to.
+        self._catalog_epoch = 0
+        self._founded = False
+        self._written: dict[str, Row] = {}
+        self._kept: list[Slot] = []
+
+    async def sync_cells(self) -> dict[str, int]:
+        self.failure = ""
+        slots = list(self._shard.ahead.values())
+        lanes = await asyncio.gather(*(self._sync_in_turn(slots) for _ in slots[:8]), return_exceptions=True)
+        for error in filter(None, lanes):
+            raise error
+        return {name: row.position for name, (row, _) in self.changes.rows.items()}
+
+    async def _sync_in_turn(self, slots: list[Slot]) -> None:
+        while slots:
+            slot = slots.pop()
+            try:
+                async with self._services.syncs:
+                    await self._sync(slot)
+            except _CELL_FAILURES as error:
+                if not self.failure:
+                    log.warning("a cell could not be synced", extra={"cell": slot.name, "cause": str(error)})
+                self.failure = f"a cell could not be synced: {error}"
+                self._shard.ahead[slot.name] = slot
+                # The catalog carries the commands of a cell that cannot sync, unless the bucket is at fault.
+                await asyncio.to_thread(self._services.bucket.exists, layout.CLUSTER)
+            finally:
+                slot.syncing = False
+
+    async def _sync(self, slot: Slot) -> None:
+        if self._shard.slots.get(slot.name) is not slot:
+            self._shard.ahead.pop(slot.name, None)
+            return
+        if slot.in_use or slot.path is None or (summary := slot.summary()) is None:
+            return
+        slot.syncing = True
+        if (due_ms := self._scrub_ms(slot, summary)) is not None and due_ms <= now_ms():
+            await self._scrub(slot)
+        size_bytes = slot.size_bytes()
+        if (old := slot.registration) and (
+            not old.alive
+            or slot.needs_new_prefix
+            or old.txid > _FILES_A_CELL + size_bytes // _CELL_BYTES_A_FILE
+        ):
+            await self.unregister(slot)
+        if (
+            slot.in_use
+            or not slot.commit()
+            or (summary := slot.summary()) is None
+            or (path := slot.path) is None
+        ):
+            return
+        position, scrubbed, scrub_ms = slot.position, slot.scrubbed, self._scrub_ms(slot, summary)
+        del self._shard.ahead[slot.name]
+        if (registration := slot.registration) is None:
+            epoch, serial = self._shard.tenure.epoch, next(self._serials)
+            prefix = layout.replica(self._shard.number, slot.name, epoch, serial)
+            registration = await self._services.daemon.register(path, prefix)
+            if slot.path != path:
+                await self._services.daemon.unregister(registration)
+                raise LitestreamError("the cell's file was replaced")
+            slot.registration, slot.needs_new_prefix = registration, False
+        try:
+            txid = await self._services.daemon.sync(registration, size_bytes)
+        except LitestreamError:
+            # After a timeout the upload may be under way, and the next round joins it. After an error
+            # nothing is, and a failed prefix is not worth trusting.
+            await self.unregister(slot)
+            raise
+        if slot.path != path:
+            raise LitestreamError("the cell's file was replaced")
+        replica = registration.prefix, txid, position, size_bytes
+        slot.row = row = Row(
+            slot.name, slot.workspace, slot.id, *replica, scrubbed, scrub_ms, summary.incarnation
+        )
+        self.changes.rows[slot.name] = row, summary
+        self.changes.forgotten.discard(slot.name)
+        await self._keep_or_unregister(slot, size_bytes)
+
+    def _scrub_ms(self, slot: Slot, summary: Summary) -> int | None:
+        if summary.erased_position <= slot.scrubbed:
+            return None
+        if not summary.incarnation or slot.size_bytes() <= _SCRUB_AT_ONCE_BYTES:
+            return 0
+        if slot.row and slot.row.scrub_ms is not None:
+            return slot.row.scrub_ms
+        return now_ms() + int(self._services.settings.erase_step_seconds * 1000)
+
+    async def _scrub(self, slot: Slot) -> None:
+        """Rewrite the cell into a new file, with none of the bytes that free pages and the WAL still hold."""
+        async with slot.paused():
+            file = await slot.open()
+            if not slot.commit():
+                return
+            path = self._shard.new_path(slot.name)
+            path.parent.mkdir()
+            try:
+                await in_thread(file.vacuum_into, path)
+            except BaseException:
+                shutil.rmtree(path.parent, ignore_errors=True)
+                raise
+            slot.scrubbed = file.summary().erased_position
+            slot.adopt(path, slot.position)
+            await slot.open()
+
+    async def _keep_or_unregister(self, slot: Slot, size_bytes: int) -> None:
+        pool = self._services.pool
+        busy = not self._is_idle(slot)
+        slot.synced_at = time.monotonic()
+        has_room = slot in pool.registered or len(pool.registered) < pool.most_registered
+        if busy and has_room and size_bytes >= _STAY_REGISTERED_BYTES:
+            pool.registered.add(slot)
+            if slot not in self._kept:
+                self._kept.append(slot)
+        else:
+            await self.unregister(slot)
+
+    def _is_idle(self, slot: Slot) -> bool:
+        return time.monotonic() - slot.synced_at > _IDLE_ROUNDS * self._services.settings.round_seconds
+
+    async def unregister(self, slot: Slot) -> None:
+        if registration := slot.registration:
+            await self._services.daemon.unregister(registration)
+            slot.registration = None
+            self._services.pool.registered.discard(slot)
+            if not slot.in_use and slot.commit() and slot.file:
+                with suppress(apsw.Error):
+                    slot.file.checkpoint()
+
+    async def unregister_idle(self) -> None:
+        self._kept = [slot for slot in self._kept if slot.registration]
+        for slot in self._kept:
+            if self._is_idle(slot) and slot.name not in self._shard.ahead:
+                await self.unregister(slot)
+
+    def prefixes_in_use(self) -> set[str]:
+        registered = (slot.registration.prefix for slot in self._shard.slots.values() if slot.registration)
+        unwritten = (row.prefix for row, _ in self.changes.rows.values())
+        return {*self._shard.catalog.prefixes(), *registered, *unwritten}
+
+    def needs_epoch(self) -> bool:
+        if self._catalog_epoch != self._shard.tenure.epoch:
+            return False
+        registration = self._registration
+        worn = registration is None or not registration.alive or registration.txid > _FILES_A_CATALOG
+        return worn or self.catalog_wants_rewrite
+
+    async def write_catalog(self, round: Round) -> None:
+        shard, daemon = self._shard, self._services.daemon
+        if round.epoch != self._catalog_epoch:
+            await self._rewrite_catalog()
+        # A tombstone that has been used again since the survey keeps its row.
+        self.changes.forgotten -= {name for name, slot in shard.slots.items() if slot.row}
+        shard.catalog.write(round, self.changes, now_ms())
+        written, self.changes = self.changes, Changes()
+        self._written |= {name: row for name, (row, _) in written.rows.items()}
+        shard.rows_written(list(written.rows))
+        if round.epoch != self._catalog_epoch:
+            self._catalog_epoch = round.epoch
+            self._registration = await daemon.register(
+                shard.catalog.path, layout.catalog(shard.number, round.epoch)
+            )
+        if self._registration is None:
+            raise LitestreamError("the catalog is not registered")
+        await daemon.sync(self._registration, sum(len(m) for held in round.carried.values() for _, m in held))
+        if not self._founded:
+            await asyncio.to_thread(self._services.bucket.create, layout.founded(shard.number), b"founded")
+            self._founded = True
+
+    async def _rewrite_catalog(self) -> None:
+        """Each epoch's catalog is a new file, which also leaves behind what was erased from the last."""
+        old, path = self._shard.catalog, self._shard.new_path("catalog")
+        path.parent.mkdir()
+        try:
+            await in_thread(old.vacuum_into, path)
+            self._shard.use_catalog(Catalog(path, self._shard.number))
+        except BaseException:
+            shutil.rmtree(path.parent, ignore_errors=True)
+            raise
+        self.catalog_wants_rewrite = False
+        if self._catalog_epoch:
+            self.changes.garbage.add(layout.catalog(self._shard.number, self._catalog_epoch))
+        await self._drop_catalog(old)
+
+    async def _drop_catalog(self, catalog: Catalog) -> None:
+        if registration := self._registration:
+            self._registration = None
+            await self._services.daemon.unregister(registration)
+        catalog.close()
+        shutil.rmtree(catalog.path.parent, ignore_errors=True)
+
+    def confirmed(self) -> None:
+        for name, row in self._written.items():
+            if slot := self._shard.slots.get(name):
+                slot.confirmed_row = row
+        self._written.clear()
+
+    async def close(self) -> None:
+        await self._drop_catalog(self._shard.catalog)

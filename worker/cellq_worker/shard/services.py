@@ -1,0 +1,70 @@
+"""What all of a worker's shards share."""
+
+import asyncio
+from collections.abc import Callable, Coroutine
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar
+
+from cellq_core.link import Link, LinkError
+from cellq_core.names import Channels
+from cellq_worker.jobs.queue import Jobs
+from cellq_worker.litestream import Daemon
+from cellq_worker.outbox import Outbox
+from cellq_worker.settings import WorkerSettings
+from cellq_worker.shard.pool import Pool
+from cellq_worker.spool import Spool
+from cellq_worker.storage.bucket import Bucket
+from cellq_worker.storage.restores import Restorer
+from cellq_worker.storage.seeds import Seeds
+
+T = TypeVar("T")
+
+
+@dataclass
+class Services:
+    worker: str
+    settings: WorkerSettings
+    shards: int
+    # The most bytes that one shard's log may hold.
+    backlog_bytes: int
+    directory: Path
+    channels: Channels
+    bucket: Bucket
+    daemon: Daemon
+    restorer: Restorer
+    seeds: Seeds
+    spool: Spool
+    pool: Pool
+    outbox: Outbox
+    jobs: Jobs
+    # Work beside the shard loops takes turns, so that it cannot crowd them out.
+    syncs: asyncio.Semaphore
+    restores: asyncio.Semaphore
+    snapshots: asyncio.Semaphore
+    # Set when a shard's log may have become readable.
+    log_opened: asyncio.Event = field(default_factory=asyncio.Event)
+    tasks: set["asyncio.Task[Any]"] = field(default_factory=set)
+
+    @property
+    def link(self) -> Link:
+        if self.outbox.link is None:
+            raise LinkError("there is no connection to Redis")
+        return self.outbox.link
+
+    def spawn(self, work: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
+        task = asyncio.create_task(work)
+        self.tasks.add(task)
+        task.add_done_callback(self.tasks.discard)
+        return task
+
+
+async def in_thread(work: Callable[..., T], *arguments: Any) -> T:
+    """`asyncio.to_thread` for work on an open file: a cancelled caller waits, and may then close it."""
+    future = asyncio.get_running_loop().run_in_executor(None, work, *arguments)
+    try:
+        return await asyncio.shield(future)
+    except asyncio.CancelledError:
+        await asyncio.wait([future])
+        future.exception()
+        raise

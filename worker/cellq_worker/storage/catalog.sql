@@ -1,0 +1,64 @@
+-- A shard's catalog. With the replicas it names, it is all that the shard needs to start again.
+
+CREATE TABLE shard (
+    number INTEGER NOT NULL,
+    -- Every command up to here is in its cell's replica, or in `commands`.
+    watermark INTEGER NOT NULL DEFAULT 0,
+    -- No replica named here holds a later position.
+    highest INTEGER NOT NULL DEFAULT 0,
+    -- Cells scrubbed since the last purge, and the time of the first of them.
+    scrubbed_cells INTEGER NOT NULL DEFAULT 0,
+    scrubbed_ms INTEGER NOT NULL DEFAULT 0
+);
+
+CREATE TABLE cells (
+    name TEXT PRIMARY KEY,
+    workspace TEXT NOT NULL,
+    id TEXT NOT NULL,
+    -- Restored at `txid`, the replica under `prefix` holds at least `position`.
+    prefix TEXT NOT NULL,
+    txid INTEGER NOT NULL,
+    position INTEGER NOT NULL,
+    file_bytes INTEGER NOT NULL,
+    -- The replica holds no byte that was erased at or below this position.
+    scrubbed INTEGER NOT NULL,
+    -- When to scrub what was erased since, or NULL if nothing was.
+    scrub_ms INTEGER,
+    -- The position that created the cell, or 0 for a tombstone.
+    created INTEGER NOT NULL
+) WITHOUT ROWID;
+CREATE INDEX cells_to_scrub ON cells (scrub_ms) WHERE scrub_ms IS NOT NULL;
+CREATE INDEX tombstones ON cells (position) WHERE created = 0;
+
+-- What listings filter on and show, for each cell that callers can see.
+CREATE TABLE listed (
+    name TEXT NOT NULL UNIQUE,
+    workspace TEXT NOT NULL,
+    created_ms INTEGER NOT NULL,
+    id TEXT NOT NULL,
+    kind TEXT NOT NULL,
+    caller_id TEXT,
+    outcome TEXT NOT NULL,
+    forked_from TEXT,
+    expires_ms INTEGER,
+    cell BLOB NOT NULL
+);
+CREATE INDEX listed_newest ON listed (workspace, created_ms, name);
+CREATE INDEX listed_callers ON listed (workspace, caller_id, created_ms, name) WHERE caller_id IS NOT NULL;
+CREATE INDEX listed_forks ON listed (workspace, forked_from, created_ms, name) WHERE forked_from IS NOT NULL;
+
+-- Commands at or below the watermark that no replica holds. Those with no name are dead letters.
+CREATE TABLE commands (position INTEGER PRIMARY KEY, name TEXT NOT NULL, message BLOB NOT NULL);
+CREATE INDEX commands_by_cell ON commands (name, position);
+
+-- Background work that cells ask for.
+CREATE TABLE chores (
+    name TEXT NOT NULL,
+    chore TEXT NOT NULL,
+    due_ms INTEGER NOT NULL,
+    PRIMARY KEY (name, chore)
+) WITHOUT ROWID;
+CREATE INDEX chores_due ON chores (chore, due_ms);
+
+-- What jobs may delete. `erasures` counts the erasures that are complete once this item is gone.
+CREATE TABLE garbage (path TEXT PRIMARY KEY, erasures INTEGER NOT NULL DEFAULT 0) WITHOUT ROWID;

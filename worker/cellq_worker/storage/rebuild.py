@@ -1,0 +1,83 @@
+"""The last resort for a lost catalog: a new one, from the newest replica of each cell that still restores.
+
+What only the catalog held is lost: the commands that it carried, and the cells whose replicas are damaged.
+"""
+
+import asyncio
+import logging
+import shutil
+from pathlib import Path
+
+from cellq_core import names
+from cellq_core.identity import cell_name
+from cellq_core.link import Link
+from cellq_core.positions import now_ms, position_of
+from cellq_worker import cell
+from cellq_worker.cell import BadCellFile, CellFile, Summary, check_file
+from cellq_worker.protocol.tenure import Round
+from cellq_worker.storage import layout
+from cellq_worker.storage.bucket import Bucket
+from cellq_worker.storage.catalog import Catalog, Changes, Row
+from cellq_worker.storage.restores import DamagedReplica, Restorer
+
+log = logging.getLogger(__name__)
+
+
+def _last_txid(paths: list[str]) -> int:
+    """Litestream names each file `<first txid>-<last txid>.ltx`."""
+    return max((int(path[-20:-4], 16) for path in paths if path.endswith(".ltx")), default=0)
+
+
+def _describe(path: Path, name: str, prefix: str, txid: int) -> tuple[Row, Summary]:
+    workspace, cell_id = cell.read_identity(path)
+    position = check_file(path, workspace, cell_id)
+    if cell_name(workspace, cell_id) != name:
+        raise BadCellFile("the file is another cell's")
+    file = CellFile(path, workspace, cell_id)
+    try:
+        summary = file.summary()
+    finally:
+        file.close()
+    scrub_ms = 0 if summary.erased_position else None
+    size_bytes = path.stat().st_size
+    return Row(
+        name, workspace, cell_id, prefix, txid, position, size_bytes, 0, scrub_ms, summary.incarnation
+    ), summary
+
+
+async def salvage(
+    restorer: Restorer, bucket: Bucket, prefixes: list[str], path: Path
+) -> tuple[Row, Summary] | None:
+    """Restore to `path` the newest of one cell's replicas that is sound, and describe it."""
+    replicas = sorted((replica, prefix) for prefix in prefixes if (replica := layout.parse_replica(prefix)))
+    for (name, _, _), prefix in reversed(replicas):
+        # A damaged file hides those after it, but not those before.
+        for txid in range(_last_txid(await asyncio.to_thread(bucket.objects, prefix)), 0, -1):
+            try:
+                await restorer.fetch(prefix, txid, path)
+                return await asyncio.to_thread(_describe, path, name, prefix, txid)
+            except (DamagedReplica, BadCellFile):
+                shutil.rmtree(path.parent, ignore_errors=True)
+    return None
+
+
+async def rebuild_catalog(restorer: Restorer, bucket: Bucket, link: Link, shard: int, path: Path) -> Catalog:
+    by_cell: dict[str, list[str]] = {}
+    for prefix in await asyncio.to_thread(bucket.prefixes, layout.replicas(shard)):
+        if replica := layout.parse_replica(prefix):
+            by_cell.setdefault(replica[0], []).append(prefix)
+    changes, scratch = Changes(), path.parent / "scratch" / "db"
+    for name, prefixes in by_cell.items():
+        if found := await salvage(restorer, bucket, prefixes, scratch):
+            changes.rows[name] = found
+        else:
+            log.warning("a cell is given up: none of its replicas restores", extra={"cell": name})
+        shutil.rmtree(scratch.parent, ignore_errors=True)
+    trimmed = await link.call("HGET", names.state(shard), "trimmed")
+    watermark = position_of(trimmed) if trimmed else 0
+    highest = max([watermark, *(row.position for row, _ in changes.rows.values())])
+    path.parent.mkdir(exist_ok=True)
+    catalog = Catalog(path, shard)
+    catalog.write(Round(0, watermark, highest, {}), changes, now_ms())
+    log.warning("catalog rebuilt from replicas", extra={"shard": shard, "cells": len(changes.rows)})
+    return catalog

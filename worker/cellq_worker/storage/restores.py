@@ -1,0 +1,90 @@
+"""Restores, each one checked: Litestream can give an older or a broken file and still exit with 0."""
+
+import asyncio
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import apsw
+
+from cellq_worker import litestream
+from cellq_worker.cell import BadCellFile, check_file
+from cellq_worker.protocol.tenure import Stopped
+from cellq_worker.storage import layout
+from cellq_worker.storage.bucket import Bucket
+from cellq_worker.storage.catalog import Catalog, Row
+
+
+class DamagedReplica(Exception):
+    """The bucket answers, but does not hold what the catalog says."""
+
+
+@contextmanager
+def _removed_on_failure(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except BaseException:
+        shutil.rmtree(path.parent, ignore_errors=True)
+        raise
+
+
+class Restorer:
+    def __init__(self, binary: str, bucket: Bucket) -> None:
+        self._binary, self._bucket = binary, bucket
+
+    async def fetch(self, prefix: str, txid: int | None, path: Path, size_bytes: int | None = None) -> None:
+        """Raises `DamagedReplica`, or an `OSError` if the fault is the bucket's or the disk's."""
+        with _removed_on_failure(path):
+            try:
+                patience_bytes = 2**28 if size_bytes is None else size_bytes
+                await litestream.restore(self._binary, self._bucket, prefix, txid, path, patience_bytes)
+            except litestream.LitestreamError as error:
+                await asyncio.to_thread(self._bucket.objects, prefix)
+                if any(cause in str(error) for cause in ("timed out", "no space", "too large")):
+                    raise
+                raise DamagedReplica(str(error)) from None
+
+    async def cell(self, row: Row, path: Path) -> int:
+        """Restore a cell into a new directory, and return its position."""
+        await self.fetch(row.prefix, row.txid, path, row.file_bytes)
+        with _removed_on_failure(path):
+            try:
+                position = await asyncio.to_thread(check_file, path, row.workspace, row.id)
+            except BadCellFile as error:
+                raise DamagedReplica(f"{row.prefix} is damaged: {error}") from None
+            if position < row.position:
+                raise DamagedReplica(f"{row.prefix} ends at position {position}, before {row.position}")
+        return position
+
+    def _newest_catalog(self, shard: int) -> str | None:
+        # Read first: a shard that was founded by then has a catalog that the listing must show.
+        founded = self._bucket.exists(layout.founded(shard))
+        for prefix in reversed(self._bucket.prefixes(layout.shard_root(shard))):
+            if layout.last_part(prefix).isdecimal() and any(
+                path.endswith(".ltx") for path in self._bucket.objects(prefix)
+            ):
+                return prefix
+        if founded:
+            raise Stopped("its catalog is missing from the bucket")
+        return None
+
+    async def catalog(self, shard: int, path: Path) -> Catalog:
+        """Restore the highest epoch's catalog into a new directory; a new shard gets an empty one.
+
+        Raises `Stopped` if it is lost or damaged.
+        """
+        prefix = await asyncio.to_thread(self._newest_catalog, shard)
+        with _removed_on_failure(path):
+            if prefix is None:
+                path.parent.mkdir(parents=True)
+                return Catalog(path, shard)
+            try:
+                await self.fetch(prefix, None, path)
+                catalog = Catalog(path, shard)
+                if not await asyncio.to_thread(catalog.is_sound):
+                    catalog.close()
+                    raise DamagedReplica(f"{prefix} fails its integrity check")
+            except (DamagedReplica, apsw.CorruptError, apsw.NotADBError, apsw.SQLError) as error:
+                raise Stopped(f"its catalog is damaged: {error}") from None
+        return catalog

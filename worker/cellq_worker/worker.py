@@ -1,0 +1,189 @@
+"""A worker's connections to Redis: one for its commands, one that reads the logs, and one for requests."""
+
+import asyncio
+import logging
+import time
+from contextlib import suppress
+
+import msgspec
+
+from cellq_core import names
+from cellq_core.address import Address
+from cellq_core.commands import op_decoder
+from cellq_core.commands.shard import Control
+from cellq_core.errors import Unavailable
+from cellq_core.link import Link, LinkError
+from cellq_core.positions import ms_of, position_of, stream_id_of
+from cellq_core.wire import decode_envelope, decode_fetch
+from cellq_worker import cluster, metrics
+from cellq_worker.leases import Leases
+from cellq_worker.protocol.lease import BEATS_PER_LEASE, Watch
+from cellq_worker.shard import control
+from cellq_worker.shard.owner import Owner
+from cellq_worker.shard.services import Services
+
+log = logging.getLogger(__name__)
+
+_ENTRIES_A_READ = 256
+# A read of the logs names its shards, so it has to end now and then for a new one to join.
+_BLOCK_MS = 200
+_BYTES_A_TURN = 256 * 2**10
+_decode_op = op_decoder().decode
+
+
+class Worker:
+    def __init__(self, services: Services, address: Address, record: cluster.Record, leases: Leases) -> None:
+        self._services, self._address, self._record, self._leases = services, address, record, leases
+        self._inbox = services.channels.inbox(services.worker).encode()
+        self._shard_of = {services.channels.requests(n).encode(): n for n in range(services.shards)}
+        self._log_keys = [names.log(shard).encode() for shard in range(services.shards)]
+        self._controls: set[tuple[str, int]] = set()
+
+    async def run(self) -> None:
+        """Stay connected until cancelled. Raises `SetupError` if Redis turns out to be another cluster's."""
+        trouble = ""
+        while True:
+            links: list[Link] = []
+            try:
+                for on_message in (None, None, self._on_message):
+                    links.append(await Link.connect(self._address, on_message))
+                trouble = ""
+                await self._use(*links)
+            except LinkError as error:
+                if str(error) != trouble:
+                    log.warning("no connection to Redis", extra={"cause": str(error)})
+                trouble = str(error)
+            finally:
+                self._services.outbox.link = None
+                for link in links:
+                    link.close()
+            await asyncio.sleep(0.05)
+
+    async def _use(self, commands: Link, logs: Link, requests: Link) -> None:
+        if not commands.run == logs.run == requests.run:
+            raise LinkError("Redis changed while connecting")
+        await requests.call("SUBSCRIBE", self._inbox)
+        self._services.outbox.link = commands
+        unloaded = asyncio.Event()
+        loops = (
+            self._beat(commands, requests, unloaded),
+            self._read_logs(logs),
+            self._verify(commands, requests),
+            self._load_cluster(commands, unloaded),
+        )
+        tasks = [asyncio.create_task(loop) for loop in loops]
+        try:
+            await asyncio.wait(
+                [*tasks, commands.closed, logs.closed, requests.closed], return_when="FIRST_COMPLETED"
+            )
+        finally:
+            for task in tasks:
+                task.cancel()
+            outcomes = await asyncio.gather(*tasks, return_exceptions=True)
+        raise next(
+            (o for o in outcomes if isinstance(o, Exception)), LinkError("the connection to Redis was lost")
+        )
+
+    async def _beat(self, commands: Link, requests: Link, unloaded: asyncio.Event) -> None:
+        leases, lease_seconds = self._leases, self._services.settings.lease_seconds
+        watch = Watch(lease_seconds)
+        subscribed: set[int] = set()
+        while True:
+            leases.hurry.clear()
+            if not await leases.beat(commands, watch):
+                unloaded.set()
+            for shard in subscribed ^ leases.owners.keys():
+                verb = "UNSUBSCRIBE" if shard in subscribed else "SUBSCRIBE"
+                await requests.call(verb, self._services.channels.requests(shard))
+                subscribed ^= {shard}
+            self._services.spool.drop_idle()
+            self._services.pool.trim_disk()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(lease_seconds / BEATS_PER_LEASE):
+                    await leases.hurry.wait()
+            await asyncio.sleep(0.01)
+
+    async def _verify(self, commands: Link, requests: Link) -> None:
+        while True:
+            await asyncio.sleep(self._services.settings.lease_seconds / 3)
+            await commands.verify()
+            await requests.call("PING")
+
+    async def _load_cluster(self, link: Link, unloaded: asyncio.Event) -> None:
+        while await unloaded.wait():
+            try:
+                await cluster.load_into_redis(self._services.bucket, link, self._record)
+            except LinkError:
+                raise
+            except OSError as error:
+                log.warning("cannot load the API keys", extra={"cause": str(error)})
+                await asyncio.sleep(1)
+            unloaded.clear()
+
+    async def _read_logs(self, link: Link) -> None:
+        services, owners = self._services, self._leases.owners
+        while True:
+            readable = {
+                self._log_keys[n]: owner for n, owner in owners.items() if owner.tenure.may_read(link.run)
+            }
+            if not readable:
+                services.log_opened.clear()
+                await services.log_opened.wait()
+                continue
+            cursors = [stream_id_of(owner.tenure.cursor) for owner in readable.values()]
+            batch = await link.call(
+                "XREAD", "COUNT", _ENTRIES_A_READ, "BLOCK", _BLOCK_MS, "STREAMS", *readable, *cursors
+            )
+            if batch:
+                await self._take(link.run, readable, batch)
+
+    async def _take(
+        self, run: str, owners: dict[bytes, Owner], batch: list[tuple[bytes, list[tuple[bytes, list[bytes]]]]]
+    ) -> None:
+        budget_bytes, count = _BYTES_A_TURN, 0
+        for key, entries in batch:
+            owner = owners[key]
+            for stream_id, fields in entries:
+                if not owner.tenure.may_read(run):
+                    break
+                owner.shard.take(stream_id, fields)
+                budget_bytes -= len(fields[1])
+                if budget_bytes < 0:
+                    budget_bytes = _BYTES_A_TURN
+                    await asyncio.sleep(0)
+            count += len(entries)
+            owner.cursor_moved()
+        self._services.outbox.flush()
+        metrics.COMMANDS.inc(count)
+        metrics.APPLY_SECONDS.observe(time.time() - ms_of(position_of(batch[0][1][0][0])) / 1000)
+
+    def _on_message(self, channel: bytes, data: bytes) -> None:
+        services = self._services
+        try:
+            if channel == self._inbox:
+                fetch = decode_fetch(data)
+                services.outbox.reply_unfenced(fetch.sender, services.spool.piece(fetch))
+            elif owner := self._leases.owners.get(self._shard_of[channel]):
+                self._on_request(owner, data)
+        except (ValueError, OSError) as error:
+            log.warning("a request was dropped", extra={"cause": type(error).__name__})
+
+    def _on_request(self, owner: Owner, data: bytes) -> None:
+        last_id, _, message = data.partition(b" ")
+        envelope = decode_envelope(message)
+        try:
+            op = _decode_op(envelope.op)
+        except msgspec.DecodeError:
+            owner.shard.refuse(envelope, Unavailable("The request is newer than the worker: upgrade cellq."))
+            return
+        if not isinstance(op, Control):
+            owner.reads.take(position_of(last_id), envelope, op)
+        elif (request := (envelope.sender, envelope.token)) not in self._controls:
+            shard = owner.shard.number
+            self._controls.add(request)
+            task = self._services.spawn(
+                control.answer(
+                    owner, envelope, op, lambda accept_loss: self._leases.restart(shard, accept_loss)
+                )
+            )
+            task.add_done_callback(lambda _: self._controls.discard(request))
