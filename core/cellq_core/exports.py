@@ -120,6 +120,8 @@ def exported_id(file: IO[bytes]) -> str | None:
     except InvalidRequest:
         if seen & {"export", "events"}:
             raise
+    if {"export", "events"} <= seen:
+        raise InvalidRequest("The export has no meta.")
     return None
 
 

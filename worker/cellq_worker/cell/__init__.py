@@ -6,7 +6,7 @@ topic. No code here reads a clock, a setting or a source of randomness.
 
 from cellq_worker.cell.file import Applied, CellFile, Summary
 from cellq_worker.cell.schema import BadCellFile
-from cellq_worker.cell.snapshots import check_file, content_digest, read_missing, read_snapshot
+from cellq_worker.cell.snapshots import check_file, content_digest, read_identity, read_missing, read_snapshot
 
 __all__ = [
     "Applied",
@@ -15,6 +15,7 @@ __all__ = [
     "Summary",
     "check_file",
     "content_digest",
+    "read_identity",
     "read_missing",
     "read_snapshot",
 ]

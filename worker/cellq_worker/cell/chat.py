@@ -48,7 +48,7 @@ def call_ids(event_type: str, fields: Fields) -> list[str | None]:
     if event_type == TOOL_CALL:
         return [_pairing_id(fields.call_id) if text_of(fields.tool) else None]
     if event_type == "agent_message":
-        return [_pairing_id(fields_of(call).id) for call in elements_of(fields.tool_calls)]
+        return [text_of(fields_of(call).id) for call in elements_of(fields.tool_calls)]
     return []
 
 

@@ -84,7 +84,9 @@ def scan(
 def _scan_sql(columns: str, where: str, descending: bool, all_branches: bool) -> str:
     order = "DESC" if descending else "ASC"
     if all_branches:
-        return f"SELECT {columns} FROM events WHERE sequence BETWEEN ?1 AND ?2 AND {where} ORDER BY sequence {order}"
+        return f"""
+            SELECT {columns} FROM events WHERE sequence BETWEEN ?1 AND ?2 AND {where}
+            ORDER BY sequence {order}"""
     return f"""
         SELECT {columns} FROM path
         CROSS JOIN events ON sequence BETWEEN max(first, ?1) AND min(last_sequence, ?2)

@@ -121,6 +121,8 @@ class CellFile:
         cell = self._cell
         writer = registry.WRITERS[type(op)]
         try:
+            if isinstance(op, SeededWrite) and cell.ms > op.seed.expires_ms:
+                raise InvalidRequest("The copy took too long to reach the log. Send it again with a new key.")
             answer = writer.handle(cell, op) if writer.checks_first else self._handle_or_undo(op)
         except Refused as refusal:
             message = str(refusal).encode(errors="backslashreplace")
@@ -133,8 +135,6 @@ class CellFile:
 
     def _handle_or_undo(self, op: Write) -> Answer:
         cell = self._cell
-        if isinstance(op, SeededWrite) and cell.ms > op.seed.expires_ms:
-            raise InvalidRequest("The copy took too long to reach the log. Send it again with a new key.")
         before = copy(cell.header), cell.description
         cell.run("SAVEPOINT command")
         try:
@@ -170,7 +170,7 @@ class CellFile:
         self._uncommitted = 0
 
     def checkpoint(self) -> None:
-        """Move the WAL into the file, as far as readers allow. Never call it while Litestream has the file."""
+        """Move the WAL into the file, as far as readers allow. Never while Litestream has the file."""
         with suppress(apsw.BusyError):
             self._db.wal_checkpoint("main", apsw.SQLITE_CHECKPOINT_TRUNCATE)
 

@@ -51,7 +51,7 @@ _CACHE = "PRAGMA cache_size = -256"
 
 
 class BadCellFile(Exception):
-    """The file is damaged, belongs to another cell, or was written by a newer cellq."""
+    """The file is damaged, belongs to another cell, or was written by a newer cellq. Its text reaches users."""
 
 
 @cache
@@ -96,7 +96,7 @@ def _open(path: Path, options: str, setup: str, busy_ms: int = 0) -> apsw.Connec
     try:
         db.config(apsw.SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, 1)
         db.set_busy_timeout(busy_ms)
-        check_format(db, "main", path)
+        check_format(db, "main")
         db.execute(setup).fetchall()
     except BaseException:
         db.close()
@@ -104,16 +104,16 @@ def _open(path: Path, options: str, setup: str, busy_ms: int = 0) -> apsw.Connec
     return db
 
 
-def check_format(db: apsw.Connection, schema: str, path: Path) -> None:
+def check_format(db: apsw.Connection, schema: str) -> None:
     try:
         application, version = db.execute(f"PRAGMA {schema}.application_id; PRAGMA {schema}.user_version").get
     except (apsw.NotADBError, apsw.CorruptError) as error:
-        raise BadCellFile(f"The file {path} is damaged: {error}.") from None
+        raise BadCellFile(f"The cell's file is damaged: {error}.") from None
     if application != APPLICATION_ID:
-        raise BadCellFile(f"The file {path} is not a cell.")
+        raise BadCellFile("The cell's file is not one that cellq wrote.")
     if version > FORMAT_VERSION:
         raise BadCellFile(
-            f"The file {path} has format {version}, and this cellq reads up to {FORMAT_VERSION}. Upgrade it."
+            f"The cell's file has format {version}, and this cellq reads up to {FORMAT_VERSION}."
         )
 
 

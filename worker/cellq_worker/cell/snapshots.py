@@ -1,7 +1,7 @@
 """Looking at a cell's committed state from a connection that cannot write, in any thread."""
 
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, contextmanager
 from hashlib import blake2b
 from pathlib import Path
 
@@ -35,26 +35,38 @@ def _chunks(result: registry.Result) -> Iterator[bytes]:
     return iter((result,)) if isinstance(result, bytes) else result
 
 
-def _inspect(path: Path) -> apsw.Connection:
+@contextmanager
+def _inspect(path: Path) -> Iterator[apsw.Connection]:
     # With no WAL, nobody has the file open, and reading it as immutable leaves no files beside it.
-    return schema.open_reader(path, immutable=not path.with_name(f"{path.name}-wal").exists())
+    immutable = not path.with_name(f"{path.name}-wal").exists()
+    try:
+        with closing(schema.open_reader(path, immutable=immutable)) as db:
+            yield db
+    except (apsw.CorruptError, apsw.NotADBError, apsw.SQLError, apsw.CantOpenError) as error:
+        raise BadCellFile(f"The cell's file cannot be read: {error}.") from None
 
 
 def check_file(path: Path, workspace: str, cell_id: str) -> int:
     """Check a file's integrity, identity and format, and return its position."""
-    try:
-        with closing(_inspect(path)) as db:
-            if (problem := db.execute("PRAGMA integrity_check(1)").get) != "ok":
-                raise BadCellFile(f"The file {path} is damaged: {' '.join(str(problem).split())}.")
-            return Cell(db, path, workspace, cell_id).header.position
-    except (apsw.CorruptError, apsw.NotADBError, apsw.SQLError, apsw.CantOpenError) as error:
-        raise BadCellFile(f"The file {path} cannot be read: {error}.") from None
+    with _inspect(path) as db:
+        if (problem := db.execute("PRAGMA integrity_check(1)").get) != "ok":
+            raise BadCellFile(f"The cell's file is damaged: {' '.join(str(problem).split())}.")
+        return Cell(db, path, workspace, cell_id).header.position
+
+
+def read_identity(path: Path) -> tuple[str, str]:
+    """The workspace and id of the cell that a file holds, or held."""
+    with _inspect(path) as db:
+        header, _ = read_header(db)
+    if header is None:
+        raise BadCellFile("The cell's file is empty, and does not say whose it is.")
+    return header.workspace, header.cell_id
 
 
 def content_digest(path: Path) -> str:
-    """Equal for files that were given the same commands, however they were committed, vacuumed or restored."""
+    """Equal for files that were given the same commands, however they were committed or vacuumed."""
     digest = blake2b(digest_size=16)
-    with closing(_inspect(path)) as db:
+    with _inspect(path) as db:
         header, _ = read_header(db)
         oldest = receipts.oldest_position(ms_of(header.position if header else 0))
         conditions = {"header": f"part != {SWEEP_PART}", "receipts": f"position >= {oldest}"}

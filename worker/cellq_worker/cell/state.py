@@ -4,7 +4,6 @@ The header lives in memory and is written at commit, so a command pays only for 
 two parts, since the counters change with every command and the description, which may be large, seldom does.
 """
 
-from hashlib import blake2b
 from pathlib import Path
 
 import apsw
@@ -34,8 +33,9 @@ SELECT (SELECT total({ROW_BYTES} + length(payload) + octet_length(event_type)
 
 
 class Header(Struct, omit_defaults=True):
-    # The cell's name, which is a hash: a file says whose it is without holding a user's text.
-    identity: str
+    # A file says whose it is, so that a lost catalog can be rebuilt from replicas.
+    workspace: str
+    cell_id: str
     position: int = 0
     erased_position: int = 0
     # The position that created the cell; 0 while it is missing or deleted.
@@ -77,11 +77,14 @@ def write_part(db: apsw.Connection, part: int, value: object, schema: str = "mai
 
 def read_header(db: apsw.Connection, schema: str = "main") -> tuple[Header | None, Description]:
     """A file that has never been committed to has no header."""
-    header, description = (read_part(db, part, schema) for part in (HEADER_PART, DESCRIPTION_PART))
-    return (
-        msgspec.msgpack.decode(header, type=Header) if header else None,
-        msgspec.msgpack.decode(description, type=Description) if description else Description(),
-    )
+    try:
+        header, description = (read_part(db, part, schema) for part in (HEADER_PART, DESCRIPTION_PART))
+        return (
+            msgspec.msgpack.decode(header, type=Header) if header else None,
+            msgspec.msgpack.decode(description, type=Description) if description else Description(),
+        )
+    except (apsw.CorruptError, apsw.SQLError, msgspec.DecodeError) as error:
+        raise BadCellFile(f"The cell's file is damaged: {error}.") from None
 
 
 class Cell:
@@ -93,14 +96,10 @@ class Cell:
         self.run = db.cursor().execute
         self.path = path
         self.id = cell_id
-        identity = cell_name(workspace, cell_id)
-        try:
-            header, self.description = read_header(db)
-        except (apsw.CorruptError, apsw.SQLError, msgspec.DecodeError) as error:
-            raise BadCellFile(f"The file {path} is damaged: {error}.") from None
-        self.header = header or Header(identity)
-        if self.header.identity != identity:
-            raise BadCellFile(f"The file {path} holds the cell {self.header.identity}, not {identity}.")
+        header, self.description = read_header(db)
+        self.header = header or Header(workspace, cell_id)
+        if (self.header.workspace, self.header.cell_id) != (workspace, cell_id):
+            raise BadCellFile("The cell's file belongs to another cell.")
         self.ms = 0
         # The rest is set for writes only: `ms` as text, the seed of a seeded write, how many ids the
         # command has made, and the events that it has appended, as (sequence, type, JSON).
@@ -109,7 +108,7 @@ class Cell:
         self.ids_made = 0
         self.appended: list[tuple[int, str, bytes]] = []
         # With bit 61 clear, what `id_at` adds cannot carry into a UUID's variant.
-        self._salt = int.from_bytes(blake2b(identity.encode(), digest_size=10).digest()) & ~(1 << 61)
+        self._salt = int(cell_name(workspace, cell_id)[-20:], 16) & ~(1 << 61)
 
     def begin_command(self, position: int, seed: Path | None) -> None:
         self.header.position = position

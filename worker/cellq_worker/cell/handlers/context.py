@@ -5,6 +5,7 @@ is known on reaching it, and the walk stops at `max_messages` or at the compacti
 sequences; the messages are then rendered from it, oldest first.
 """
 
+from array import array
 from collections.abc import Iterator
 from heapq import merge
 from itertools import groupby
@@ -78,16 +79,20 @@ def _step(sequence: int, pairs: list[tuple[int, int]]) -> _Step:
     return _Step(sequence, tuple(sorted(calls)), tuple(sorted(results)))
 
 
-def _plan(cell: Cell, first: int, max_messages: int | None) -> list[_Step]:
+def _plan(cell: Cell, first: int, max_messages: int | None) -> Iterator[_Step]:
     room = limits.INTEGER if max_messages is None else max_messages
-    steps = []
+    # A stack of machine integers: a plain message takes 16 bytes of it.
+    stack = array("q")
     for step in _steps_newest_first(cell, first):
         # A call and its results are kept or cut together.
         room -= 1 + len(step.results)
         if room < 0:
             break
-        steps.append(step)
-    return steps[::-1]
+        stack.extend((*step.results[::-1], *step.calls[::-1], len(step.calls), step.sequence))
+    while stack:
+        sequence, count = stack.pop(), stack.pop()
+        numbers = tuple(stack.pop() for _ in range(2 * count))
+        yield _Step(sequence, numbers[:count], numbers[count:])
 
 
 def _render(cell: Cell, step: _Step) -> Iterator[bytes]:

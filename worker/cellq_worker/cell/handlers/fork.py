@@ -54,7 +54,7 @@ def write_seed(cell: Cell, place: tree.Place, path: Path) -> None:
     db, about = cell.db, cell.description
     db.execute("ATTACH ? AS seed", (schema.uri(path, "mode=rw"),))
     db.execute(f"""
-        PRAGMA seed.page_size = {1024 if cell.header.size_bytes < _SMALL_CELL_BYTES else 8192};
+        PRAGMA seed.page_size = {1024 if cell.header.size_bytes < _SMALL_CELL_BYTES else 4096};
         PRAGMA seed.journal_mode = OFF;
         PRAGMA seed.application_id = {schema.APPLICATION_ID};
         PRAGMA seed.user_version = {schema.FORMAT_VERSION};
@@ -64,7 +64,10 @@ def write_seed(cell: Cell, place: tree.Place, path: Path) -> None:
     db.execute(_ROUTE, place)
     db.execute(_COPY_OUT)
     counters = Header(
-        cell.header.identity, event_sequence=place.sequence, record_version=cell.header.record_version
+        cell.header.workspace,
+        cell.id,
+        event_sequence=place.sequence,
+        record_version=cell.header.record_version,
     )
     write_part(db, HEADER_PART, counters, "seed")
     inherited = Description(metadata=about.metadata, kind=about.kind, caller_id=about.caller_id)
@@ -74,6 +77,7 @@ def write_seed(cell: Cell, place: tree.Place, path: Path) -> None:
 
 @reads(ReadForkSeed)
 def read_fork_seed(cell: Cell, op: ReadForkSeed) -> Iterator[bytes]:
+    assert cell.db.readonly("main"), "A seed is read from a snapshot."
     place = tree.locate(cell, op.point)
     with NamedTemporaryFile(dir=cell.path.parent, suffix=".seed") as file:
         write_seed(cell, place, Path(file.name))
@@ -85,10 +89,10 @@ def attach_seed(cell: Cell) -> tuple[Header, Description]:
     """Make the command's seed the schema `seed`, until the command ends."""
     assert cell.seed is not None
     cell.db.execute("ATTACH ? AS seed", (schema.uri(cell.seed, "immutable=1"),))
-    schema.check_format(cell.db, "seed", cell.seed)
+    schema.check_format(cell.db, "seed")
     header, description = read_header(cell.db, "seed")
     if header is None:
-        raise BadCellFile(f"The seed {cell.seed} has no header.")
+        raise BadCellFile("The fork's seed has no header.")
     return header, description
 
 

@@ -22,9 +22,7 @@ def bring_to_life(cell: Cell, **described: Any) -> None:
     if cell.header.incarnation:
         raise CellExists("A cell with this id already exists.")
     cell.header.incarnation = cell.header.position
-    cell.description = Description(
-        **{"name": cell.id, "created_ms": cell.ms, "created_at": cell.now} | described
-    )
+    cell.description = replace(Description(cell.id, created_ms=cell.ms, created_at=cell.now), **described)
     cell.grow(0)
     tree.plant(cell)
 
@@ -34,7 +32,7 @@ def erase(cell: Cell) -> None:
     schema.empty_content(cell.db)
     receipts.scrub(cell)
     position = cell.header.position
-    cell.header = Header(cell.header.identity, position, erased_position=position)
+    cell.header = Header(cell.header.workspace, cell.id, position, erased_position=position)
     cell.description = Description()
 
 

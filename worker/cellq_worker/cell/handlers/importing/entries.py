@@ -62,7 +62,8 @@ def _naming(where: Callable[[], str]) -> Iterator[None]:
     try:
         yield
     except Refused as refusal:
-        raise type(refusal)(f"The export cannot be imported, at {where()}: {refusal}") from None
+        # A decoder's message may quote a value of any length.
+        raise type(refusal)(f"The export cannot be imported, at {where()}: {refusal!s:.300}") from None
     except apsw.ConstraintError:
         raise InvalidRequest(
             f"The export cannot be imported, at {where()}: its number, id or key is that of an earlier entry."

@@ -20,7 +20,7 @@ _FAULTS = {
         "event {} has the parent {}, which is missing"
     ),
     "SELECT sequence, parent_sequence FROM events WHERE parent_sequence >= sequence": (
-        "event {} has the parent {}, which does not come before it: the history has a cycle or is out of order"
+        "event {} has the parent {}, which is not before it: the history has a cycle or is out of order"
     ),
     "SELECT min(sequence), max(sequence) FROM events GROUP BY id HAVING count(*) > 1": (
         "events {} and {} have the same id"
@@ -38,7 +38,8 @@ _FAULTS = {
 _FIND_RUNS = """
 INSERT OR IGNORE INTO runs (first, parent_sequence)
 SELECT sequence, parent FROM (
-  SELECT sequence, ifnull(parent_sequence, 0) AS parent, lag(sequence, 1, 0) OVER (ORDER BY sequence) AS previous
+  SELECT sequence, ifnull(parent_sequence, 0) AS parent,
+         lag(sequence, 1, 0) OVER (ORDER BY sequence) AS previous
   FROM events)
 WHERE parent != previous;
 UPDATE runs SET branch_id = NULL, tip = (
@@ -91,14 +92,14 @@ def _adopt_bare_export(cell: Cell) -> None:
     """)
 
 
-def _rows(cell: Cell, table: str, columns: str, after: int | str) -> Iterator[Any]:
+def _rows(cell: Cell, table: str, columns: str, after: object) -> Iterator[Any]:
     """Rows in the order of their first column, fetched so that the table can be changed meanwhile."""
     key = columns.partition(",")[0]
     while rows := cell.run(
         f"SELECT {columns} FROM {table} WHERE {key} > ? ORDER BY 1 LIMIT 256", (after,)
     ).fetchall():
         yield from rows
-        after = rows[-1][0]  # type: ignore[assignment]
+        after = rows[-1][0]
 
 
 def _version_at(cell: Cell, sequence: int, claimed: int | None, what: str) -> int:

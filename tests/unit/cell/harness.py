@@ -1,0 +1,149 @@
+"""Cells driven as a shard loop would drive them, with a log and a clock of the test's own."""
+
+from itertools import count
+
+from cellq_core import jsontext
+from cellq_core.commands.base import Seed, SeededWrite
+from cellq_core.commands.cells import Export, Fork, GetCell, Import, Point, ReadForkSeed
+from cellq_core.commands.history import Append, NewEvent, ReadContext, ReadEvents, ReadKv, SetKv
+from cellq_core.errors import error_for
+from cellq_core.positions import ms_of, position_at
+from cellq_core.wire import digest_of
+from cellq_worker.cell import CellFile, read_snapshot
+
+WORKSPACE = "team"
+START_MS = 1_800_000_000_000
+FOREVER = Seed(expires_ms=2**50)
+
+
+def event(event_type, payload, **fields):
+    return NewEvent(event_type, payload if isinstance(payload, bytes) else jsontext.dumps(payload), **fields)
+
+
+class World:
+    def __init__(self, directory):
+        self.directory = directory
+        self.position = position_at(START_MS)
+        self._numbers = count()
+        self._cells = {}
+
+    @property
+    def now_ms(self):
+        return ms_of(self.position)
+
+    def wait(self, seconds):
+        self.position = position_at(self.now_ms + round(1000 * seconds))
+
+    def new_path(self):
+        return self.directory / f"file-{next(self._numbers)}"
+
+    def cell(self, cell_id=None):
+        cell_id = cell_id or f"cell-{next(self._numbers)}"
+        if cell_id not in self._cells:
+            self._cells[cell_id] = Driver(self, cell_id)
+        return self._cells[cell_id]
+
+    def close(self):
+        for driver in self._cells.values():
+            driver.file.close()
+
+
+class Driver:
+    def __init__(self, world, cell_id):
+        self.world, self.id, self.path = world, cell_id, world.new_path()
+        self.file = CellFile(self.path, WORKSPACE, cell_id)
+
+    def apply(self, op, key=None, seed=None):
+        op.check()
+        self.world.position += 1
+        position = self.world.position
+        key, seed_path = key or f"{position:x}", None
+        if isinstance(op, SeededWrite) and self.file.needs_seed(position, key, op):
+            self.file.commit()
+            seed_path = self.world.new_path()
+            seed_path.write_bytes(seed)
+        return self.file.apply(position, key, digest_of(op), op, seed_path)
+
+    def write(self, op, key=None, seed=None):
+        applied = self.apply(op, key, seed)
+        if applied.code:
+            raise error_for(applied.code, applied.body.decode())
+        return jsontext.loads(applied.body)
+
+    def raw(self, op):
+        op.check()
+        if op.slow:
+            self.file.commit()
+            return b"".join(self.snapshot(op))
+        result = self.file.read(op, self.world.now_ms)
+        return result if isinstance(result, bytes) else b"".join(result)
+
+    def snapshot(self, op):
+        return read_snapshot(self.path, WORKSPACE, self.id, op, self.world.now_ms)
+
+    def read(self, op):
+        return jsontext.loads(self.raw(op))
+
+    def reopen(self, commit=True):
+        if commit:
+            self.file.commit()
+        self.file.close()
+        self.file = CellFile(self.path, WORKSPACE, self.id)
+
+    def vacuumed(self):
+        self.file.commit()
+        path = self.world.new_path()
+        self.file.vacuum_into(path)
+        return path
+
+    def append(self, event_type="user_message", payload=None, *, key=None, turn_id=None, **options):
+        new = event(event_type, {"content": "hi"} if payload is None else payload, key=key, turn_id=turn_id)
+        return self.write(Append([new], **options))["event"]
+
+    def say(self, *contents, **options):
+        return self.batch([event("user_message", {"content": text}) for text in contents], **options)
+
+    def batch(self, events, **options):
+        return self.write(Append(events, batch=True, **options))["events"]
+
+    def set(self, key, value, **options):
+        return self.write(SetKv(key, jsontext.dumps(value), **options))["version"]
+
+    def meta(self):
+        return self.read(GetCell())["cell"]
+
+    def events(self, **options):
+        return self.read(ReadEvents(**{"limit": -1} | options))["events"]
+
+    def sequences(self, **options):
+        return [found["sequence"] for found in self.events(**options)]
+
+    def kv(self):
+        return self.read(ReadKv())["kv"]
+
+    def context(self, max_messages=None):
+        return self.read(ReadContext(max_messages))["messages"]
+
+    def fork(self, child=None, name=None, **point):
+        child = child or self.world.cell()
+        seed = self.raw(ReadForkSeed(Point(**point), target=child.id))
+        child.write(Fork(self.id, Point(**point), name, seed=FOREVER), seed=seed)
+        return child
+
+    def export(self):
+        return self.read(Export())["export"]
+
+    def load(self, document):
+        text = document if isinstance(document, bytes) else jsontext.dumps({"export": document})
+        self.write(Import(b"digest", seed=FOREVER), seed=text)
+        return self
+
+
+def anonymous(export):
+    """An export without the id of the cell that it came from."""
+    sections = {
+        name: [{k: v for k, v in entry.items() if k != "cell_id"} for entry in section]
+        for name, section in export.items()
+        if isinstance(section, list)
+    }
+    return export | sections | {"meta": export["meta"] | {"id": None}}
