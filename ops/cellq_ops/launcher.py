@@ -22,6 +22,7 @@ from cellq_ops.redis_server import find_redis, redis_command
 from cellq_ops.supervisor import Child, stop_together
 from cellq_worker.litestream import find_binary
 from cellq_worker.settings import WorkerSettings
+from cellq_worker.storage.bucket import open_bucket
 
 _HOST = "127.0.0.1"
 _STOP_SECONDS = 60
@@ -40,8 +41,7 @@ def launch(data: Path, port: int, workers: int) -> None:
     find_binary(settings.litestream)
     with directory.hold() as lock:
         directory.prepare_redis()
-        if bucket_url == directory.bucket.as_uri():
-            directory.bucket.mkdir(exist_ok=True)
+        open_bucket(bucket_url)
         _Launcher(directory, settings, redis_program, lock, _check_port(port), workers).run()
 
 
@@ -63,6 +63,8 @@ class _Launcher:
         self._signals = 0
         self._redis_log = directory.redis / "redis.log"
         env = os.environ | {"CELLQ_REDIS_URL": settings.redis_url, "CELLQ_BUCKET_URL": settings.bucket_url}
+        # This is somebody's terminal, where sixteen shards starting would bury the greeting.
+        env["CELLQ_LOG_LEVEL"] = env.get("CELLQ_LOG_LEVEL") or "warning"
         options = {
             "port": "0",
             "unixsocket": str(directory.socket),

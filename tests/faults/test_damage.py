@@ -68,7 +68,7 @@ def test_a_damaged_replica_parks_its_cell_alone_and_loses_nothing_once_it_is_put
     assert [damage["id"] for damage in json.loads(verified.stdout)["damaged"]] == [damaged]
 
     # Without --accept-loss nothing is given up. The waiting event is now in the catalog alone.
-    stack.cli("repair", damaged)
+    assert "still parked" in stack.cli("repair", damaged).stderr
     stack.kill_worker()
     first_shard(stack, lambda shard: shard.parked, "the next worker to park the cell")
     for path, data in sound.items():
@@ -110,4 +110,5 @@ def test_a_shard_without_its_catalog_stops_until_the_loss_is_accepted(stack, htt
     repaired = stack.cli("repair", "--shard", 0, "--accept-loss")
     assert repaired.returncode == 0, repaired.stderr
     stack.wait_ready()
-    assert append(http, lost, "again").status_code == 201
+    # The cell's own replica was sound, so the new catalog finds it.
+    assert payloads(http, lost) == ["first"]

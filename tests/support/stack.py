@@ -38,7 +38,7 @@ class Stack:
     def __init__(self, data, workers=1, **settings):
         self.data = Path(data)
         self.workers = workers
-        self.settings = {"CELLQ_SHARDS": "4", **settings}
+        self.settings = {"CELLQ_SHARDS": "4", "CELLQ_LOG_LEVEL": "info", **settings}
         self.port = free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         self.redis_url = DataDir(self.data).redis_url

@@ -1,5 +1,6 @@
 """Commands that run servers: everything on one machine, or one role of a fleet."""
 
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
 
@@ -22,6 +23,10 @@ def up(
     workers: Annotated[int, typer.Option(min=1, max=64, help="How many workers to run.")] = 1,
 ) -> None:
     """Run everything on this machine: Redis, workers, jobs and a gateway."""
+    # Only the children import these, and each of them would say that its own is missing.
+    for name in ("apsw", "rq", "uvicorn"):
+        if find_spec(name) is None:
+            raise ModuleNotFoundError(name=name)
     from cellq_ops.launcher import launch
 
     launch(data, port, workers)
@@ -51,8 +56,16 @@ def worker(
 
 
 @app.command(rich_help_panel=_PANEL)
-def jobs() -> None:
+def jobs(
+    check: Annotated[
+        bool, typer.Option("--check", help="Only check that jobs run on this host, and exit 1 if not.")
+    ] = False,
+) -> None:
     """Run the background jobs of a fleet. Needs CELLQ_REDIS_URL and CELLQ_BUCKET_URL."""
+    from cellq_ops.jobs_health import check_jobs
     from cellq_worker.jobs.main import run
 
-    run()
+    if check:
+        check_jobs()
+    else:
+        run()

@@ -103,7 +103,7 @@ def test_a_bad_setting_is_named(tmp_path, settings, advice):
 
 def test_a_clean_stop_leaves_no_process_and_everything_in_the_bucket(tmp_path):
     # Too long for a Unix socket, and with characters that mean something in a URL.
-    with Stack(tmp_path / ("long " * 25) / "50% #1? 会话", workers=2) as stack:
+    with Stack(tmp_path / ("long " * 25) / "a&b=c 会话", workers=2) as stack:
         assert append(stack, "kept") == 1
         assert stack.cli("status", "--data", stack.data).returncode == 0
         family = descendants(stack.process.pid)
