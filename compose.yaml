@@ -36,12 +36,14 @@ x-bucket-user: &bucket-user
     <<: [*redis-settings, *bucket-keys]
     CELLQ_BUCKET_URL: s3://cellq/cellq?endpoint=http://seaweedfs:8333&region=us-east-1
     AWS_EC2_METADATA_DISABLED: "true"
-    # Only workers serve metrics.
     CELLQ_METRICS_HOST: 0.0.0.0
     CELLQ_METRICS_PORT: "9100"
   depends_on:
     redis: {condition: service_healthy}
     seaweedfs: {condition: service_healthy}
+  healthcheck:
+    <<: *health
+    test: [CMD, python, -c, "import urllib.request as u; u.urlopen('http://127.0.0.1:9100/metrics')"]
 
 services:
   redis:
@@ -99,18 +101,12 @@ services:
     volumes:
       # A cache, with no name, so that each replica gets its own.
       - /data
-    healthcheck:
-      <<: *health
-      test: [CMD, python, -c, "import urllib.request as u; u.urlopen('http://127.0.0.1:9100/metrics')"]
 
   jobs:
     <<: *bucket-user
     command: [jobs]
     volumes:
       - models:/home/cellq/.cache
-    healthcheck:
-      <<: *health
-      test: [CMD, cellq, jobs, --check]
 
   gateway:
     <<: *cellq

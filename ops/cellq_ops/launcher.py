@@ -76,20 +76,16 @@ class _Launcher:
         # Redis holds the lock too, so a new launcher never finds an old Redis still writing.
         self._redis = Child("redis", redis_command(redis, options), env, [lock], directory.prepare_redis)
         self._gateway = Child("gateway", [*_CELLQ, "gateway", "--host", _HOST, "--port", str(port)], env)
-        self._jobs = Child("jobs", [*_CELLQ, "jobs"], env)
+
+        def env_of(number: int) -> dict[str, str]:
+            first_port = settings.metrics_port
+            return env | {"CELLQ_METRICS_PORT": str(first_port + number)} if first_port else env
+
         self._workers = [
-            Child(
-                f"worker-{number}",
-                [*_CELLQ, "worker", "--data", str(directory.worker(number))],
-                env
-                | (
-                    {"CELLQ_METRICS_PORT": str(settings.metrics_port + number)}
-                    if settings.metrics_port
-                    else {}
-                ),
-            )
-            for number in range(workers)
+            Child(f"worker-{n}", [*_CELLQ, "worker", "--data", str(directory.worker(n))], env_of(n))
+            for n in range(workers)
         ]
+        self._jobs = Child("jobs", [*_CELLQ, "jobs"], env_of(workers))
 
     def run(self) -> None:
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):

@@ -34,7 +34,7 @@ def test_a_fleet_runs_on_tls_with_a_password_and_never_logs_it(tmp_path):
         redis.url = f"rediss://:p%40ss%2Fhush@127.0.0.1:{port}?ssl_ca_certs={certificate}"
         with Fleet(tmp_path, redis, FileBucket(tmp_path / "bucket")) as fleet:
             write_and_back_up(fleet)
-            fleet.wait_for(lambda: fleet.cli("jobs", "--check").returncode == 0, "the jobs to connect")
+            fleet.wait_for(lambda: redis.call("SCARD", "rq:workers"), "the jobs to connect")
             untrusted = run_cellq("status", env=clean_env(CELLQ_REDIS_URL=redis.url.partition("?")[0]))
             fleet.stop()
     assert untrusted.returncode == 1

@@ -56,16 +56,8 @@ def worker(
 
 
 @app.command(rich_help_panel=_PANEL)
-def jobs(
-    check: Annotated[
-        bool, typer.Option("--check", help="Only check that jobs run on this host, and exit 1 if not.")
-    ] = False,
-) -> None:
+def jobs() -> None:
     """Run the background jobs of a fleet. Needs CELLQ_REDIS_URL and CELLQ_BUCKET_URL."""
-    from cellq_ops.jobs_health import check_jobs
     from cellq_worker.jobs.main import run
 
-    if check:
-        check_jobs()
-    else:
-        run()
+    run()
