@@ -51,7 +51,7 @@ _CACHE = "PRAGMA cache_size = -256"
 
 
 class BadCellFile(Exception):
-    """The file is damaged, belongs to another cell, or was written by a newer cellq. Its text reaches users."""
+    """The file is damaged, of another cell, or from a newer cellq. The text reaches users."""
 
 
 @cache
