@@ -1,0 +1,47 @@
+"""More cells than a process may have files open."""
+
+import resource
+import shlex
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.integration.gateway.helpers import CELLS, Cell, http, ok
+from tests.support.programs import CELLQ
+
+
+@pytest.mark.parametrize(
+    "count", [2000, pytest.param(10_000, marks=[pytest.mark.soak, pytest.mark.timeout(900)])]
+)
+def test_cells_work_with_1024_descriptors_and_a_listing_opens_none(count, new_stack, tmp_path, monkeypatch):
+    limited = tmp_path / "cellq"
+    limited.write_text(f'#!/bin/sh\nulimit -n 1024\nexec {shlex.quote(CELLQ)} "$@"\n')
+    limited.chmod(0o700)
+    monkeypatch.setattr("tests.support.stack.CELLQ", limited)
+    stack = new_stack()
+    assert resource.prlimit(stack.pids()["worker-0"], resource.RLIMIT_NOFILE) == (1024, 1024)
+
+    def cell_files():
+        return list((stack.data / "workers").glob(f"**/{'[0-9a-f]' * 32}.*/db"))
+
+    with http(stack.url) as client, ThreadPoolExecutor(8) as pool:
+        cells = [Cell(client, f"cell-{n}") for n in range(count)]
+        list(pool.map(lambda cell: cell.say(cell.id), cells))
+        assert list(pool.map(Cell.contents, cells)) == [[cell.id] for cell in cells]
+        # One cell of each shard, very likely: a backup waits for its whole shard's round.
+        list(pool.map(lambda cell: ok(cell.post("/backup")), cells[-32:]))
+
+        # A new worker has no cell on its disk until it needs one.
+        stack.stop()
+        shutil.rmtree(stack.data / "workers")
+        stack.start()
+        first = ok(client.get(CELLS, params={"limit": 50}))
+        rest = ok(client.get(CELLS, params={"cursor": first["next_cursor"]}))
+        listed = first["cells"] + rest["cells"]
+        assert (len(first["cells"]), cell_files()) == (50, [])
+        assert sorted(each["id"] for each in listed) == sorted(cell.id for cell in cells)
+        assert [each["created_at"] for each in listed] == sorted(
+            (e["created_at"] for e in listed), reverse=True
+        )
+        assert (cells[0].contents(), len(cell_files())) == (["cell-0"], 1)

@@ -1,0 +1,127 @@
+"""How a gateway starts, stops and behaves without its cluster."""
+
+import os
+import signal
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from uuid import UUID, uuid4
+
+import pytest
+from websockets.exceptions import ConnectionClosed
+
+from tests.integration.gateway.helpers import (
+    CELLS,
+    Cell,
+    GatewayProcess,
+    http,
+    metric,
+    ok,
+    raw_connection,
+    refused,
+    request_head,
+)
+from tests.support.programs import wait_until
+from tests.support.stack import Stack
+
+
+@pytest.fixture
+def busy_port():
+    with socket.create_server(("127.0.0.1", 0)) as holder:
+        yield holder.getsockname()[1]
+
+
+@pytest.mark.parametrize(
+    ("host", "settings", "advice"),
+    [
+        ("127.0.0.1", {}, "in use"),
+        # The port is taken, so this one could not listen even if the check were missing.
+        ("0.0.0.0", {}, "cellq keys create"),
+        ("127.0.0.1", {"CELLQ_BOOTSTRAP_KEY": "short"}, "16 to 512"),
+        ("127.0.0.1", {"CELLQ_CORS_ORIGINS": "app.example"}, "CELLQ_CORS_ORIGINS"),
+    ],
+)
+def test_a_gateway_that_cannot_start_says_why_in_a_sentence(stack, busy_port, host, settings, advice):
+    ended = stack.cli("gateway", "--host", host, "--port", busy_port, env=settings)
+    assert (ended.returncode, ended.stderr.count("\n")) == (1, 1), ended.stderr
+    assert advice in ended.stderr
+
+
+def test_without_redis_a_gateway_is_alive_but_serves_nobody(tmp_path):
+    nowhere = f"unix://{tmp_path}/none"
+    with GatewayProcess(nowhere, tmp_path, CELLQ_REQUEST_SECONDS=0.3) as gateway, http(gateway.url) as client:
+        ok(client.get("/health"))
+        for path in ("/ready", CELLS, "/openapi.json"):
+            refused(client.get(path), 503, "unavailable")
+
+
+def test_sigterm_ends_streams_and_lets_a_request_finish(stack, tmp_path):
+    body = b'{"event_type":"note","payload":1}'
+    with GatewayProcess(stack.redis_url, tmp_path) as gateway, http(gateway.url) as client:
+        cell = Cell(client, str(uuid4()))
+        with cell.stream() as stream, cell.socket() as websocket, raw_connection(gateway.url) as upload:
+            upload.sendall(request_head("POST", f"{cell.path}/events", Content_Length=len(body)) + body[:5])
+            wait_until(lambda: metric(client, "cellq_body_bytes_in_flight") == 5, "the request to begin")
+            gateway.process.terminate()
+            assert stream.rest() == [{"": "start 0 0"}]
+            upload.sendall(body[5:])
+            assert upload.recv(1000).startswith(b"HTTP/1.1 201")
+            with pytest.raises(ConnectionClosed, match="1012"):
+                websocket.recv(30)
+        assert gateway.process.wait(30) == 0
+        assert '"level": "error"' not in gateway.log.read_text()
+
+
+@pytest.fixture(scope="module")
+def impatient(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("impatient")
+    with (
+        Stack(folder / "data") as stack,
+        GatewayProcess(stack.redis_url, folder, CELLQ_REQUEST_SECONDS=1) as gateway,
+        http(gateway.url) as client,
+        http(stack.url) as patient,
+    ):
+        wait_until(lambda: client.get("/ready").status_code == 200, "the gateway")
+        yield stack, client, patient
+
+
+@contextmanager
+def paused(pid):
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        os.kill(pid, signal.SIGCONT)
+
+
+def test_a_create_whose_outcome_is_unknown_is_retried_as_the_same_cell(impatient):
+    stack, client, patient = impatient
+    with paused(stack.pids()["worker-0"]), ThreadPoolExecutor() as pool:
+        read = pool.submit(client.get, f"{CELLS}/any")
+        unknown = ok(client.post(CELLS, json={"kind": "retried"}), 503)
+        refused(read.result(), 503, "unavailable")
+    assert unknown["code"] == "outcome_unknown"
+    key = {"Idempotency-Key": unknown["idempotency_key"]}
+    cell = ok(patient.post(CELLS, json={"kind": "retried"}, headers=key), 201)["cell"]
+    assert ok(patient.get(CELLS, params={"kind": "retried"}))["cells"] == [cell]
+    assert UUID(cell["id"]).version == 7
+
+
+def test_an_old_snapshot_of_the_keys_serves_nobody_and_streams_ride_it_out(impatient):
+    stack, client, patient = impatient
+    cell = Cell(patient, "outage")
+    with cell.stream() as stream:
+        with paused(stack.pids()["redis"]):
+            wait_until(lambda: client.get("/api/v1/whoami").status_code == 503, "the snapshot to age", 10)
+        cell.say("after")
+        assert stream.sequences(1) == [1]
+
+
+def test_a_full_backlog_is_429_with_retry_after(new_stack):
+    stack = new_stack(CELLQ_SHARDS="1", CELLQ_BACKLOG_BYTES=str(2**20))
+    with http(stack.url) as client, paused(stack.pids()["worker-0"]):
+        cell, queued = Cell(client, "full"), {"Prefer": "respond-async"}
+        answers = [cell.post("/events", queued, event_type="note", payload="x" * 2**19) for _ in range(4)]
+    ok(answers[0], 202)
+    refused(answers[-1], 429, "backlog_full")
+    assert answers[-1].headers["retry-after"] == "1"
