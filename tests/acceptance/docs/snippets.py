@@ -22,7 +22,7 @@ set -aeuo pipefail
 [ ! -f .variables ] || . ./.variables
 trap 'export -p > .variables' EXIT
 curl() {
-  local options=(--silent --show-error --fail-with-body --noproxy '*' --connect-to "::${CELLQ_URL#http://}")
+  local options=(--silent --show-error --fail --noproxy '*' --connect-to "::${CELLQ_URL#http://}")
   case "$*" in
     */stream*) command curl "${options[@]}" --max-time 1 "$@" || [ $? = 28 ] ;;
     *) command curl "${options[@]}" "$@" ;;
