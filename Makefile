@@ -7,6 +7,9 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 PROGRAMS := $(BIN)/python ops/install_programs.py
 
+# Every process that cellq starts would compile its imports again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: up test soak lint constraints
 
 up: .venv/.server

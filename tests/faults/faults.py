@@ -27,7 +27,7 @@ def full_fleet(folder):
     """Three workers and two gateways, on Sentinel and S3, with rounds so often that faults land in them."""
     with ExitStack() as stack:
         redis = stack.enter_context(SentinelSet(folder / "redis"))
-        bucket = stack.enter_context(SeaweedFS(folder / "seaweed")).bucket("fleet")
+        bucket = stack.enter_context(SeaweedFS(folder / "seaweed")).bucket("fleet", relayed=True)
         fleet = Fleet(folder, redis, bucket, WORKERS, GATEWAYS, CELLQ_SHARDS=SHARDS, CELLQ_CONFIRM_SECONDS=1)
         for worker in fleet.workers:
             stack.enter_context(small_disk(worker.disk))

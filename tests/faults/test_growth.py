@@ -30,7 +30,7 @@ def test_a_full_backlog_refuses_writes_and_one_workspace_cannot_fill_it(tmp_path
     with (
         RedisServer(tmp_path / "redis") as redis,
         SeaweedFS(tmp_path / "seaweed") as s3,
-        Fleet(tmp_path, redis, s3.bucket("backlog"), **settings) as fleet,
+        Fleet(tmp_path, redis, s3.bucket("backlog", relayed=True), **settings) as fleet,
         httpx.Client(base_url=f"{fleet.url}/api/v1/cells", timeout=30) as http,
     ):
 

@@ -60,8 +60,10 @@ class SeaweedFS:
         for name in ("filer", "s3"):
             Path(f"/tmp/seaweedfs-{name}-{self._ports[f'{name}.port']}.sock").unlink(missing_ok=True)
 
-    def bucket(self, prefix):
-        return S3Bucket(self, prefix, f"http://127.0.0.1:{self._relay_port}")
+    def bucket(self, prefix, relayed=False):
+        """Only a `relayed` bucket can be taken away."""
+        port = self._relay_port if relayed else self._ports["s3.port"]
+        return S3Bucket(self, prefix, f"http://127.0.0.1:{port}")
 
     @contextmanager
     def away(self, hanging):
