@@ -1,5 +1,6 @@
 """The cellq client: `Client` and `AsyncClient`, over HTTP or straight onto Redis."""
 
+from cellq import ops
 from cellq.cell import AsyncCell, Cell
 from cellq.checkpointer import AgentState, AsyncCheckpointer, Checkpointer, InMemoryCheckpointer, Todo
 from cellq.client import AsyncClient, Client
@@ -14,8 +15,10 @@ from cellq.models import (
     Message,
     NewEvent,
 )
+from cellq.records import CommitResult
 from cellq.streams import AsyncStream, Stream
 from cellq_core import __version__
+from cellq_core.commands.records import Node, Record, RecordQuery
 from cellq_core.errors import (
     BacklogFull,
     CellClosed,
@@ -59,6 +62,7 @@ __all__ = [
     "CheckpointNotFound",
     "Checkpointer",
     "Client",
+    "CommitResult",
     "Conflict",
     "EntryNotFound",
     "Event",
@@ -71,8 +75,11 @@ __all__ = [
     "KvEntry",
     "Message",
     "NewEvent",
+    "Node",
     "NotFound",
     "OutcomeUnknown",
+    "Record",
+    "RecordQuery",
     "Refused",
     "SequenceConflict",
     "SetupError",
@@ -83,4 +90,5 @@ __all__ = [
     "Unavailable",
     "VersionConflict",
     "__version__",
+    "ops",
 ]

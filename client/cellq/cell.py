@@ -7,6 +7,7 @@ from cellq.calls import Awaiting, Blocking, Call, Request, body, cell_path, chec
 from cellq.history import History
 from cellq.lifecycle import Lifecycle
 from cellq.models import nothing
+from cellq.records import Records
 from cellq.streams import AsyncStream, Stream
 from cellq_core import operations
 from cellq_core.commands.cells import Fork, Point
@@ -28,7 +29,7 @@ def cell_task(work: Callable[Concatenate[Any, P], Coroutine[Any, Any, "Operation
     return task(work)  # type: ignore[arg-type]
 
 
-class Operations(History, Lifecycle):
+class Operations(History, Lifecycle, Records):
     @cell_task
     async def fork(
         self,

@@ -17,6 +17,9 @@ from cellq_core.shapes import ForkOrigin, Outcome
 
 T = TypeVar("T")
 
+_encode = msgspec.json.Encoder().encode
+_decode = msgspec.json.Decoder().decode
+
 
 class CellInfo(Struct):
     id: str
@@ -101,7 +104,17 @@ class CellList(list[CellInfo]):
 
 
 def to_json(value: Any) -> bytes:
-    return bytes(value) if type(value) is Raw else jsontext.dumps(value)
+    if type(value) is Raw:
+        return bytes(value)
+    # msgspec is several times faster than the standard library even with this check, which it needs because
+    # it quietly writes NaN as null, and bytes, sets and dates as something else.
+    try:
+        text = _encode(value)
+        if _decode(text) == value:
+            return text
+    except (TypeError, ValueError, OverflowError, RecursionError):
+        pass
+    return jsontext.dumps(value)
 
 
 def reader(kind: type[T], *, raw: bool = False) -> Callable[[bytes], T]:

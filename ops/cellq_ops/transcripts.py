@@ -97,7 +97,10 @@ def _parse(line: int, document: bytes) -> Any:
     except Refused as error:
         if found := _PLACE.search(str(error)):
             cause = str(error)[: found.start()].removesuffix(" at").removesuffix(" starting")
-            raise InvalidRequest(f"Line {line + int(found[1]) - 1}, column {found[2]}: {cause}.") from None
+            row, column = int(found[1]) - 1, int(found[2])
+            rest = document.split(b"\n")[row].decode()[column - 1 :][:20].rstrip()
+            near = f"at {rest!r}" if rest else "at the end of the line"
+            raise InvalidRequest(f"Line {line + row}, column {column}: {cause}, {near}.") from None
         place = f"From line {line}" if b"\n" in document.strip() else f"Line {line}"
         raise InvalidRequest(f"{place}: {error}") from None
 

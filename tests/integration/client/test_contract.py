@@ -78,6 +78,8 @@ def test_bad_input_is_refused_and_leaves_the_cell_usable(client, cell):
         lambda: client.import_cell({"export": {}}, "\x1fmemory"),
         lambda: cell.append("note", float("nan")),
         lambda: cell.append("note", object()),
+        lambda: cell.append("note", {"bytes": b"x"}),
+        lambda: cell.append("note", [{1, 2}]),
         lambda: cell.append("rewound", {}),
         lambda: cell.append("note", 1, turn_id="\udc88"),
         lambda: cell.append("note", 1, expected_sequence=0.0),
