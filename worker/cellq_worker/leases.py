@@ -45,7 +45,10 @@ class Leases:
         services = self._services
         owners = [owner for owner in self.owners.values() if not owner.deposed and not owner.tenure.released]
         held = [
-            scripts.Held(o.shard.number, o.shard.holder, o.tenure.epoch, blocked_cells(o)) for o in owners
+            scripts.Held(
+                o.shard.number, o.shard.holder, o.tenure.epoch, int(o.tenure.claimed), blocked_cells(o)
+            )
+            for o in owners
         ]
         lease_ms = int(services.settings.lease_seconds * 1000)
         beat = await scripts.beat(link, services.worker, not self.stopping, lease_ms, services.shards, held)
@@ -60,9 +63,10 @@ class Leases:
         wanted = [worker == services.worker for worker in assign(beat.workers, services.shards)]
         self._hand_over(wanted)
         for shard, lease in enumerate(beat.leases):
-            free = watch.is_free(shard, lease, time.monotonic())
-            if wanted[shard] and shard not in self._tasks and (free or not lease.holder):
-                self._tasks[shard] = services.spawn(self._contend(link, shard, lease, free))
+            watch.look(shard, lease, now := time.monotonic())
+            takeable = lease.vacant or watch.stood_still(shard, lease, now)
+            if wanted[shard] and takeable and shard not in self._tasks:
+                self._tasks[shard] = services.spawn(self._contend(link, watch, shard, lease))
         return beat.cluster_loaded
 
     def _hand_over(self, wanted: list[bool]) -> None:
@@ -74,10 +78,12 @@ class Leases:
                 owner.tenure.leaving = owner in leaving
                 owner.wake()
 
-    async def _contend(self, link: Link, shard: int, lease: Lease, free: bool) -> None:
+    async def _contend(self, link: Link, watch: Watch, shard: int, lease: Lease) -> None:
         services = self._services
         try:
-            epoch = next_epoch(lease, await asyncio.to_thread(highest_claim, services.bucket, shard), free)
+            claimed = await asyncio.to_thread(highest_claim, services.bucket, shard)
+            watch.note_claim(shard, lease, claimed)
+            epoch = next_epoch(lease, claimed, watch.stood_still(shard, lease, time.monotonic()))
             holder = f"{services.worker}/{secrets.token_hex(4)}"
             if epoch and not self.stopping and await scripts.take(link, shard, lease, holder, epoch):
                 await self._hold(Owner(services, shard, holder, epoch, self._restarts.pop(shard, False)))

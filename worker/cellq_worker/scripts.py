@@ -21,6 +21,7 @@ class Held(NamedTuple):
     shard: int
     holder: str
     epoch: int
+    claimed: int
     blocked: str
 
 
@@ -52,8 +53,8 @@ async def take(link: Link, shard: int, seen: Lease, holder: str, epoch: int) -> 
     return bool(await link.script(_TAKE, [names.state(shard)], seen.holder, seen.beat, holder, epoch))
 
 
-async def release(link: Link, shard: int, holder: str) -> None:
-    await link.script(_RELEASE, [names.state(shard)], holder)
+async def release(link: Link, shard: int, holder: str, epoch: int) -> None:
+    await link.script(_RELEASE, [names.state(shard)], holder, epoch)
 
 
 def _shard_keys(shard: int) -> list[str]:

@@ -2,7 +2,7 @@
 --
 -- KEYS: workers, cluster, then every shard's state.
 -- ARGV: run, worker, lease time in ms, '1' to stay a member, then for each lease held: shard, holder, epoch,
---   blocked cells.
+--   '1' if the holder has claimed that epoch, blocked cells.
 -- Returns: the run in which the cluster's record was loaded, the live workers, a Renewal for each lease held,
 --   and holder, epoch, beat and released for every shard.
 
@@ -13,13 +13,14 @@ if ARGV[4] == '1' then redis.call('ZADD', KEYS[1], now, ARGV[2]) else redis.call
 redis.call('ZREMRANGEBYSCORE', KEYS[1], '-inf', now - ARGV[3])
 redis.call('ZREMRANGEBYSCORE', KEYS[1], now + ARGV[3], '+inf')
 
-local function renew(state, holder, epoch, blocked)
+local function renew(state, holder, epoch, claimed, blocked)
   local lease = redis.call('HMGET', state, 'holder', 'epoch', 'run', 'released')
   local open = lease[3] == run
   if lease[1] == holder then
     if lease[4] then return 0 end
-  elseif (tonumber(lease[2]) or 0) < tonumber(epoch) then
+  elseif claimed == '1' and (tonumber(lease[2]) or 0) <= tonumber(epoch) then
     -- Redis has forgotten this lease, and so perhaps commands too. Write it back, with the log closed.
+    -- Another holder of the same epoch is a contender whose claim is bound to fail.
     redis.call('HDEL', state, 'run', 'released')
     open = false
   else
@@ -31,8 +32,8 @@ local function renew(state, holder, epoch, blocked)
 end
 
 local renewals, leases = {}, {}
-for at = 5, #ARGV, 4 do
-  renewals[#renewals + 1] = renew(KEYS[ARGV[at] + 3], ARGV[at + 1], ARGV[at + 2], ARGV[at + 3])
+for at = 5, #ARGV, 5 do
+  renewals[#renewals + 1] = renew(KEYS[ARGV[at] + 3], unpack(ARGV, at + 1, at + 4))
 end
 for at = 3, #KEYS do
   leases[#leases + 1] = redis.call('HMGET', KEYS[at], 'holder', 'epoch', 'beat', 'released')

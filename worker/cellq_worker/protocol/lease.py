@@ -1,7 +1,10 @@
 """Who should own each shard, and when a lease may be taken.
 
-A lease never expires. A contender takes one that was released, or that it has watched stand still for a
-full lease time. So after a Redis outage the incumbent, which holds the newest state, gets there first.
+A lease never expires. A contender takes one that it has watched stand still for a full lease time. So after
+a Redis outage the incumbent, which holds the newest state, gets there first.
+
+A vacant lease (released, or missing) is taken at once, but only if the bucket holds no later claim. A Redis
+that has lost its tail can show a release from before the incumbent's time.
 """
 
 from collections.abc import Iterable
@@ -20,6 +23,10 @@ class Lease(NamedTuple):
     epoch: int = 0
     beat: int = 0
     released: bool = False
+
+    @property
+    def vacant(self) -> bool:
+        return self.released or not self.holder
 
 
 def assign(workers: Iterable[str], shards: int) -> tuple[str, ...]:
@@ -50,20 +57,34 @@ class Watch:
 
     def __init__(self, lease_seconds: float) -> None:
         self._lease_seconds = lease_seconds
+        self._gap_seconds = 2 * lease_seconds / BEATS_PER_LEASE
         self._seen: dict[int, tuple[Lease, float, float]] = {}
+        self._claims: dict[int, int] = {}
 
-    def is_free(self, shard: int, lease: Lease, now: float) -> bool:
-        """Note what the lease looks like now, and say whether it may be taken."""
-        before, then, still_seconds = self._seen.get(shard, (None, now, 0.0))
-        # A long gap between looks proves little: Redis may have been the one that stood still.
-        step_seconds = min(now - then, 2 * self._lease_seconds / BEATS_PER_LEASE)
-        still_seconds = still_seconds + step_seconds if lease == before else 0.0
-        self._seen[shard] = lease, now, still_seconds
-        return lease.released or still_seconds >= self._lease_seconds
+    def _still_seconds(self, shard: int, lease: Lease, now: float) -> float:
+        before, then, seconds = self._seen.get(shard, (None, now, 0.0))
+        # A missing lease has no beat to compare: between two looks far apart, its owner may have come back and
+        # been wiped again. And a long gap proves little of any lease, since Redis may have stood still.
+        if lease != before or (not lease.holder and now - then > self._gap_seconds):
+            return 0.0
+        return seconds + min(now - then, self._gap_seconds)
+
+    def look(self, shard: int, lease: Lease, now: float) -> None:
+        self._seen[shard] = lease, now, self._still_seconds(shard, lease, now)
+
+    def note_claim(self, shard: int, lease: Lease, highest_claim: int) -> None:
+        """A new claim behind a missing lease means that an owner has come since the last look."""
+        if not lease.holder and self._claims.get(shard) != highest_claim:
+            self._seen.pop(shard, None)
+        self._claims[shard] = highest_claim
+
+    def stood_still(self, shard: int, lease: Lease, now: float) -> bool:
+        """Whether the looks so far, the last of them recent, have shown this lease for a full lease time."""
+        return self._still_seconds(shard, lease, now) > 0 and self._seen[shard][2] >= self._lease_seconds
 
 
-def next_epoch(lease: Lease, highest_claim: int, watched_out: bool) -> int | None:
-    """The epoch to take a lease with, or None to keep watching. A shard never claimed has no incumbent."""
-    if watched_out or (not lease.holder and not highest_claim):
+def next_epoch(lease: Lease, highest_claim: int, stood_still: bool) -> int | None:
+    """The epoch to take a lease with, or None to keep watching."""
+    if stood_still or (lease.vacant and lease.epoch >= highest_claim):
         return max(lease.epoch, highest_claim) + 1
     return None

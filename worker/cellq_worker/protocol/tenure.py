@@ -115,6 +115,8 @@ class World(Protocol):
 class Tenure:
     def __init__(self, world: World, epoch: int) -> None:
         self.epoch = epoch
+        # Whether the bucket holds this tenure's claim. Only then may it write its lease back.
+        self.claimed = False
         # The last position read.
         self.cursor = 0
         # The run of Redis in which this tenure opened the log, or None. Only then may the log be read.
@@ -126,6 +128,7 @@ class Tenure:
         self.held: dict[str, list[Command]] = {}
         self._world = world
         self._loaded = False
+        self._claiming = epoch
         self._written_epoch = 0
         self._watermark = 0
         self._highest = 0
@@ -191,11 +194,15 @@ class Tenure:
         self._loaded = True
 
     async def _claim(self, epoch: int) -> None:
+        self._claiming = epoch
         if not await self._world.claim(epoch):
             raise Deposed(f"another worker claimed epoch {epoch}")
-        self.epoch = epoch
+        self.epoch, self.claimed = epoch, True
 
     async def _check_claims(self) -> None:
+        # A claim whose answer was lost may be in the bucket, and must not be taken for a successor's.
+        if self._claiming > self.epoch:
+            await self._claim(self._claiming)
         if await self._world.has_higher_claim(self.epoch):
             raise Deposed("the bucket holds a higher claim")
 

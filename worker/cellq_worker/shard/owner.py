@@ -210,7 +210,9 @@ class Owner:
 
     async def release(self) -> None:
         with suppress(OSError):
-            await scripts.release(self._services.link, self.shard.number, self.shard.holder)
+            await scripts.release(
+                self._services.link, self.shard.number, self.shard.holder, self.tenure.epoch
+            )
 
     async def back_off(self, setback: Setback) -> None:
         if str(setback) != self.setback:

@@ -96,7 +96,8 @@ class Reads:
         if type(op) is ReadStream:
             shard.watch(name)
         if (slot := shard.known_slot(name)) is None:
-            shard.reply(envelope, read_missing(envelope.workspace, envelope.cell, op))
+            asked = GetCell() if isinstance(op, Backup) else op
+            shard.reply(envelope, read_missing(envelope.workspace, envelope.cell, asked))
         elif file := slot.idle_file():
             self._read_file(slot, envelope, op, file)
         else:

@@ -12,8 +12,7 @@ from cellq_core import names
 from cellq_core.identity import cell_name
 from cellq_core.link import Link
 from cellq_core.positions import now_ms, position_of
-from cellq_worker import cell
-from cellq_worker.cell import BadCellFile, CellFile, Summary, check_file
+from cellq_worker.cell import BadCellFile, CellFile, Summary, check_file, read_identity
 from cellq_worker.protocol.tenure import Round
 from cellq_worker.storage import layout
 from cellq_worker.storage.bucket import Bucket
@@ -29,7 +28,7 @@ def _last_txid(paths: list[str]) -> int:
 
 
 def _describe(path: Path, name: str, prefix: str, txid: int) -> tuple[Row, Summary]:
-    workspace, cell_id = cell.read_identity(path)
+    workspace, cell_id = read_identity(path)
     position = check_file(path, workspace, cell_id)
     if cell_name(workspace, cell_id) != name:
         raise BadCellFile("the file is another cell's")
