@@ -8,6 +8,7 @@ import asyncio
 from time import monotonic
 from typing import Any
 
+import httptools
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
 
@@ -20,6 +21,8 @@ from cellq_gateway.gateway import Gateway
 KEEP_ALIVE_SECONDS = 120
 _HEAD_BYTES = 64 * 2**10
 _HEADERS = 200
+# How many pipelined requests, or pings, a client may send without reading their answers.
+_UNANSWERED = 256
 # A refused body is read and dropped up to here, since many clients read no answer until they have sent all.
 _DRAINED_BYTES = 4 * limits.REQUEST_BYTES
 # A client that sends less of its body than this in `stall_seconds` has stalled.
@@ -42,8 +45,12 @@ class HttpConnection(HttpToolsProtocol):
         self.app_state = {}
 
     def data_received(self, data: bytes) -> None:
-        super().data_received(data)
-        if self.scope is not self._counted:
+        self._unset_keepalive_if_required()
+        while data_left := self._parse(data):
+            data = data_left
+        if len(self.pipeline) > _UNANSWERED:
+            self.transport.abort()
+        elif self.scope is not self._counted:
             # This read began a request. It may have ended the one before, so it is not counted.
             self._counted, self._request_bytes = self.scope, 0
             self._requests += 1
@@ -53,6 +60,31 @@ class HttpConnection(HttpToolsProtocol):
             self.transport.close()
         elif len(self.headers or ()) > _HEADERS or (self._in_head() and self._request_bytes > _HEAD_BYTES):
             self.send_400_response("The request's headers are too large.")
+
+    def _parse(self, data: bytes) -> bytes:
+        """Returns what has to be parsed again."""
+        try:
+            self.parser.feed_data(data)
+        except httptools.HttpParserError:
+            self.send_400_response("This is not a valid HTTP request.")
+        except httptools.HttpParserUpgrade as upgrade:
+            if super()._should_upgrade():
+                self.handle_websocket_upgrade()
+            elif self._should_upgrade() and not self.pipeline:
+                return self._decline_upgrade() + data[upgrade.args[0] :]
+            else:
+                self.transport.close()
+        return b""
+
+    def _should_upgrade(self) -> bool:
+        # This keeps uvicorn from starting any request that offers an upgrade.
+        return any(name == b"upgrade" for name, _ in self.headers)
+
+    def _decline_upgrade(self) -> bytes:
+        """The request's head without its offer, of HTTP/2 say, after which the parser would skip its body."""
+        self.parser = httptools.HttpRequestParser(self)
+        fields = b"".join(b"%b: %b\r\n" % header for header in self.headers if header[0] != b"upgrade")
+        return b"%b %b HTTP/1.1\r\n%b\r\n" % (self.scope["method"].encode(), self.url, fields)
 
     def answer_at_once(self, scope: object, status: int, headers: bytes, body: bytes) -> bool:
         """Write a whole response, or return False if anything about the connection is out of the ordinary.
@@ -95,6 +127,7 @@ class SocketConnection(WebSocketsSansIOProtocol):
         super().__init__(**arguments)
         self._capacity = capacity
         self._held_bytes = 0
+        self._unread_pongs = 0
 
     def data_received(self, data: bytes) -> None:
         super().data_received(data)
@@ -108,6 +141,13 @@ class SocketConnection(WebSocketsSansIOProtocol):
                 self.conn.fail(_TRY_AGAIN_LATER, "too many bytes in flight")
                 self.transport.write(b"".join(self.conn.data_to_send()))
                 self.transport.close()
+
+    def handle_ping(self) -> None:
+        self._unread_pongs = 0 if self.writable.is_set() else self._unread_pongs + 1
+        if self._unread_pongs > _UNANSWERED:
+            self.transport.abort()
+        else:
+            super().handle_ping()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._release()

@@ -5,6 +5,7 @@ import errno
 import gc
 import logging
 import math
+import resource
 import signal
 import socket
 from collections.abc import Iterator
@@ -35,6 +36,10 @@ def serve(host: str, port: int) -> None:
     """Serve until SIGTERM or SIGINT, which end the streams and let requests in flight finish."""
     settings = GatewaySettings()
     configure_logging(settings.log_level)
+    # Each stream holds a descriptor, and the usual soft limit is below CELLQ_MAX_STREAMS.
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     uvloop.run(_serve(settings, host, port))
 
 

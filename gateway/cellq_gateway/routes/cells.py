@@ -65,7 +65,7 @@ class ForkBody(Struct):
 
 
 class CloseBody(Struct):
-    outcome: str
+    outcome: Literal["success", "failure", "aborted"]
     summary: str | None = None
 
 

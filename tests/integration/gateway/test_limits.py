@@ -112,6 +112,12 @@ def test_endless_headers_are_cut_off(gateway, cell):
             connection.sendall(b"x" * MIB)
 
 
+def test_a_client_that_pipelines_without_reading_is_cut_off(gateway, cell):
+    with raw_connection(gateway.url) as connection, pytest.raises(ConnectionError):  # noqa: PT012
+        for _ in range(200):
+            connection.sendall(request_head("GET", "/health") * 5000)
+
+
 def test_open_streams_are_limited(cell):
     with cell.stream(), cell.socket():
         answer = cell.get("/stream")

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.integration.gateway.helpers import CELLS, Cell, http, ok
-from tests.support.programs import CELLQ
+from tests.support.programs import CELLQ, wait_until
 
 
 @pytest.mark.parametrize(
@@ -19,7 +19,7 @@ def test_cells_work_with_1024_descriptors_and_a_listing_opens_none(count, new_st
     limited.write_text(f'#!/bin/sh\nulimit -n 1024\nexec {shlex.quote(CELLQ)} "$@"\n')
     limited.chmod(0o700)
     monkeypatch.setattr("tests.support.stack.CELLQ", limited)
-    stack = new_stack()
+    stack = new_stack(CELLQ_CONFIRM_SECONDS="2")
     assert resource.prlimit(stack.pids()["worker-0"], resource.RLIMIT_NOFILE) == (1024, 1024)
 
     def cell_files():
@@ -29,8 +29,12 @@ def test_cells_work_with_1024_descriptors_and_a_listing_opens_none(count, new_st
         cells = [Cell(client, f"cell-{n}") for n in range(count)]
         list(pool.map(lambda cell: cell.say(cell.id), cells))
         assert list(pool.map(Cell.contents, cells)) == [[cell.id] for cell in cells]
-        # One cell of each shard, very likely: a backup waits for its whole shard's round.
-        list(pool.map(lambda cell: ok(cell.post("/backup")), cells[-32:]))
+
+        def is_confirmed():
+            shards = ok(client.get("/api/v1/cluster"))["shards"]
+            return not any(shard["backlog_bytes"] for shard in shards)
+
+        wait_until(is_confirmed, "the bucket to hold every cell", count / 10, 0.5)
 
         # A new worker has no cell on its disk until it needs one.
         stack.stop()

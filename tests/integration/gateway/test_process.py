@@ -3,8 +3,9 @@
 import os
 import signal
 import socket
+import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from uuid import UUID, uuid4
 
 import pytest
@@ -21,7 +22,7 @@ from tests.integration.gateway.helpers import (
     refused,
     request_head,
 )
-from tests.support.programs import wait_until
+from tests.support.programs import free_port, spawn, wait_until
 from tests.support.stack import Stack
 
 
@@ -115,6 +116,23 @@ def test_an_old_snapshot_of_the_keys_serves_nobody_and_streams_ride_it_out(impat
             wait_until(lambda: client.get("/api/v1/whoami").status_code == 503, "the snapshot to age", 10)
         cell.say("after")
         assert stream.sequences(1) == [1]
+
+
+def test_a_gateway_beyond_loopback_is_never_open_and_stops_once_it_finds_no_key(impatient, tmp_path):
+    stack, _, _ = impatient
+    port, log = free_port(), tmp_path / "log"
+    # It listens on loopback, but believes otherwise.
+    program = (
+        f"import cellq_gateway.server as s; s.is_loopback = lambda _: False; s.serve('127.0.0.1', {port})"
+    )
+    with http(f"http://127.0.0.1:{port}") as client, ExitStack() as cleanup:
+        with paused(stack.pids()["redis"]):
+            process = cleanup.enter_context(spawn([sys.executable, "-c", program], log, stack.env))
+            cleanup.callback(process.kill)
+            wait_until(lambda: "listening" in log.read_text(), log.read_text)
+            refused(client.get(CELLS), 401, "unauthorized")
+        assert process.wait(30) == 1
+    assert "cellq keys create" in log.read_text()
 
 
 def test_a_full_backlog_is_429_with_retry_after(new_stack):
