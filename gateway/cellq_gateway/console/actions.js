@@ -1,0 +1,100 @@
+// What a user can do to a cell. A read-only key gets only `download`.
+// A point is `{sequence}` or `{checkpoint}`; a fork without one starts from the head.
+
+import { cellAddress, go } from "./address.js";
+import { cellPath, request } from "./api.js";
+import { ask } from "./dialog.js";
+import { h } from "./dom.js";
+import { button, field, input, toast } from "./widgets.js";
+
+const DOWNLOAD_MS = 60_000;
+
+const bodyOf = (point) => (point?.checkpoint ? { checkpoint_id: point.checkpoint.id } : point);
+
+function nameOf(point) {
+  if (!point) return "the head";
+  return point.checkpoint ? `checkpoint “${point.checkpoint.label.slice(0, 80)}”` : `event #${point.sequence}`;
+}
+
+/** The Fork and Restore buttons of a point, if the key may use them. */
+export function pointButtons(actions, point) {
+  const key = point.checkpoint?.id ?? point.sequence;
+  const make = (verb, word, action) =>
+    button(verb, () => action(point), `quiet.${verb.toLowerCase()}`, {
+      "aria-label": `${verb} ${word} ${nameOf(point)}`,
+      "data-key": `${verb} ${key}`,
+    });
+  return actions.fork && [make("Fork", "from", actions.fork), make("Restore", "to", actions.restore)];
+}
+
+export function cellActions({ id, identity, signal, newest, onChange }) {
+  const path = cellPath(id);
+
+  async function download() {
+    toast("Preparing the export…");
+    try {
+      const href = URL.createObjectURL(await (await request(`${path}/export`)).blob());
+      h("a", { href, download: `${id.replace(/[^\p{L}\p{N}_-]+/gu, "_").slice(0, 60)}.json` }).click();
+      setTimeout(() => URL.revokeObjectURL(href), DOWNLOAD_MS);
+      toast("Exported");
+    } catch (error) {
+      toast(`The export failed. ${error.message}`);
+    }
+  }
+
+  const checkpoint = () =>
+    ask({
+      title: "Make a checkpoint",
+      text: "A checkpoint names the present state, KV included, so that you can fork from it or come back to it.",
+      fields: [field("Label", input("label", { placeholder: "manual" }))],
+      confirm: "Make checkpoint",
+      submit: (values, post) => post(`${path}/checkpoints`, values),
+      onDone({ checkpoint }) {
+        toast(`Made ${nameOf({ checkpoint })}`);
+        onChange();
+      },
+      signal,
+    });
+
+  const fork = (point) =>
+    ask({
+      title: `Fork from ${nameOf(point)}`,
+      text: "The new cell gets a copy of the history and KV up to there. This cell does not change.",
+      fields: [
+        field("Id of the new cell", input("id", { placeholder: "Generated if left empty" })),
+        field("Name", input("name", { placeholder: "Optional" })),
+      ],
+      confirm: "Fork",
+      submit: (values, post) => post(`${path}/fork`, { ...values, ...bodyOf(point) }),
+      onDone({ cell }) {
+        toast(`Forked from ${nameOf(point)}`);
+        go(cellAddress(cell.id));
+      },
+      signal,
+    });
+
+  function restore(point) {
+    // The user agrees to leave behind what they have seen. If the agent writes more, they are asked again.
+    let expected_sequence = newest();
+    ask({
+      title: `Restore to ${nameOf(point)}?`,
+      text:
+        "Messages and KV go back to that point, for any agent that is using this cell too. " +
+        "Nothing is deleted: what came later stays on a branch that you can restore in turn.",
+      confirm: "Restore",
+      submit: (_, post) =>
+        post(`${path}/restore`, { ...bodyOf(point), expected_sequence }).catch((error) => {
+          if (error.code !== "sequence_conflict") throw error;
+          expected_sequence = undefined;
+          throw new Error("The cell got new events while you were deciding. Press Restore again to go ahead.");
+        }),
+      onDone() {
+        toast(`Restored to ${nameOf(point)}`);
+        go(cellAddress(id));
+      },
+      signal,
+    });
+  }
+
+  return identity.canWrite ? { download, checkpoint, fork, restore } : { download };
+}

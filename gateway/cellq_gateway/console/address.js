@@ -1,0 +1,22 @@
+// Addresses. All that a view shows follows from the URL's fragment, so any view can be linked to, and the
+// ids and search words in a link stay out of servers' logs. A cell's id is a parameter, as it may be any text.
+
+import { queryOf } from "./api.js";
+
+export const address = (page, params) => `#/${page}${queryOf(params)}`;
+export const cellAddress = (id, params) => address("cell", { id, ...params });
+
+export function currentAddress() {
+  const [, page, query] = /^#?\/?([^?]*)\??(.*)$/s.exec(location.hash);
+  return { page: page || "cells", params: Object.fromEntries(new URLSearchParams(query)) };
+}
+
+/** Open an address, even if it is the present one. With `replace`, Back skips the place that was left. */
+export function go(hash, { replace = false } = {}) {
+  history[replace || hash === location.hash ? "replaceState" : "pushState"](null, "", hash);
+  dispatchEvent(new Event("hashchange"));
+}
+
+export function setTitle(text) {
+  document.title = `${text} · cellq`;
+}

@@ -1,0 +1,154 @@
+// One cell: its heading and tabs, and the stream that keeps its transcript and branch tree current.
+
+import { cellActions } from "./actions.js";
+import { address, cellAddress, setTitle } from "./address.js";
+import { readCell } from "./api.js";
+import { branchesPane } from "./branches.js";
+import { fill, h, painter } from "./dom.js";
+import { detailsOf, valuesPane } from "./facts.js";
+import { ago, count, size } from "./format.js";
+import { coalesced, poll } from "./pacing.js";
+import { follow } from "./stream.js";
+import { transcriptPane } from "./transcript.js";
+import { button, empty, failure, loading, outcomeBadge } from "./widgets.js";
+
+const TABS = { transcript: "Transcript", branches: "Branches", kv: "KV", details: "Details" };
+const STREAM_STATES = { connecting: "Connecting…", live: "Live", reconnecting: "Reconnecting…" };
+const REFRESH_REST_MS = 500;
+
+const backToCells = () => h("a.button", { href: address("cells") }, "Go to the cells");
+
+function headingOf(cell, actions) {
+  const origin = cell.forked_from;
+  const originLink = origin && h("a", { href: cellAddress(origin.cell_id, { at: origin.sequence || null }) }, origin.cell_id);
+  const act = (text, action) => action && button(text, () => action(), "plain", { "data-key": text });
+  return [
+    h("div.title", {}, h("h1", { title: cell.name }, cell.name || cell.id), outcomeBadge(cell.outcome)),
+    h(
+      "p.summary",
+      {},
+      cell.name !== cell.id && h("span.mono", {}, cell.id),
+      // A fork has gaps in its sequences, so the highest does not count its events.
+      !origin && h("span", {}, count(cell.event_sequence, "event")),
+      h("span", {}, size(cell.size_bytes)),
+      h("span", {}, "active ", ago(cell.updated_at)),
+      origin && h("span", {}, "forked from ", originLink, ` at #${origin.sequence}`),
+    ),
+    h(
+      "div.actions",
+      {},
+      cell.status === "active" && act("Checkpoint", actions.checkpoint),
+      act("Fork", actions.fork),
+      act("Export", actions.download),
+    ),
+  ];
+}
+
+/** Draw a cell that exists into `root`, and return the function that takes its address's parameters. */
+function open(root, cell, identity, viewSignal) {
+  const { id } = cell;
+  const life = new AbortController();
+  const signal = AbortSignal.any([viewSignal, life.signal]);
+  let newest = cell.event_sequence;
+  let refreshValues = null;
+
+  const refresh = coalesced(
+    async () => {
+      branches.refresh();
+      refreshValues?.();
+      // The stream reports an outage or a deletion, so a failure here needs no word of its own.
+      cell = await readCell(id, signal).catch(() => cell);
+      if (!signal.aborted) drawCell();
+    },
+    REFRESH_REST_MS,
+    signal,
+  );
+  const actions = cellActions({ id, identity, signal, newest: () => newest, onChange: refresh });
+  const transcript = transcriptPane({ id, actions, signal });
+  const branches = branchesPane({ cell, actions, signal });
+  const values = valuesPane(id, signal);
+  const [header, tabs, details] = [h("header.cell-head"), h("nav.tabs", { "aria-label": "Views" }), h("div.pane")];
+  const [paintHeader, paintDetails] = [painter(header), painter(details)];
+  const streamState = h("span.stream", { role: "status" });
+
+  function drawCell() {
+    setTitle(cell.name || id);
+    root.classList.toggle("closed", cell.status !== "active");
+    paintHeader(cell, () => headingOf(cell, actions));
+    paintDetails(cell, () => detailsOf(cell));
+  }
+
+  function onState(state) {
+    if (state === "deleted") {
+      life.abort();
+      fill(root, empty("This cell was deleted", h("p.mono", {}, id), backToCells()));
+    } else if (state !== streamState.dataset.state) {
+      streamState.dataset.state = state;
+      streamState.textContent = STREAM_STATES[state];
+    }
+  }
+
+  function onEvents(events) {
+    newest = events.at(-1).sequence;
+    transcript.receive(events);
+    refresh();
+  }
+
+  const tabRow = h("div.tab-row", {}, tabs, streamState);
+  fill(root, header, h("div.cell-body", {}, tabRow, transcript.element, values.element, details, branches.element));
+  drawCell();
+  onState("connecting");
+  follow(id, newest, { onEvents, onState, signal });
+  poll(refresh, signal);
+
+  let shown = {};
+  return (params) => {
+    if (signal.aborted) return;
+    const tab = Object.hasOwn(TABS, params.tab) ? params.tab : "transcript";
+    const at = /^[1-9]\d{0,14}$/.test(params.at) ? Number(params.at) : null;
+    const link = ([name, text]) => {
+      const href = cellAddress(id, { tab: name === "transcript" ? null : name, at });
+      return h(`a.tab-${name}`, { href, "aria-current": name === tab && "page", "data-key": name }, text);
+    };
+    fill(tabs, Object.entries(TABS).map(link));
+    root.dataset.tab = tab;
+    values.element.hidden = tab !== "kv";
+    details.hidden = tab !== "details";
+    transcript.element.hidden = tab === "kv" || tab === "details";
+    refreshValues = tab === "kv" ? values.start() : null;
+    branches.select(at);
+    // Coming back from another tab keeps the reader's place.
+    if (at !== shown.at || tab === shown.tab) transcript.show(at);
+    else transcript.resume();
+    shown = { tab, at };
+  };
+}
+
+export function cellView({ params, signal, identity }) {
+  const id = params.id ?? "";
+  const element = h("div.cell");
+  let navigate;
+  setTitle(id);
+
+  async function load() {
+    fill(element, loading("the cell"));
+    let cell;
+    try {
+      cell = await readCell(id, signal);
+    } catch (error) {
+      const hint = h("p", {}, "It may have been deleted, or be in another workspace.");
+      if (error.status === 404) fill(element, empty("There is no such cell", h("p.mono", {}, id), hint, backToCells()));
+      else fill(element, failure("Could not load the cell", error, load));
+      return;
+    }
+    navigate = open(element, cell, identity, signal);
+    navigate(params);
+  }
+
+  load();
+  const update = (next) => {
+    params = next;
+    navigate?.(params);
+  };
+  return { element, update };
+}

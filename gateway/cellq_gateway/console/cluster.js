@@ -1,0 +1,73 @@
+// The shards, their owners and their troubles, for an operator.
+
+import { setTitle } from "./address.js";
+import { requestJson } from "./api.js";
+import { h } from "./dom.js";
+import { ago, number, size } from "./format.js";
+import { badge, empty, heading, panel, table } from "./widgets.js";
+
+const TONES = { serving: "good", starting: "warn", leaving: "warn", stopped: "bad", unowned: "bad" };
+const seconds = (value) => `${number(value)} s`;
+
+const SHARD_COLUMNS = [
+  ["Shard", "", (shard) => shard.shard],
+  ["State", "", (shard) => badge(shard.state, TONES[shard.state])],
+  ["Owner", "mono", (shard) => shard.owner ?? "–"],
+  ["Epoch", "figure wide-only", (shard) => shard.epoch],
+  ["Cells", "figure", (shard) => number(shard.cells)],
+  ["Backlog", "figure", (shard) => size(shard.backlog_bytes)],
+  ["Replication lag", "figure", (shard) => seconds(shard.replication_lag_seconds)],
+  ["Erasures due", "figure wide-only", (shard) => number(shard.pending_erasures)],
+  ["Last confirmed", "figure muted wide-only", (shard) => (shard.last_confirm_at ? ago(shard.last_confirm_at) : "–")],
+];
+const PARKED_COLUMNS = [
+  ["Shard", "", (cell) => cell.shard],
+  ["Workspace", "", (cell) => cell.workspace],
+  ["Cell", "mono wrap", (cell) => cell.id],
+  ["Waiting commands", "figure", (cell) => number(cell.commands)],
+  ["Reason", "wrap", (cell) => cell.reason],
+];
+
+function problemsOf({ shard, problems, dead_letters }) {
+  const all = dead_letters ? [...problems, `${dead_letters} log entries named no cell.`] : problems;
+  return all.map((problem) => h("p.notice.bad", {}, `Shard ${shard}: ${problem}`));
+}
+
+function draw({ shards }) {
+  const sum = (name) => shards.reduce((total, shard) => total + shard[name], 0);
+  const serving = shards.filter((shard) => shard.state === "serving").length;
+  const parked = shards.flatMap(({ shard, parked }) => parked.map((cell) => ({ shard, ...cell })));
+  const tile = (label, value, isBad) => h(`div.card${isBad ? ".bad" : ""}`, {}, h("dt", {}, label), h("dd", {}, value));
+  return [
+    h(
+      "dl.tiles",
+      {},
+      tile("Shards serving", `${serving} of ${shards.length}`, serving < shards.length),
+      tile("Owners", new Set(shards.map((shard) => shard.owner).filter(Boolean)).size),
+      tile("Cells", number(sum("cells"))),
+      tile("Backlog", size(sum("backlog_bytes"))),
+      tile("Longest lag", seconds(Math.max(...shards.map((shard) => shard.replication_lag_seconds)))),
+      tile("Parked cells", parked.length, parked.length > 0),
+    ),
+    shards.map(problemsOf),
+    parked.length > 0 && [
+      h("h2", {}, "Parked cells"),
+      h("p.muted", {}, "Their commands wait in the log. See ", h("code", {}, "cellq repair --help"), "."),
+      table("Parked cells", PARKED_COLUMNS, parked),
+    ],
+    h("h2", {}, "Shards"),
+    table("Shards", SHARD_COLUMNS, shards),
+  ];
+}
+
+export function clusterView({ signal, identity }) {
+  setTitle("Cluster");
+  if (!identity.isOperator) {
+    const hint = h("p", {}, "One is made with ", h("code", {}, "cellq keys create --operator"), ".");
+    return { element: empty("This page needs an operator's key", hint) };
+  }
+  const status = panel("the cluster's status", signal, { isLive: true });
+  status.show((signal) => requestJson("api/v1/cluster", { signal }), draw);
+  const lead = "Backlog is what the log holds and the bucket does not yet. Lag is the age of its oldest command.";
+  return { element: h("div.page", {}, heading("Cluster", lead), status.element) };
+}

@@ -1,0 +1,56 @@
+// A modal form that makes one write.
+
+import { ApiError, requestJson } from "./api.js";
+import { h } from "./dom.js";
+import { button } from "./widgets.js";
+
+// `crypto.randomUUID` is missing on a page that is served over plain HTTP.
+const newKey = () => `console-${crypto.getRandomValues(new Uint32Array(4)).join("-")}`;
+
+/** A function that posts. After an unknown outcome, the same request keeps its key, so it applies only once. */
+function poster() {
+  let unsettled = null;
+  return async (path, body) => {
+    const request = JSON.stringify([path, body]);
+    const key = unsettled?.request === request ? unsettled.key : newKey();
+    unsettled = { request, key };
+    try {
+      return await requestJson(path, { body, headers: { "Idempotency-Key": key } });
+    } catch (error) {
+      if (error instanceof ApiError && error.status >= 400 && error.status < 500) unsettled = null;
+      throw error;
+    }
+  };
+}
+
+/** `submit(values, post)` makes the write. If it throws, the dialog stays open and shows why. */
+export function ask({ title, text, fields = [], confirm, submit, onDone, signal }) {
+  const post = poster();
+  const problem = h("p.notice.bad", { role: "alert", hidden: true });
+  const confirmButton = h("button.button.primary", {}, confirm);
+  const close = () => dialog.close();
+
+  async function onsubmit(event) {
+    event.preventDefault();
+    if (confirmButton.ariaDisabled) return;
+    confirmButton.ariaDisabled = "true";
+    try {
+      const given = [...new FormData(event.target)].filter(([, value]) => value);
+      const result = await submit(Object.fromEntries(given), post);
+      close();
+      if (!signal.aborted) onDone(result);
+    } catch (error) {
+      problem.textContent = error.message;
+      problem.hidden = false;
+      confirmButton.ariaDisabled = null;
+    }
+  }
+
+  // With no field, focus starts on Cancel, so that a stray Enter changes nothing.
+  const buttons = h("div.actions", {}, button("Cancel", close), confirmButton);
+  const form = h("form", { onsubmit }, h("h2", {}, title), h("p.muted", {}, text), fields, problem, buttons);
+  const dialog = h("dialog.card", { "aria-label": title, onclose: () => dialog.remove() }, form);
+  signal.addEventListener("abort", close);
+  document.body.append(dialog);
+  dialog.showModal();
+}

@@ -1,0 +1,194 @@
+// The transcript: a window of a few hundred events onto one path, however long the history is.
+//
+// Paging moves the window. While it reaches the head of the active branch, streamed events extend it. An
+// event whose parent is not the window's last has started another branch, and the window is read again.
+
+import { cellAddress, go } from "./address.js";
+import { fill, h, isShortcut, painter } from "./dom.js";
+import { entryOf } from "./entry.js";
+import { exchangesOf } from "./exchanges.js";
+import { turns } from "./pacing.js";
+import { activePath, pathThrough } from "./paths.js";
+import { button, empty, failure, input, loading, toast } from "./widgets.js";
+
+const WINDOW_EVENTS = 300;
+const NEAR_END_PIXELS = 60;
+
+export function transcriptPane({ id, actions, signal }) {
+  const nextTurn = turns(signal);
+  const opened = new Set();
+  // `path` is null while there is no window. Streamed events wait in `held` while one is being read.
+  let [path, events, hasEarlier, hasLater, held] = [null, [], false, false, null];
+  let [target, isFollowing, frame] = [null, true, 0];
+  let drawn = new Map();
+
+  const [top, list, bottom, notice] = [h("div.edge"), h("div.entries"), h("div.edge"), h("div")];
+  const [paintTop, paintBottom, paintNotice] = [top, bottom, notice].map(painter);
+  const onscroll = () => {
+    if (!scroller.clientHeight) return;
+    isFollowing = !hasLater && scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < NEAR_END_PIXELS;
+  };
+  const scroller = h("div.scroller", { tabindex: 0, role: "region", "aria-label": "Transcript", onscroll }, top, list, bottom);
+
+  function drawEntries() {
+    const context = { actions, opened, isAtEnd: !hasLater };
+    const before = drawn;
+    drawn = new Map();
+    for (const exchange of exchangesOf(events)) {
+      const key = [exchange.event.sequence, ...exchange.calls.map((call) => call.result?.sequence ?? hasLater)].join();
+      drawn.set(key, before.get(key) ?? entryOf(exchange, context));
+    }
+    // Entries that stay are not touched, so a selection or the focus in them survives.
+    const focusKey = list.contains(document.activeElement) && document.activeElement.dataset.key;
+    const kept = new Set(drawn.values());
+    for (const child of [...list.children]) if (!kept.has(child)) child.remove();
+    let next = list.firstChild;
+    for (const entry of kept) {
+      if (entry === next) next = next.nextSibling;
+      else list.insertBefore(entry, next);
+    }
+    if (focusKey) list.querySelector(`[data-key="${focusKey}"]`)?.focus({ preventScroll: true });
+    if (!events.length) fill(list, empty("No events yet", h("p", {}, "They appear here as the agent writes them.")));
+  }
+
+  /** Draw the window, and keep in place the end, if the reader is following it, or else what they see. */
+  function draw() {
+    const edge = scroller.getBoundingClientRect().top;
+    const inSight = [...list.children].filter((entry) => entry.getBoundingClientRect().bottom > edge);
+    const anchors = inSight.map((entry) => [entry, entry.getBoundingClientRect().top]);
+    drawEntries();
+    paintTop(hasEarlier, () => hasEarlier && button("Show earlier events", () => extend(true)));
+    paintBottom(hasLater, () => hasLater && button("Show later events", () => extend(false)));
+    const text = `Event #${target} is not on the active branch. This is the history that led to it.`;
+    const back = () => h("a", { href: cellAddress(id) }, "Back to the active branch");
+    paintNotice(path.isActive || text, () => !path.isActive && h("p.notice.warn", {}, text, back()));
+    const [anchor, was] = anchors.find(([entry]) => entry.isConnected) ?? [];
+    if (isFollowing) scroller.scrollTop = scroller.scrollHeight;
+    else if (anchor) scroller.scrollTop += anchor.getBoundingClientRect().top - was;
+  }
+
+  function showState(state) {
+    path = null;
+    drawn = new Map();
+    for (const paint of [paintTop, paintBottom, paintNotice]) paint(null, () => null);
+    fill(list, state);
+  }
+
+  /** Read with `read(signal)`, and change the window with `apply(result)` unless another read has begun. */
+  async function move(read, apply, onError) {
+    const turn = nextTurn();
+    held ??= [];
+    const outcome = await read(turn).then(
+      (result) => () => apply(result),
+      (error) => () => onError(error),
+    );
+    if (turn.aborted) return;
+    const waiting = held;
+    held = null;
+    outcome();
+    receive(waiting);
+  }
+
+  function extend(isEarlier) {
+    if (held) return;
+    const read = (turn) => (isEarlier ? path.before(events[0].sequence, turn) : path.after(events.at(-1).sequence, turn));
+    const apply = (page) => {
+      const all = isEarlier ? [...page.events, ...events] : [...events, ...page.events];
+      const isWhole = all.every((event, at) => !at || event.parent_sequence === all[at - 1].sequence);
+      // A restore has moved the active branch from under the window.
+      if (!isWhole) return show((isEarlier ? events[0] : events.at(-1)).sequence);
+      const isCut = all.length > WINDOW_EVENTS;
+      events = isEarlier ? all.slice(0, WINDOW_EVENTS) : all.slice(-WINDOW_EVENTS);
+      [hasEarlier, hasLater] = isEarlier ? [page.hasMore, hasLater || isCut] : [hasEarlier || isCut, page.hasMore];
+      isFollowing = false;
+      draw();
+      if (document.activeElement === document.body) scroller.focus({ preventScroll: true });
+    };
+    move(read, apply, (error) => toast(`Could not load more events. ${error.message}`));
+  }
+
+  function mark() {
+    list.querySelector(".marked")?.classList.remove("marked");
+    const found = list.querySelector(`[data-sequence="${target}"], [data-result="${target}"]`);
+    if (!found) return;
+    if (found.matches("details")) found.open = true;
+    const entry = found.closest(".entry");
+    entry.classList.add("marked");
+    entry.scrollIntoView({ block: entry.offsetHeight > scroller.clientHeight ? "start" : "center" });
+    entry.focus({ preventScroll: true });
+    onscroll();
+  }
+
+  /** Show the window around an event, or with null the end of the active branch. */
+  function show(at) {
+    if (!path) showState(loading("the transcript"));
+    const read = async (turn) => {
+      const found = at ? await pathThrough(id, at, turn) : activePath(id);
+      const none = { events: [], hasMore: false };
+      return found && [found, ...(await Promise.all([found.before(at && at + 1, turn), at ? found.after(at, turn) : none]))];
+    };
+    const apply = (result) => {
+      if (!result) return showState(empty(`There is no event #${at}`, h("a.button", { href: cellAddress(id) }, "Go to the latest")));
+      const [found, earlier, later] = result;
+      [path, events, hasEarlier, hasLater] = [found, [...earlier.events, ...later.events], earlier.hasMore, later.hasMore];
+      [target, isFollowing] = [at, !at];
+      // A payload may have been redacted since it was drawn.
+      drawn = new Map();
+      draw();
+      mark();
+    };
+    move(read, apply, (error) => showState(failure("Could not load the transcript", error, () => show(at))));
+  }
+
+  function receive(arrived) {
+    if (held) return void (held = held.concat(arrived).slice(-WINDOW_EVENTS));
+    if (!path?.isActive || hasLater || !arrived.length) return;
+    for (const event of arrived) {
+      const last = events.at(-1)?.sequence ?? 0;
+      if (event.sequence <= last) continue;
+      const isNext = (event.parent_sequence ?? 0) === last;
+      if (!isNext && isFollowing) return show(null);
+      // Nothing is taken from under a reader who has scrolled up.
+      hasLater = !isNext || (!isFollowing && events.length >= WINDOW_EVENTS);
+      if (hasLater) break;
+      events.push(event);
+    }
+    hasEarlier ||= events.length > WINDOW_EVENTS;
+    events = events.slice(-WINDOW_EVENTS);
+    cancelAnimationFrame(frame);
+    frame = requestAnimationFrame(() => path && draw());
+  }
+
+  function onkeydown(event) {
+    const step = { j: 1, k: -1 }[event.key];
+    if (!step || !isShortcut(event) || !scroller.clientHeight) return;
+    const entries = [...drawn.values()];
+    const edge = scroller.getBoundingClientRect().top;
+    const at = entries.indexOf(event.target.closest(".entry"));
+    const next = at < 0 ? entries.find((entry) => entry.getBoundingClientRect().bottom > edge) : entries[at + step];
+    (next ?? (step > 0 ? bottom : top).firstChild)?.focus();
+  }
+  document.addEventListener("keydown", onkeydown, { signal });
+
+  const wanted = input("at", { type: "number", min: 1, required: true, placeholder: "Go to #", "aria-label": "Go to event" });
+  const onsubmit = (event) => {
+    event.preventDefault();
+    go(cellAddress(id, { at: wanted.valueAsNumber }));
+    wanted.value = "";
+  };
+  const toStart = () => {
+    const read = (turn) => activePath(id).after(0, turn);
+    const apply = (page) => go(cellAddress(id, { at: page.events[0]?.sequence }));
+    move(read, apply, (error) => toast(`Could not load the first events. ${error.message}`));
+  };
+  const footer = h(
+    "form.transcript-foot",
+    { onsubmit },
+    h("span.muted.small.wide-only", {}, h("kbd", {}, "j"), " ", h("kbd", {}, "k"), " move between events"),
+    wanted,
+    button("First", toStart),
+    button("Latest", () => go(cellAddress(id))),
+  );
+  const resume = () => path && draw();
+  return { element: h("div.transcript", {}, notice, scroller, footer), show, receive, resume };
+}
