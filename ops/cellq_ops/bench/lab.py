@@ -85,8 +85,8 @@ class Lab:
 
     async def finish(self) -> None:
         """Check what the running sides hold, and stop them."""
-        for side in self._sides:
-            say(f"Checking that {side.name} holds all that it acknowledged.")
+        for side in (side for side in self._sides if side.ledger or side.threads):
+            say(f"  checking that {side.name} holds all that it has acknowledged so far")
             try:
                 await side.check(self.stored[side.name])
             except Exception as error:
@@ -142,9 +142,9 @@ class Lab:
             await asyncio.sleep(warm_seconds)
             backlog_before = await side.backlog_bytes()
             meter = self.meter(side)
-            first, began = len(load.latencies), perf_counter()
-            await asyncio.sleep(seconds)
-            latencies, seconds = load.latencies[first:], perf_counter() - began
+            began = perf_counter()
+            latencies = await load.watch(seconds)
+            seconds = perf_counter() - began
             cpu = meter(events * len(latencies))
             backlog_after = await side.backlog_bytes()
         drain_seconds = await timed(side.replicate())

@@ -31,6 +31,14 @@ class Load:
         # When each caller's present call fell due, in an open loop.
         self.due: dict[int, float] = {}
 
+    async def watch(self, seconds: float) -> list[float]:
+        """The latencies of the calls answered in this time, or until the first answer if there was none."""
+        first = len(self.latencies)
+        await asyncio.sleep(seconds)
+        while len(self.latencies) == first:
+            await asyncio.sleep(0.01)
+        return self.latencies[first:]
+
 
 @asynccontextmanager
 async def _calling(

@@ -38,7 +38,8 @@ _SPARE_SECONDS = 900
 async def _memory(lab: Lab) -> Figures:
     from cellq_ops.bench.memory import measure
 
-    return await asyncio.to_thread(measure, (await lab.stack("memory")).url, lab.plan.trial)
+    stack = await lab.stack("memory")
+    return await asyncio.to_thread(measure, stack.url, lab.plan.trial, stack.redis_url)
 
 
 SCALE = [*scale_cells.MEASURES, *scale_load.MEASURES, *scale_bucket.MEASURES]

@@ -171,8 +171,7 @@ async def _fork(lab: Lab) -> Figures:
     await stack.replicate()
     await lab.wait_for_quiet()
     async with closed_loop(stack.appending(neighbour), 1) as load:
-        await asyncio.sleep(lab.plan.short_seconds)
-        first = len(load.latencies)
+        first = len(await load.watch(lab.plan.short_seconds))
         seconds = await timed(stack.cell(parent.ids[0]).fork(id=child))
     if (copied := (await stack.cell(child).info()).event_sequence) != events:
         raise BenchError(f"A fork of {events} events holds {copied}.")

@@ -35,9 +35,10 @@ class Stack(Side):
         super().__init__(corpus)
         self.port = int(_GREETING.findall(launcher.output())[0])
         self.url = f"http://{HOST}:{self.port}"
-        self.client = AsyncClient(directory.redis_url, timeout_seconds=_CALL_SECONDS)
+        self.redis_url = directory.redis_url
+        self.client = AsyncClient(self.redis_url, timeout_seconds=_CALL_SECONDS)
         self.cell = cache(self.client.cell)
-        self.sender = Sender(directory.redis_url)
+        self.sender = Sender(self.redis_url)
         self._launcher, self._directory = launcher, directory
         self._pids = self.read_pids()
         self._settled_at = datetime.now(UTC)
@@ -67,7 +68,7 @@ class Stack(Side):
     def saver(self) -> Iterator[Any]:
         from cellq.adapters.langgraph import CellqSaver
 
-        with CellqSaver(self._directory.redis_url) as saver:
+        with CellqSaver(self.redis_url) as saver:
             yield saver
 
     def cpu_seconds(self) -> dict[str, float]:

@@ -1,0 +1,90 @@
+"""`cellq bench` at durations too short to say anything about speed."""
+
+import json
+import os
+import tempfile
+from unittest import mock
+from xml.etree import ElementTree
+
+import psutil
+import pytest
+from typer.testing import CliRunner
+
+from cellq_ops.bench import run
+from cellq_ops.bench.lab import Measure
+from cellq_ops.cli import build_app
+from tests.support.programs import clean_env, run_cellq
+
+TRIAL = ["--peers", "--json", "--seconds", "0.1", "--rounds", "1"]
+RATIOS = {
+    *("http_append", "direct_append", "langgraph_turn", "batch_append", "read_last_50"),
+    *("http_latency_over_peer", "direct_latency_over_peer"),
+}
+
+
+@pytest.fixture
+def data():
+    """A folder on a disk that PostgreSQL's unprivileged user can reach, as `tmp_path` need not be."""
+    with tempfile.TemporaryDirectory(dir="/var/tmp") as name:
+        os.chmod(name, 0o711)
+        yield name
+        assert os.listdir(name) == []
+        assert [p for p in psutil.process_iter(["cwd"]) if (p.info["cwd"] or "").startswith(name)] == []
+
+
+def test_a_run_compares_every_measure_and_leaves_nothing_behind(data, tmp_path):
+    chart = tmp_path / "ratios.svg"
+    # The user's own cluster must stay out of it.
+    env = clean_env(CELLQ_BUCKET_URL=(tmp_path / "theirs").as_uri())
+    done = run_cellq("bench", *TRIAL, "--data", data, "--chart", chart, env=env, timeout=220)
+    assert done.returncode == 0, done.stderr + done.stdout
+    assert not (tmp_path / "theirs").exists()
+
+    report = json.loads(done.stdout)
+    assert report["ratios"].keys() == report["targets"].keys() == RATIOS
+    for name, ratio in report["ratios"].items():
+        figures = report["comparisons"][name.removesuffix("_over_peer")]
+        assert ratio == pytest.approx(figures["cellq"] / figures["postgres"])
+    (ours,), (theirs,) = report["comparisons"]["http_append"]["rounds"].values()
+    assert ours["cpu_us_each"].keys() >= {
+        "gateway",
+        "redis",
+        "worker",
+        "litestream",
+        "jobs",
+        "load_generator",
+    }
+    assert theirs["cpu_us_each"].keys() == {"fastapi", "postgres", "load_generator"}
+    assert ours["backlog_end_bytes"] > 0
+    assert report["setup"]["postgres"]["fsync"] == report["setup"]["postgres"]["synchronous_commit"] == "on"
+    assert report["setup"]["mean_payload_bytes"] == pytest.approx(630, abs=15)
+    assert report["versions"].keys() >= {"cellq", "redis", "litestream", "postgres"}
+    assert report["stored"].keys() == {"cellq", "postgres"}
+    for stored in report["stored"].values():
+        assert stored["events"] >= stored["events_read_back"] > 0
+        assert (stored["threads"], stored["problems"]) == (1, [])
+    labels = {text.text for text in ElementTree.parse(chart).findall(".//{*}text")}
+    assert labels >= report["comparisons"].keys()
+
+
+def test_a_run_fails_when_either_side_loses_or_changes_an_event(data, monkeypatch):
+    async def damage(lab):
+        ours, theirs = await lab.sides()
+        for side in (ours, theirs):
+            await side.fill(side.new_cells(3), 4)
+        await ours.cell("bench-0-0").redact([2])
+        await ours.cell("bench-0-1").delete()
+        await theirs.pool.execute("UPDATE events SET payload = '1' WHERE cell_id = 'bench-0-0'")
+        await theirs.pool.execute("DELETE FROM events WHERE cell_id = 'bench-0-1' AND sequence = 4")
+        return {}
+
+    monkeypatch.setattr(run, "choose", lambda *_: [Measure("damage", damage)])
+    with mock.patch.dict(os.environ):
+        done = CliRunner().invoke(build_app(), ["bench", *TRIAL, "--data", data], catch_exceptions=False)
+    assert done.exit_code == 1
+    assert json.loads(done.stdout)["failures"] == [
+        "cellq: bench-0-0 holds other events than it was sent.",
+        "cellq: bench-0-1 holds 0 events, and acknowledged 4.",
+        "postgres: bench-0-0 holds other events than it was sent.",
+        "postgres: bench-0-1 holds 3 events, and acknowledged 4.",
+    ]
