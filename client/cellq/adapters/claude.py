@@ -1,0 +1,161 @@
+"""`CellqSessionStore`: the Claude Agent SDK's `SessionStore`, as a cell for each transcript.
+
+An entry is an event whose key is the entry's `uuid`, so the cell itself drops a retried one. A session's
+summary is kept in its cell's metadata, by the commit that appends, so listing a project opens no cell. It
+names the sequence that it is true of. After a restore, a redaction or anything else that the adapter did not
+do, it is folded afresh from the events.
+"""
+
+import asyncio
+from contextlib import suppress
+from datetime import UTC, datetime, timedelta
+from typing import Any, cast
+from weakref import WeakValueDictionary
+
+from claude_agent_sdk import (
+    SessionKey,
+    SessionListSubkeysKey,
+    SessionStore,
+    SessionStoreEntry,
+    SessionStoreListEntry,
+    SessionSummaryEntry,
+    fold_session_summary,
+)
+
+from cellq import ops
+from cellq.adapters.base import Server, batches, connect, escape, member, unescape
+from cellq.cell import AsyncCell
+from cellq.models import CellInfo
+from cellq_core.commands.cells import Create
+from cellq_core.commands.history import Append
+from cellq_core.commands.records import MOST_OPS
+from cellq_core.errors import CellNotFound, SequenceConflict
+
+_ENTRY = "entry."
+_REDACTED = {"redacted": True}
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+# What each part may take of a cell's id.
+_PREFIX_BYTES, _PROJECT_BYTES, _SESSION_BYTES, _SUBPATH_BYTES = 40, 240, 80, 148
+
+_Pending = tuple[SessionStoreEntry, Append]
+
+
+def _pending(entry: SessionStoreEntry) -> _Pending:
+    uuid = entry.get("uuid")
+    key = escape(uuid) if uuid and isinstance(uuid, str) else None
+    return entry, ops.append(_ENTRY + escape(str(entry.get("type")), 100), entry, key=key)
+
+
+def _mtime(info: CellInfo) -> int:
+    return (info.updated_at - _EPOCH) // timedelta(milliseconds=1)
+
+
+def _last_part(info: CellInfo, start: str, name: str) -> str:
+    return unescape(info.id.removeprefix(start), member(info.metadata, name))
+
+
+async def _entries(cell: AsyncCell) -> list[SessionStoreEntry]:
+    events = await cell.events()
+    return [e.payload for e in events if e.event_type.startswith(_ENTRY) and e.payload != _REDACTED]
+
+
+def _fold(key: SessionKey, data: dict[str, Any], entries: list[SessionStoreEntry]) -> dict[str, Any]:
+    return fold_session_summary({"session_id": key["session_id"], "mtime": 0, "data": data}, key, entries)[
+        "data"
+    ]
+
+
+class CellqSessionStore(SessionStore):
+    """Stores with different `prefix`es see none of each other's sessions."""
+
+    def __init__(self, url: Server = None, *, api_key: str | None = None, prefix: str = "claude") -> None:
+        self._client = connect(url, api_key)
+        self._prefix = escape(prefix, _PREFIX_BYTES, slashes=False)
+        self._turns: WeakValueDictionary[object, asyncio.Lock] = WeakValueDictionary()
+
+    def cell_id(self, key: SessionKey) -> str:
+        """The transcript's cell, as `cellq tail`, fork and restore take it."""
+        main = self._project(key["project_key"]) + escape(key["session_id"], _SESSION_BYTES, slashes=False)
+        return f"{main}/{escape(subpath, _SUBPATH_BYTES)}" if (subpath := key.get("subpath")) else main
+
+    async def append(self, key: SessionKey, entries: list[SessionStoreEntry]) -> None:
+        cell = self._client.cell(self.cell_id(key))
+        create = ops.create(kind="transcript" if key.get("subpath") else "session", metadata=key)
+        pending = list(map(_pending, entries))
+        # A lock is fair, so appends that overlap are stored in the order of their calls.
+        async with self._turns.setdefault((asyncio.get_running_loop(), cell.id), asyncio.Lock()):
+            for batch in batches(pending, lambda each: len(each[1].events[0].payload) + 600, MOST_OPS - 1):
+                if key.get("subpath"):
+                    await cell.commit([append for _, append in batch], create=create)
+                else:
+                    await self._append_with_summary(cell, key, batch, create)
+
+    async def load(self, key: SessionKey) -> list[SessionStoreEntry] | None:
+        try:
+            return await _entries(self._client.cell(self.cell_id(key)))
+        except CellNotFound:
+            return None
+
+    async def list_sessions(self, project_key: str) -> list[SessionStoreListEntry]:
+        sessions = await self._sessions(project_key)
+        return [{"session_id": session_id, "mtime": _mtime(info)} for session_id, info in sessions]
+
+    async def list_session_summaries(self, project_key: str) -> list[SessionSummaryEntry]:
+        summaries: list[SessionSummaryEntry] = []
+        for session_id, info in await self._sessions(project_key):
+            with suppress(CellNotFound):
+                data = await self._summary({"project_key": project_key, "session_id": session_id}, info)
+                summaries.append({"session_id": session_id, "mtime": _mtime(info), "data": data})
+        return summaries
+
+    async def delete(self, key: SessionKey) -> None:
+        """The main transcript goes last, so that a deletion that was cut short still shows in listings."""
+        cell_id = self.cell_id(key)
+        below = [] if key.get("subpath") else await self._cells(f"{cell_id}/")
+        for each in (*(info.id for info in below), cell_id):
+            with suppress(CellNotFound):
+                await self._client.cell(each).delete()
+
+    async def list_subkeys(self, key: SessionListSubkeysKey) -> list[str]:
+        start = self.cell_id({"project_key": key["project_key"], "session_id": key["session_id"]}) + "/"
+        return sorted(_last_part(info, start, "subpath") for info in await self._cells(start))
+
+    def _project(self, project_key: str) -> str:
+        return f"{self._prefix}/{escape(project_key, _PROJECT_BYTES, slashes=False)}/"
+
+    async def _cells(self, start: str) -> list[CellInfo]:
+        return await self._client.list_cells(kind="*", id_prefix=start)
+
+    async def _sessions(self, project_key: str) -> list[tuple[str, CellInfo]]:
+        start = self._project(project_key)
+        cells = [info for info in await self._cells(start) if "/" not in info.id.removeprefix(start)]
+        return [(_last_part(info, start, "session_id"), info) for info in cells]
+
+    async def _summary(self, key: SessionKey, info: CellInfo) -> dict[str, Any]:
+        derived = member(info.metadata, "derived")
+        if member(derived, "sequence") == info.event_sequence and isinstance(
+            member(derived, "summary"), dict
+        ):
+            return cast(dict[str, Any], derived["summary"])
+        return _fold(key, {}, await _entries(self._client.cell(info.id)))
+
+    async def _append_with_summary(
+        self, cell: AsyncCell, key: SessionKey, batch: list[_Pending], create: Create
+    ) -> None:
+        entries, appends = [entry for entry, _ in batch], [append for _, append in batch]
+        while True:
+            try:
+                info = await cell.info()
+                sequence, data = info.event_sequence, await self._summary(key, info)
+                metadata = info.metadata if isinstance(info.metadata, dict) else {}
+            except CellNotFound:
+                sequence, data, metadata = 0, {}, {}
+            derived = {"sequence": sequence + len(entries), "summary": _fold(key, data, entries)}
+            update = ops.update(metadata={**metadata, **key, "derived": derived})
+            with suppress(SequenceConflict):
+                done = await cell.commit([*appends, update], expected_sequence=sequence, create=create)
+                if done.event_sequence == derived["sequence"]:
+                    return
+                # The cell had some of the entries, so they were folded twice. The summary is now out of
+                # step with the sequence, and one more round folds it afresh.
+                entries, appends = [], []

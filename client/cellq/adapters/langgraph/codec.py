@@ -1,0 +1,215 @@
+"""Values as trees of pieces, cut so that a value shares nearly all of them with the one before it.
+
+- A list of messages, or of other sizeable items, has a piece for each item. These are gathered into chunks
+  that end where the hash of an item says so, and chunks into chunks, up to one root. So a change anywhere in
+  a list makes only a few new chunks, and equal lists get equal trees in every process.
+- A dict that holds such lists is the rest of the dict, and those lists.
+- Any other value is what the serializer makes of it, with each long string cut out into a piece of its own.
+  So a message's text is stored once, though it comes as input, as a write and as state, with or without id.
+
+Messages are mutable, so identity proves nothing. But `marshal` copies plain data exactly, at a tenth of a
+serializer's cost. Such a snapshot finds a message's piece without serializing it, and makes a new message
+of a piece without parsing it. Snapshots never leave the process.
+"""
+
+import marshal
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, SystemMessage, ToolMessage
+from langgraph.checkpoint.serde.base import SerializerProtocol
+from langgraph.types import Send
+
+from cellq.adapters.langgraph.pieces import Memo, Piece, Snapshot, pack
+
+# The first byte of a piece's data says what it is.
+_BYTES, _VALUE, _ITEMS, _CHUNKS, _DICT = b"b", b"v", b"i", b"c", b"d"
+
+_LONG_TEXT = 200
+_SIZEABLE_BYTES = 64
+_MOST_PIECE_BYTES = 2**20
+_CHUNK_ITEMS, _MOST_CHUNK_ITEMS = 8, 64
+_DICT_LEVELS, _TEXT_LEVELS, _PLAIN_LEVELS = 3, 8, 32
+_MISSES = 4
+
+_MESSAGES = frozenset({HumanMessage, AIMessage, SystemMessage, ToolMessage})
+_SCALARS = frozenset({str, int, float, bool, type(None)})
+
+_unpack_value = msgspec.msgpack.Decoder(tuple[str, list[bytes]]).decode
+_unpack_indexes = msgspec.msgpack.Decoder(list[int]).decode
+
+
+def _snapshot(value: Any) -> Snapshot | None:
+    kind = type(value)
+    if kind in _MESSAGES and not (value.__pydantic_extra__ or value.__pydantic_private__):
+        value = value.__dict__
+    elif kind is not dict and kind is not str:
+        return None
+    try:
+        # Later versions write an object differently by how often it is referred to.
+        return Snapshot(kind, marshal.dumps(value, 2))
+    except ValueError:
+        return None
+
+
+def _is_plain(value: Any, levels: int = _PLAIN_LEVELS) -> bool:
+    """Not so for bytes, since `marshal` makes bytes of anything with a buffer."""
+    kind = type(value)
+    if kind is dict:
+        value = [*value, *value.values()]
+    elif kind is not list and kind is not tuple:
+        return kind in _SCALARS
+    return levels > 0 and all(_is_plain(part, levels - 1) for part in value)
+
+
+def _revive(kind: type, state: Any) -> Any:
+    if kind not in _MESSAGES:
+        return state
+    message: Any = object.__new__(kind)
+    message.__setstate__({"__dict__": state, "__pydantic_fields_set__": set(state), "__pydantic_extra__": {}})
+    return message
+
+
+def _long_texts(value: Any, levels: int = _TEXT_LEVELS) -> Iterator[str]:
+    if isinstance(value, BaseMessage):
+        value = value.__dict__
+    elif isinstance(value, Send):
+        value = [value.arg]
+    if levels and isinstance(value, dict | list | tuple):
+        for part in list(value.values() if isinstance(value, dict) else value):
+            if type(part) not in _SCALARS:
+                yield from _long_texts(part, levels - 1)
+            elif type(part) is str and len(part) >= _LONG_TEXT:
+                yield part
+
+
+class Codec:
+    def __init__(self, serde: SerializerProtocol, memo: Memo) -> None:
+        self._serde, self._memo = serde, memo
+
+    def encode(self, value: Any, levels: int = _DICT_LEVELS) -> Piece:
+        if self._is_long_list(value):
+            return self._encode_list(value)
+        if type(value) is dict and self._holds_lists(value, levels):
+            rest = dict(value)
+            indexes, links = [], []
+            for index, (name, part) in enumerate(rest.items()):
+                if self._holds_lists(part, levels - 1):
+                    indexes.append(index)
+                    links.append(self.encode(part, levels - 1))
+                    rest[name] = None
+            return self._memo.piece(_DICT + pack(indexes), [self._encode_whole(rest), *links])
+        return self._encode_item(value) if isinstance(value, BaseMessage) else self._encode_whole(value)
+
+    def encode_bytes(self, data: bytes) -> Piece:
+        return self._memo.piece(_BYTES + data)
+
+    def decode(self, piece: Piece) -> Any:
+        """A new value each time, which the caller may change."""
+        kind = piece.data[:1]
+        if kind == _ITEMS:
+            return [self._decode_item(link) for link in piece.links]
+        if kind == _CHUNKS:
+            return [item for link in piece.links for item in self.decode(link)]
+        if kind == _DICT:
+            value = self.decode(piece.links[0])
+            names = list(value)
+            for index, link in zip(_unpack_indexes(piece.data[1:]), piece.links[1:], strict=True):
+                value[names[index]] = self.decode(link)
+            return value
+        type_name, literals = _unpack_value(piece.data[1:])
+        parts = [literals[0]]
+        for link, literal in zip(piece.links, literals[1:], strict=True):
+            parts += link.data[1:], literal
+        return self._serde.loads_typed((type_name, b"".join(parts)))
+
+    def _is_long_list(self, value: Any) -> bool:
+        """Whether its items are worth a record each, going by those at its ends."""
+        if type(value) is not list:
+            return False
+        return any(
+            isinstance(item, BaseMessage) or len(self._serde.dumps_typed(item)[1]) >= _SIZEABLE_BYTES
+            for item in value[:1] + value[-2:]
+            if type(item) is str or type(item) not in _SCALARS
+        )
+
+    def _holds_lists(self, value: Any, levels: int) -> bool:
+        if type(value) is not dict:
+            return self._is_long_list(value)
+        # Only text keys are sure to come back from a serializer as many as they went in.
+        parts = list(value.items()) if levels > 0 else []
+        return all(type(name) is str for name, _ in parts) and any(
+            self._holds_lists(part, levels - 1) for _, part in parts
+        )
+
+    def _encode_list(self, items: list[Any]) -> Piece:
+        level, kind = [self._encode_item(item) for item in list(items)], _ITEMS
+        while True:
+            chunks, start = [], 0
+            for end, piece in enumerate(level, 1):
+                size = end - start
+                if size == _MOST_CHUNK_ITEMS or (size > 1 and not piece.key[-1] % _CHUNK_ITEMS):
+                    chunks.append(self._memo.piece(kind, level[start:end]))
+                    start = end
+            if start < len(level) or not chunks:
+                chunks.append(self._memo.piece(kind, level[start:]))
+            if len(chunks) == 1:
+                return chunks[0]
+            level, kind = chunks, _CHUNKS
+
+    def _encode_item(self, value: Any) -> Piece:
+        snapshot = _snapshot(value)
+        if snapshot is None:
+            return self._encode_whole(value)
+        if piece := self._memo.by_snapshot.get(snapshot):
+            return piece
+        state = marshal.loads(snapshot.state)
+        if not _is_plain(state):
+            return self._encode_whole(value)
+        # The graph runs on meanwhile, and may change the value, so it is the snapshot that is serialized.
+        piece = self._encode_whole(_revive(snapshot.kind, state))
+        self._memo.note_snapshot(snapshot, piece)
+        return piece
+
+    def _decode_item(self, piece: Piece) -> Any:
+        if piece.snapshot:
+            return _revive(piece.snapshot.kind, marshal.loads(piece.snapshot.state))
+        value = self.decode(piece)
+        # A dict may stand in for an object that this serializer would not build, and another would.
+        snapshot = _snapshot(value) if isinstance(value, BaseMessage) else None
+        if snapshot and _is_plain(marshal.loads(snapshot.state)):
+            piece.snapshot = snapshot
+            self._memo.note_snapshot(snapshot, piece)
+        return value
+
+    def _encode_whole(self, value: Any) -> Piece:
+        type_name, data = self._serde.dumps_typed(value)
+        data = bytes(data)
+        literals, links = [b""], []
+
+        def cut_out(part: bytes) -> None:
+            for start in range(0, len(part), _MOST_PIECE_BYTES):
+                links.append(self.encode_bytes(part[start : start + _MOST_PIECE_BYTES]))
+                literals.append(b"")
+
+        def keep(part: bytes) -> None:
+            if sum_bytes + len(part) > _MOST_PIECE_BYTES:
+                cut_out(part)
+            else:
+                literals[-1] = part
+
+        at = misses = sum_bytes = 0
+        for text in _long_texts(value):
+            part = text.encode(errors="replace")
+            # The pieces are joined again byte for byte, so a wrong guess costs space and no more. In
+            # ciphertext every guess is wrong.
+            if (found := data.find(part, at)) >= 0:
+                keep(data[at:found])
+                sum_bytes += len(literals[-1])
+                cut_out(part)
+                at = found + len(part)
+            elif (misses := misses + 1) == _MISSES:
+                break
+        keep(data[at:])
+        return self._memo.piece(_VALUE + pack((type_name, literals)), links)

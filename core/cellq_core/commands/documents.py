@@ -1,0 +1,166 @@
+"""Documents: JSON objects under a namespace and a key, which the cell can filter, rank and expire.
+
+They are kept in records, so forks, exports and deletion cover them. Labels and keys are bytes, so that any
+string of any language can be one.
+"""
+
+from typing import Any
+
+from msgspec import Raw, Struct
+from msgspec.structs import replace
+
+from cellq_core import jsontext, limits
+from cellq_core.commands.base import Read, Write, check_count
+from cellq_core.commands.records import KEY_BYTES, MOST_OPS, MOST_QUERIES
+from cellq_core.errors import InvalidRequest, TooLarge
+
+OPERATORS = ("$eq", "$ne", "$gt", "$gte", "$lt", "$lte")
+_NAME_BYTES = KEY_BYTES - 96
+
+
+def _check_name(namespace: list[bytes], key: bytes = b"") -> None:
+    if not all(label and b"\0" not in label for label in namespace):
+        raise InvalidRequest("A namespace's label is empty or holds a NUL.")
+    if sum(map(len, namespace)) + len(namespace) + len(key) > _NAME_BYTES:
+        raise InvalidRequest(f"A document's namespace and key are over {_NAME_BYTES} bytes long.")
+
+
+def _check_vectors(vectors: list[bytes]) -> None:
+    if any(not vector or len(vector) % 4 for vector in vectors):
+        raise InvalidRequest("A vector is one or more little-endian 32-bit floats.")
+
+
+def _check_object(what: str, text: bytes) -> None:
+    if not text.lstrip().startswith(b"{"):
+        raise InvalidRequest(f"A {what} is a JSON object.")
+
+
+def is_comparison(wanted: dict[str, Any]) -> bool:
+    return any(name.startswith("$") for name in wanted)
+
+
+def _check_operators(wanted: Any) -> None:
+    if isinstance(wanted, dict) and is_comparison(wanted):
+        if not set(wanted).issubset(OPERATORS):
+            raise InvalidRequest(f"A filter's operators are {', '.join(OPERATORS)}.")
+    elif isinstance(wanted, dict | list):
+        for part in wanted.values() if isinstance(wanted, dict) else wanted:
+            _check_operators(part)
+
+
+class Name(Struct, omit_defaults=True, forbid_unknown_fields=True):
+    namespace: list[bytes]
+    key: bytes
+
+
+class NewDocument(Name):
+    value: bytes
+    vectors: list[bytes] = []
+    ttl_ms: int | None = None
+
+
+class WriteDocuments(Write, tag="write_documents"):
+    """Starts the TTL of some documents again, deletes others, and then stores the last. Answers `Done`."""
+
+    refresh: list[Name] = []
+    delete: list[Name] = []
+    put: list[NewDocument] = []
+
+    def check(self) -> None:
+        if len(self.refresh) + len(self.delete) + len(self.put) > MOST_OPS:
+            raise TooLarge(f"A write names at most {MOST_OPS} documents.")
+        for name in (*self.refresh, *self.delete, *self.put):
+            _check_name(name.namespace, name.key)
+        for document in self.put:
+            _check_object("document's value", document.value)
+            _check_vectors(document.vectors)
+            check_count("ttl_ms", document.ttl_ms, 0, 1000 * limits.TTL_SECONDS)
+
+    def request(self) -> object:
+        return replace(self, put=[replace(each, value=jsontext.canonical(each.value)) for each in self.put])
+
+
+class ExpireDocuments(Write, tag="expire_documents"):
+    """Deletes some of the documents whose time is up at this position. Answers `Expired`."""
+
+
+class GetDocument(Name, tag_field="op", tag="get"):
+    def check(self) -> None:
+        _check_name(self.namespace, self.key)
+
+
+class _Paged(Struct, tag_field="op", kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
+    limit: int = 10
+    offset: int = 0
+
+    def check(self) -> None:
+        check_count("limit", self.limit, 0, limits.INTEGER // 2)
+        check_count("offset", self.offset, 0, limits.INTEGER // 2)
+
+
+class SearchDocuments(_Paged, tag="search"):
+    """The documents under a namespace that pass a filter: nearest to `vector` first, or else oldest first."""
+
+    namespace: list[bytes] = []
+    filter: bytes = b"{}"
+    vector: bytes | None = None
+
+    def check(self) -> None:
+        super().check()
+        _check_name(self.namespace)
+        _check_vectors([] if self.vector is None else [self.vector])
+        _check_object("filter", self.filter)
+        jsontext.check_nesting(self.filter)
+        _check_operators(list(jsontext.loads(self.filter).values()))
+
+
+class ListNamespaces(_Paged, tag="namespaces"):
+    """The namespaces that fit every pattern, in order and cut to `depth`. The label `*` fits any."""
+
+    prefixes: list[list[bytes]] = []
+    suffixes: list[list[bytes]] = []
+    depth: int | None = None
+
+    def check(self) -> None:
+        super().check()
+        check_count("depth", self.depth)
+        for pattern in (*self.prefixes, *self.suffixes):
+            _check_name(pattern)
+
+
+DocumentQuery = GetDocument | SearchDocuments | ListNamespaces
+
+
+class ReadDocuments(Read, tag="read_documents"):
+    """Answers `DocumentsRead`."""
+
+    queries: list[DocumentQuery]
+
+    def check(self) -> None:
+        if len(self.queries) > MOST_QUERIES:
+            raise TooLarge(f"A read holds at most {MOST_QUERIES} queries.")
+        for query in self.queries:
+            query.check()
+
+
+class Document(Struct):
+    namespace: list[bytes]
+    key: bytes
+    value: Raw
+    created_at: str
+    updated_at: str
+    ttl_ms: int | None
+    score: float | None
+
+
+class Found(Struct):
+    documents: list[Document] = []
+    namespaces: list[list[bytes]] = []
+
+
+class DocumentsRead(Struct):
+    results: list[Found]
+
+
+class Expired(Struct):
+    has_more: bool

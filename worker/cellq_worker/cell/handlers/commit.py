@@ -1,0 +1,111 @@
+"""Commit: several writes to one cell, applied whole or not at all.
+
+Its receipt keeps what each op's own receipt would, which is numbers and never a value.
+"""
+
+from itertools import chain
+
+import msgspec
+
+from cellq_core.commands.base import Write
+from cellq_core.commands.cells import Patch
+from cellq_core.commands.history import Redact
+from cellq_core.commands.records import CollectRecords, Commit, CommitOp, DeleteRecords, PutRecord
+from cellq_core.errors import InvalidRequest, KeyNotFound, Refused, SequenceConflict, VersionConflict
+from cellq_worker.cell import events, records, registry
+from cellq_worker.cell.handlers.lifecycle import DONE, bring_to_life
+from cellq_worker.cell.registry import REPEATERS, Answer, repeats, writes
+from cellq_worker.cell.state import Cell
+
+# The cell's sequence afterwards; and for each op its form and memo, or no form and its result.
+_MEMO = msgspec.msgpack.Decoder(tuple[int, list[tuple[str | None, bytes]]])
+
+
+def _require_version(found: int, expected: int | None) -> None:
+    if expected is not None and found != expected:
+        state = f"at version {found}" if found else "absent"
+        raise VersionConflict(f"The record is {state}, and expected_version is {expected}.")
+
+
+def _put(cell: Cell, op: PutRecord) -> int:
+    cell.require_open()
+    version = records.version_of(cell, op.key)
+    _require_version(version, op.expected_version)
+    if version and op.if_absent:
+        return version
+    if op.linked:
+        node = records.node_in(op.value)
+        if node is None:
+            raise InvalidRequest("A linked record's value is the msgpack array [data, links, named, parent].")
+        if not all(records.version_of(cell, key) for key in {*node.links, *node.named.values()}):
+            raise KeyNotFound("The record links to one that the cell does not have.")
+    if not cell.header.incarnation:
+        bring_to_life(cell)
+    return records.put(cell, op.key, op.value, erase=op.erase)
+
+
+def _delete(cell: Cell, op: DeleteRecords) -> int:
+    if op.key is not None:
+        _require_version(records.version_of(cell, op.key), op.expected_version)
+    return records.delete(cell, records.span_of(op))
+
+
+def _collect(cell: Cell, op: CollectRecords) -> int:
+    start, end = span = records.with_prefix(op.prefix)
+    roots = chain(records.scan(cell, (b"", start)), records.scan(cell, (end, None)) if end else ())
+    reached: set[bytes] = set()
+    for _ in records.reach(cell, list({key for row in roots for key in records.links_in(row[2])}), reached):
+        pass
+    loose = [key for key, _, _ in records.scan(cell, span, values=False) if key not in reached]
+    return sum(records.delete_key(cell, key) for key in loose)
+
+
+def _apply(cell: Cell, op: CommitOp) -> Answer:
+    if isinstance(op, PutRecord):
+        return Answer(b'{"version":%d}' % _put(cell, op))
+    if isinstance(op, Redact) and cell.appended and max(op.sequences, default=0) >= cell.appended[0][0]:
+        # Its result and its live events would still show the payload.
+        raise InvalidRequest("A commit cannot redact an event that it appends.")
+    if isinstance(op, Write):
+        answer = registry.write(cell, op)
+        # A patch alone answers with the cell, which the receipt would then have to keep.
+        return Answer(DONE) if isinstance(op, Patch) else answer
+    deleted = _delete(cell, op) if isinstance(op, DeleteRecords) else _collect(cell, op)
+    return Answer(b'{"deleted":%d}' % deleted)
+
+
+def _body(results: list[bytes], sequence: int) -> bytes:
+    return b'{"results":[%b],"event_sequence":%d}' % (b",".join(results), sequence)
+
+
+@writes(Commit)
+def commit(cell: Cell, op: Commit) -> Answer:
+    cell.require_sequence(op.expected_sequence)
+    expected_id = op.expected_event_id
+    if expected_id is not None and expected_id != events.by_sequence(cell, cell.header.event_sequence, "id"):
+        raise SequenceConflict("The cell's newest event is not the one that expected_event_id names.")
+    if op.create and not cell.header.incarnation:
+        registry.write(cell, op.create)
+    answers = []
+    for index, each in enumerate(op.ops):
+        try:
+            answers.append(_apply(cell, each))
+        except Refused as refusal:
+            raise type(refusal)(
+                f"{refusal} The commit stopped at ops[{index}] and changed nothing."
+            ) from None
+    sequence = cell.header.event_sequence
+    memo = sequence, [(answer.form, answer.memo if answer.form else answer.body) for answer in answers]
+    return Answer(
+        _body([answer.body for answer in answers], sequence), "commit", msgspec.msgpack.encode(memo)
+    )
+
+
+@repeats("commit")
+def repeat_commit(cell: Cell, op: Commit | None, position: int, packed: bytes) -> bytes:
+    sequence, kept = _MEMO.decode(packed)
+    results = [
+        REPEATERS[form](cell, op.ops[index] if op else None, position, memo) if form else memo
+        for index, (form, memo) in enumerate(kept)
+    ]
+    return _body(results, sequence)

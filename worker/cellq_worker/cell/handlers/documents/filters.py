@@ -1,0 +1,36 @@
+"""Whether a document's value passes a filter.
+
+A filter is a pattern of the value: an object fits an object that has fitting members, an array fits item by
+item, and anything else must be equal. An object of operators compares instead.
+"""
+
+import operator
+from typing import Any
+
+from cellq_core.commands.documents import is_comparison
+
+_ORDERINGS = {"$gt": operator.gt, "$gte": operator.ge, "$lt": operator.lt, "$lte": operator.le}
+
+
+def passes(value: Any, wanted: dict[str, Any]) -> bool:
+    return isinstance(value, dict) and all(_fits(value.get(name), part) for name, part in wanted.items())
+
+
+def _fits(value: Any, wanted: Any) -> bool:
+    if isinstance(wanted, dict):
+        if is_comparison(wanted):
+            return all(_compare(value, name, operand) for name, operand in wanted.items())
+        return passes(value, wanted)
+    if isinstance(wanted, list):
+        return isinstance(value, list) and len(value) == len(wanted) and all(map(_fits, value, wanted))
+    return bool(value == wanted)
+
+
+def _compare(value: Any, name: str, operand: Any) -> bool:
+    if name not in _ORDERINGS:
+        return bool(value == operand) == (name == "$eq")
+    try:
+        return bool(_ORDERINGS[name](float(value), float(operand)))
+    except (TypeError, ValueError, OverflowError):
+        # Text that is no number, such as a date, is ordered as text. Nothing else has an order.
+        return isinstance(value, str) and isinstance(operand, str) and _ORDERINGS[name](value, operand)

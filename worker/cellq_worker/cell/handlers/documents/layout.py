@@ -1,0 +1,104 @@
+"""How documents lie in records.
+
+A *path* is a namespace's labels, each ended by a NUL, so that `foo` is no prefix of `foobar`. A *name* is a
+path, one more NUL, and a key. The records are ordinary ones that a commit or an import could have set to
+anything, so one that does not parse counts as absent.
+
+| Key                        | Value                                        |
+|----------------------------|----------------------------------------------|
+| DOCUMENT, name             | `Stored`                                     |
+| VECTORS, name              | the document's vectors                       |
+| ORDER, path, NUL, ordinal  | the name                                     |
+| NAMESPACE, path            | nothing; its version orders the namespaces   |
+| EXPIRY, time, name         | nothing                                      |
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Annotated, TypeVar
+
+import msgspec
+from msgspec import Meta, Struct
+
+from cellq_worker.cell import records
+from cellq_worker.cell.state import Cell
+
+T = TypeVar("T")
+
+DOCUMENT, VECTORS, ORDER, NAMESPACE, EXPIRY = (b"\xff" + kind for kind in (b"d", b"v", b"o", b"n", b"x"))
+
+_Ms = Annotated[int, Meta(ge=0, lt=2**47)]
+
+
+class Stored(Struct, array_like=True, gc=False):
+    ordinal: Annotated[int, Meta(ge=0)]
+    created_ms: _Ms
+    updated_ms: _Ms
+    ttl_ms: _Ms | None
+    expires_ms: _Ms | None
+    value: bytes
+
+    def is_live(self, ms: int) -> bool:
+        return self.expires_ms is None or ms < self.expires_ms
+
+
+_STORED = msgspec.msgpack.Decoder(Stored)
+_VECTORS = msgspec.msgpack.Decoder(list[bytes])
+
+
+def path_of(namespace: Sequence[bytes]) -> bytes:
+    return b"".join(label + b"\0" for label in namespace)
+
+
+def labels_of(path: bytes) -> list[bytes]:
+    return path.split(b"\0")[:-1]
+
+
+def name_of(namespace: Sequence[bytes], key: bytes) -> bytes:
+    return path_of(namespace) + b"\0" + key
+
+
+def split_name(name: bytes) -> tuple[bytes, bytes]:
+    """The path and the key."""
+    path, _, key = (b"\0" + name).partition(b"\0\0")
+    return (path + b"\0")[1:], key
+
+
+def order_key(name: bytes, ordinal: int) -> bytes:
+    return ORDER + split_name(name)[0] + b"\0" + ordinal.to_bytes(8)
+
+
+def expiry_key(name: bytes, ms: int) -> bytes:
+    return EXPIRY + ms.to_bytes(6) + name
+
+
+def split_expiry(key: bytes) -> tuple[int, bytes]:
+    """The time and the name."""
+    rest = key.removeprefix(EXPIRY)
+    return int.from_bytes(rest[:6].ljust(6, b"\0")), rest[6:]
+
+
+def _load(cell: Cell, key: bytes, decoder: "msgspec.msgpack.Decoder[T]") -> T | None:
+    row = records.get(cell, key)
+    try:
+        return decoder.decode(row[2]) if row else None
+    except (ValueError, RecursionError):
+        return None
+
+
+def load(cell: Cell, name: bytes) -> Stored | None:
+    return _load(cell, DOCUMENT + name, _STORED)
+
+
+def load_vectors(cell: Cell, name: bytes) -> list[bytes]:
+    return _load(cell, VECTORS + name, _VECTORS) or []
+
+
+def in_namespace(path: bytes) -> records.Span:
+    return records.with_prefix(ORDER + path + b"\0")
+
+
+def live_in(cell: Cell, path: bytes) -> Iterator[tuple[bytes, Stored]]:
+    """The documents of this very namespace that have not expired, oldest first, with their names."""
+    for _, _, name in records.scan(cell, in_namespace(path)):
+        if (stored := load(cell, name)) and stored.is_live(cell.ms):
+            yield name, stored

@@ -1,0 +1,128 @@
+"""Finding documents. Only the page asked for leaves the cell, and a long search runs beside the loop.
+
+Ranking is exact: it scores every vector under the namespace, a batch at a time, and keeps only the best.
+"""
+
+import heapq
+from collections.abc import Iterator
+from itertools import groupby, islice
+
+import numpy as np
+from msgspec import Raw
+
+from cellq_core import jsontext
+from cellq_core.commands.documents import (
+    Document,
+    DocumentQuery,
+    GetDocument,
+    ListNamespaces,
+    ReadDocuments,
+    SearchDocuments,
+)
+from cellq_core.positions import rfc3339
+from cellq_worker.cell import records
+from cellq_worker.cell.chunks import encode, joined
+from cellq_worker.cell.handlers.documents import filters, layout
+from cellq_worker.cell.handlers.documents.layout import NAMESPACE, Stored
+from cellq_worker.cell.registry import reads
+from cellq_worker.cell.state import ROW_BYTES, Cell, Header
+
+_SCORE_AT_ONCE = 256
+
+# A document's name, and its score if it has one.
+_Ranked = tuple[bytes, float | None]
+
+
+def _render(name: bytes, stored: Stored, score: float | None = None) -> bytes:
+    path, key = layout.split_name(name)
+    times = rfc3339(stored.created_ms), rfc3339(stored.updated_ms)
+    return encode(Document(layout.labels_of(path), key, Raw(stored.value), *times, stored.ttl_ms, score))
+
+
+def _passing(cell: Cell, query: SearchDocuments) -> Iterator[bytes]:
+    """The names of the documents that pass, by the age of their namespaces and then by their own."""
+    wanted = jsontext.loads(query.filter)
+    namespaces = records.scan(cell, records.with_prefix(NAMESPACE + layout.path_of(query.namespace)))
+    for key, _, _ in sorted(namespaces, key=lambda row: row[1]):
+        for name, stored in layout.live_in(cell, key.removeprefix(NAMESPACE)):
+            if not wanted or filters.passes(jsontext.loads(stored.value), wanted):
+                yield name
+
+
+def _cosines(vectors: list[bytes], query: bytes) -> list[float]:
+    """A vector with no direction scores 0."""
+    with np.errstate(all="ignore"):
+        rows = np.frombuffer(b"".join([query, *vectors]), "<f4").reshape(1 + len(vectors), -1).astype(float)
+        lengths = np.linalg.norm(rows, axis=1)
+        cosines = (rows[1:] * rows[0]).sum(axis=1) / (lengths[1:] * lengths[0])
+    scores: list[float] = np.nan_to_num(cosines, nan=0, posinf=0, neginf=0).tolist()
+    return scores
+
+
+def _scored(cell: Cell, names: Iterator[bytes], query: bytes) -> Iterator[_Ranked]:
+    """A document scores as its best vector. Vectors of another size were made by another model."""
+    while batch := list(islice(names, _SCORE_AT_ONCE)):
+        owned = [[v for v in layout.load_vectors(cell, name) if len(v) == len(query)] for name in batch]
+        scores = iter(_cosines([vector for vectors in owned for vector in vectors], query))
+        for name, vectors in zip(batch, owned, strict=True):
+            yield name, max(islice(scores, len(vectors)), default=None)
+
+
+def _search(cell: Cell, query: SearchDocuments) -> Iterator[bytes]:
+    names, stop = _passing(cell, query), query.offset + query.limit
+    ranked: Iterator[_Ranked] | list[_Ranked]
+    if query.vector is None:
+        ranked = ((name, None) for name in names)
+    else:
+        scored = _scored(cell, names, query.vector)
+        ranked = heapq.nlargest(stop, scored, key=lambda each: -2 if each[1] is None else each[1])
+    for name, score in islice(ranked, query.offset, stop):
+        if stored := layout.load(cell, name):
+            yield _render(name, stored, score)
+
+
+def _starts_like(labels: list[bytes], pattern: list[bytes]) -> bool:
+    return len(labels) >= len(pattern) and all(
+        wanted in (b"*", label) for label, wanted in zip(labels, pattern, strict=False)
+    )
+
+
+def _namespaces(cell: Cell, query: ListNamespaces) -> Iterator[list[bytes]]:
+    stem = max((layout.path_of(each).partition(b"*")[0] for each in query.prefixes), key=len, default=b"")
+    for key, _, _ in records.scan(cell, records.with_prefix(NAMESPACE + stem)):
+        path = key.removeprefix(NAMESPACE)
+        labels = layout.labels_of(path)
+        if (
+            all(_starts_like(labels, pattern) for pattern in query.prefixes)
+            and all(_starts_like(labels[::-1], pattern[::-1]) for pattern in query.suffixes)
+            and next(layout.live_in(cell, path), None)
+        ):
+            yield labels[: query.depth]
+
+
+def _answer(cell: Cell, query: DocumentQuery) -> Iterator[bytes]:
+    if isinstance(query, ListNamespaces):
+        distinct = (labels for labels, _ in groupby(_namespaces(cell, query)))
+        page = islice(distinct, query.offset, query.offset + query.limit)
+        return joined(b'{"namespaces":[', map(encode, page), b"]}")
+    if isinstance(query, SearchDocuments):
+        return joined(b'{"documents":[', _search(cell, query), b"]}")
+    name = layout.name_of(query.namespace, query.key)
+    stored = layout.load(cell, name)
+    return joined(
+        b'{"documents":[', [_render(name, stored)] if stored and stored.is_live(cell.ms) else [], b"]}"
+    )
+
+
+def _scanned(header: Header, op: ReadDocuments) -> int:
+    return sum(header.size_bytes // ROW_BYTES for query in op.queries if not isinstance(query, GetDocument))
+
+
+@reads(ReadDocuments, scans=_scanned)
+def read_documents(cell: Cell, op: ReadDocuments) -> Iterator[bytes]:
+    yield b'{"results":['
+    for index, query in enumerate(op.queries):
+        if index:
+            yield b","
+        yield from _answer(cell, query)
+    yield b"]}"

@@ -1,0 +1,93 @@
+"""Storing, deleting and expiring documents. Reads pass over an expired one; a chore then erases it."""
+
+from itertools import islice
+
+import msgspec
+
+from cellq_core.commands.documents import Expired, ExpireDocuments, NewDocument, WriteDocuments
+from cellq_worker.cell import records
+from cellq_worker.cell.chunks import encode
+from cellq_worker.cell.handlers.documents import layout
+from cellq_worker.cell.handlers.documents.layout import DOCUMENT, EXPIRY, NAMESPACE, VECTORS, Stored
+from cellq_worker.cell.handlers.lifecycle import DONE, bring_to_life
+from cellq_worker.cell.registry import Answer, chore, writes
+from cellq_worker.cell.state import Cell
+
+_EXPIRE_AT_ONCE = 200
+
+
+def _save(cell: Cell, name: bytes, stored: Stored) -> None:
+    """Store the document, with its TTL running from now."""
+    if stored.expires_ms is not None:
+        records.delete_key(cell, layout.expiry_key(name, stored.expires_ms), erase=False)
+    stored.expires_ms = None if stored.ttl_ms is None else cell.ms + stored.ttl_ms
+    if stored.expires_ms is not None:
+        records.put(cell, layout.expiry_key(name, stored.expires_ms), b"")
+    records.put(cell, DOCUMENT + name, msgspec.msgpack.encode(stored))
+
+
+def _remove(cell: Cell, name: bytes, stored: Stored) -> None:
+    for key in (DOCUMENT + name, VECTORS + name, layout.order_key(name, stored.ordinal)):
+        records.delete_key(cell, key)
+    if stored.expires_ms is not None:
+        records.delete_key(cell, layout.expiry_key(name, stored.expires_ms))
+    path, _ = layout.split_name(name)
+    if records.first_key(cell, layout.in_namespace(path)) is None:
+        records.delete_key(cell, NAMESPACE + path)
+
+
+def _put(cell: Cell, new: NewDocument) -> None:
+    name = layout.name_of(new.namespace, new.key)
+    stored = layout.load(cell, name)
+    if stored and not stored.is_live(cell.ms):
+        _remove(cell, name, stored)
+        stored = None
+    if stored is None:
+        namespace = NAMESPACE + layout.path_of(new.namespace)
+        if not records.version_of(cell, namespace):
+            records.put(cell, namespace, b"")
+        stored = Stored(cell.header.record_version, cell.ms, cell.ms, None, None, b"")
+        records.put(cell, layout.order_key(name, stored.ordinal), name)
+    stored.updated_ms, stored.ttl_ms, stored.value = cell.ms, new.ttl_ms, new.value
+    _save(cell, name, stored)
+    if new.vectors:
+        records.put(cell, VECTORS + name, msgspec.msgpack.encode(new.vectors))
+    else:
+        records.delete_key(cell, VECTORS + name, erase=False)
+
+
+@writes(WriteDocuments)
+def write_documents(cell: Cell, op: WriteDocuments) -> Answer:
+    if op.put:
+        cell.require_open()
+        if not cell.header.incarnation:
+            bring_to_life(cell, kind="documents")
+    for each in op.refresh:
+        name = layout.name_of(each.namespace, each.key)
+        if (stored := layout.load(cell, name)) and stored.ttl_ms is not None and stored.is_live(cell.ms):
+            _save(cell, name, stored)
+    for each in op.delete:
+        name = layout.name_of(each.namespace, each.key)
+        if stored := layout.load(cell, name):
+            _remove(cell, name, stored)
+    for new in op.put:
+        _put(cell, new)
+    return Answer(DONE)
+
+
+@writes(ExpireDocuments, checks_first=True)
+def expire_documents(cell: Cell, op: ExpireDocuments) -> Answer:
+    span = EXPIRY, layout.expiry_key(b"", cell.ms + 1)
+    for key, _, _ in list(islice(records.scan(cell, span, values=False), _EXPIRE_AT_ONCE)):
+        _, name = layout.split_expiry(key)
+        if (stored := layout.load(cell, name)) and not stored.is_live(cell.ms):
+            _remove(cell, name, stored)
+        records.delete_key(cell, key)
+    return Answer(encode(Expired(records.first_key(cell, span) is not None)))
+
+
+@chore("expire_documents")
+def expiry_due_ms(cell: Cell) -> int | None:
+    # The header settles it for every cell without records, and one index lookup for the rest.
+    key = records.first_key(cell, records.with_prefix(EXPIRY)) if cell.header.record_version else None
+    return None if key is None else layout.split_expiry(key)[0]

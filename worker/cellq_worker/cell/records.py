@@ -1,0 +1,118 @@
+"""Rows of `records`. Versions are counted over the whole cell, so none comes twice."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+
+from cellq_core.commands.records import Keys, Node
+from cellq_worker.cell.state import ROW_BYTES, Cell
+
+# A key, its version and its value.
+Row = tuple[bytes, int, bytes]
+# The keys from the first to just before the second. None is no end.
+Span = tuple[bytes, bytes | None]
+
+_NODE = msgspec.msgpack.Decoder(Node)
+
+
+def with_prefix(prefix: bytes) -> Span:
+    stem = prefix.rstrip(b"\xff")
+    return prefix, stem[:-1] + bytes([stem[-1] + 1]) if stem else None
+
+
+def span_of(keys: Keys) -> Span:
+    if keys.key is not None:
+        return keys.key, keys.key + b"\0"
+    start, end = with_prefix(keys.prefix or b"")
+    return max(start, keys.start or b""), min((e for e in (end, keys.end) if e is not None), default=None)
+
+
+def _where(span: Span) -> tuple[str, tuple[bytes, ...]]:
+    start, end = span
+    return ("key >= ?", (start,)) if end is None else ("key >= ? AND key < ?", (start, end))
+
+
+def get(cell: Cell, key: bytes) -> Row | None:
+    row: Row | None = cell.run("SELECT key, version, value FROM records WHERE key = ?", (key,)).get
+    return row
+
+
+def version_of(cell: Cell, key: bytes) -> int:
+    """0 for a key that is absent."""
+    return int(cell.run("SELECT version FROM records WHERE key = ?", (key,)).get or 0)
+
+
+def scan(cell: Cell, span: Span, *, descending: bool = False, values: bool = True) -> Iterator[Row]:
+    where, bounds = _where(span)
+    value, order = "value" if values else "x''", "DESC" if descending else "ASC"
+    rows: Any = cell.db.execute(
+        f"SELECT key, version, {value} FROM records WHERE {where} ORDER BY key {order}", bounds
+    )
+    return iter(rows)
+
+
+def first_key(cell: Cell, span: Span) -> bytes | None:
+    where, bounds = _where(span)
+    key: bytes | None = cell.run(f"SELECT min(key) FROM records WHERE {where}", bounds).get
+    return key
+
+
+def put(cell: Cell, key: bytes, value: bytes, *, erase: bool = False) -> int:
+    """Returns the version. With `erase`, the value that it replaces is erased."""
+    old_bytes = cell.run("SELECT length(value) FROM records WHERE key = ?", (key,)).get
+    growth = len(value) + (ROW_BYTES + len(key) if old_bytes is None else -old_bytes)
+    cell.require_room(growth)
+    header = cell.header
+    header.record_version += 1
+    if old_bytes is None:
+        cell.run("INSERT INTO records VALUES (?, ?, ?)", (key, header.record_version, value))
+    else:
+        cell.run(
+            "UPDATE records SET version = ?, value = ? WHERE key = ?", (header.record_version, value, key)
+        )
+        if erase:
+            header.erased_position = header.position
+    cell.grow(growth)
+    return header.record_version
+
+
+def delete(cell: Cell, span: Span, *, erase: bool = True) -> int:
+    """Returns how many records there were."""
+    where, bounds = _where(span)
+    count, size_bytes = cell.run(
+        f"SELECT count(*), sum({ROW_BYTES} + length(key) + length(value)) FROM records WHERE {where}", bounds
+    ).get
+    if count:
+        cell.run(f"DELETE FROM records WHERE {where}", bounds)
+        cell.grow(-size_bytes)
+        if erase:
+            cell.header.erased_position = cell.header.position
+    return int(count)
+
+
+def delete_key(cell: Cell, key: bytes, *, erase: bool = True) -> int:
+    return delete(cell, (key, key + b"\0"), erase=erase)
+
+
+def node_in(value: bytes) -> Node | None:
+    try:
+        return _NODE.decode(value)
+    except (ValueError, RecursionError):
+        return None
+
+
+def links_in(value: bytes) -> list[bytes]:
+    node = node_in(value)
+    return [*node.links, *node.named.values()] if node else []
+
+
+def reach(cell: Cell, keys: list[bytes], seen: set[bytes]) -> Iterator[Row]:
+    """The records at `keys` and all that they lead to, short of those `seen`. It uses up `keys`."""
+    while keys:
+        key = keys.pop()
+        if key not in seen:
+            seen.add(key)
+            if row := get(cell, key):
+                keys += links_in(row[2])
+                yield row
