@@ -4,6 +4,16 @@ from cellq import ops
 from cellq.cell import AsyncCell, Cell
 from cellq.checkpointer import AgentState, AsyncCheckpointer, Checkpointer, InMemoryCheckpointer, Todo
 from cellq.client import AsyncClient, Client
+from cellq.memory import (
+    AsyncMemory,
+    BranchExists,
+    BranchNotFound,
+    Memory,
+    MemoryHit,
+    MemoryNotFound,
+    MemoryRecord,
+    TransactionNotFound,
+)
 from cellq.models import (
     Branch,
     CellInfo,
@@ -48,9 +58,12 @@ __all__ = [
     "AsyncCell",
     "AsyncCheckpointer",
     "AsyncClient",
+    "AsyncMemory",
     "AsyncStream",
     "BacklogFull",
     "Branch",
+    "BranchExists",
+    "BranchNotFound",
     "Cell",
     "CellClosed",
     "CellExists",
@@ -73,6 +86,10 @@ __all__ = [
     "InvalidRequest",
     "KeyNotFound",
     "KvEntry",
+    "Memory",
+    "MemoryHit",
+    "MemoryNotFound",
+    "MemoryRecord",
     "Message",
     "NewEvent",
     "Node",
@@ -86,6 +103,7 @@ __all__ = [
     "Stream",
     "Todo",
     "TooLarge",
+    "TransactionNotFound",
     "Unauthorized",
     "Unavailable",
     "VersionConflict",

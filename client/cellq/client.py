@@ -2,7 +2,7 @@
 
 import io
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime, timedelta
 from typing import Any, Self
 
@@ -13,6 +13,8 @@ from cellq import transfer
 from cellq.calls import CELLS, Awaiting, Blocking, Bound, Call, Request, body, check, key_for, operation, task
 from cellq.cell import AsyncCell, Cell, Operations, cell_task
 from cellq.connection import Connection
+from cellq.memory import AsyncMemory, Memory
+from cellq.memory.session import Session, revoke_all
 from cellq.models import CellInfo, CellList, RawCellInfo, nothing, page_reader, to_json
 from cellq.transport import Target
 from cellq_core import limits, listing
@@ -22,6 +24,7 @@ from cellq_core.commands.cells import Create
 from cellq_core.commands.shard import CellFilter, ListCells
 from cellq_core.errors import InvalidRequest, SetupError
 from cellq_core.identity import DEFAULT_WORKSPACE, check_text, check_workspace, default_cell_id
+from cellq_core.memory.names import TRUNK_NAME, agent_id
 from cellq_core.sender import Sender
 from cellq_core.shapes import Outcome
 
@@ -86,6 +89,10 @@ class ClientOperations(Bound):
             raise SetupError("timeout_seconds and connect_seconds must be above 0.")
         workspace = DEFAULT_WORKSPACE if workspace is None else check_workspace(workspace)
         self._connection = Connection(Target(url, api_key, workspace, timeout_seconds, connect_seconds))
+        self._sessions: set[Session] = set()
+
+    def _session(self, agent: str, scopes: Sequence[str] | None) -> Session:
+        return Session(self._connection, self._sessions, agent_id(agent), scopes)
 
     def cell(self, id: str) -> Operations:
         raise NotImplementedError
@@ -93,7 +100,7 @@ class ClientOperations(Bound):
     def as_async(self) -> "AsyncClient":
         """An async client that shares this one's connection, and closes with it."""
         twin = AsyncClient.__new__(AsyncClient)
-        twin._connection = self._connection
+        twin._connection, twin._sessions = self._connection, self._sessions
         return twin
 
     @cell_task
@@ -184,7 +191,8 @@ class ClientOperations(Bound):
 
     @task
     async def close(self) -> None:
-        """Flush, end the client's streams and close its connections."""
+        """Flush, revoke the client's memory sessions, end its streams and close its connections."""
+        await revoke_all(self._sessions)
         await self._connection.close()
 
 
@@ -193,6 +201,10 @@ class Client(ClientOperations, Blocking):
 
     def cell(self, id: str) -> Cell:
         return Cell(self._connection, id)
+
+    def memory(self, agent: str = "default-agent", *, scopes: Sequence[str] | None = None) -> Memory:
+        """The workspace's long-term memory, as this agent. It needs a gateway's URL."""
+        return Memory(self._session(agent, scopes), TRUNK_NAME)
 
     def __enter__(self) -> Self:
         return self
@@ -206,6 +218,10 @@ class AsyncClient(ClientOperations, Awaiting):
 
     def cell(self, id: str) -> AsyncCell:
         return AsyncCell(self._connection, id)
+
+    def memory(self, agent: str = "default-agent", *, scopes: Sequence[str] | None = None) -> AsyncMemory:
+        """The workspace's long-term memory, as this agent. It needs a gateway's URL."""
+        return AsyncMemory(self._session(agent, scopes), TRUNK_NAME)
 
     async def aclose(self) -> None:
         await self.close()

@@ -131,3 +131,25 @@ def test_a_bad_setting_is_refused_without_its_secret(options):
     with pytest.raises(cellq.SetupError) as error:
         Client(**options)
     assert "secret" not in str(error.value)
+
+
+def test_a_direct_write_waits_out_a_full_backlog_with_one_key(monkeypatch):
+    keys = []
+
+    async def shards(sender, seconds):
+        return 1
+
+    async def send(sender, workspace, cell, op, key, seconds):
+        keys.append(key)
+        if cell == "stuck" or len(keys) < 3:
+            raise cellq.BacklogFull("Full.")
+        return json.dumps(WRITTEN[1]).encode()
+
+    monkeypatch.setattr("cellq_core.sender.Sender.shards", shards)
+    monkeypatch.setattr("cellq_core.sender.Sender.send", send)
+    url = f"redis://127.0.0.1:{free_port()}"
+    with Client(url) as client:
+        assert client.cell("a").set("k", 1) == 7
+    assert keys == [keys[0]] * 3
+    with Client(url, timeout_seconds=0.3) as client, pytest.raises(cellq.BacklogFull):
+        client.cell("stuck").set("k", 1)
