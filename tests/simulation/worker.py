@@ -1,5 +1,6 @@
 """A simulated worker: the real `Tenure`, `Watch` and `assign`, with models for their I/O and for cells."""
 
+from functools import partial
 from itertools import count
 
 from cellq_worker.protocol.lease import BEATS_PER_LEASE, Watch, assign
@@ -157,9 +158,7 @@ class Owner:
                 cell.position = position
                 if message.key not in cell.keys or not self.sim.rules.receipts:
                     cell.keys += (message.key,)
-                self.reply(
-                    lambda m=message, n=cell.keys.index(message.key): self.sim.judge.acknowledged(m, n)
-                )
+                self.reply(partial(self.sim.judge.acknowledged, message, cell.keys.index(message.key)))
         return cell
 
     async def _restore(self, name, cell):

@@ -63,8 +63,8 @@ class Watch:
 
     def _still_seconds(self, shard: int, lease: Lease, now: float) -> float:
         before, then, seconds = self._seen.get(shard, (None, now, 0.0))
-        # A missing lease has no beat to compare: between two looks far apart, its owner may have come back and
-        # been wiped again. And a long gap proves little of any lease, since Redis may have stood still.
+        # A missing lease has no beat to compare: between two looks far apart, its owner may have come back
+        # and been wiped again. And a long gap proves little of any lease, since Redis may have stood still.
         if lease != before or (not lease.holder and now - then > self._gap_seconds):
             return 0.0
         return seconds + min(now - then, self._gap_seconds)

@@ -29,11 +29,14 @@ _PARKED_BYTES = 16 * 2**20
 
 def blocked_cells(owner: Owner) -> str:
     """The parked cells that hold all the commands they may. The enqueue script refuses more for them."""
-    held = {name: owner.shard.held(name) for name in owner.shard.parked}
+    shard = owner.shard
+    sizes = {name: sum(len(message) for _, message in shard.held(name)) for name in shard.parked}
+    # Their commands leave the log for the catalog, so the log's own limit does not bound them.
+    all_full = sum(sizes.values()) >= shard.services.backlog_bytes
     return " ".join(
         name
-        for name, commands in held.items()
-        if len(commands) >= _PARKED_COMMANDS or sum(len(message) for _, message in commands) >= _PARKED_BYTES
+        for name, size in sizes.items()
+        if all_full or size >= _PARKED_BYTES or len(shard.held(name)) >= _PARKED_COMMANDS
     )
 
 

@@ -57,7 +57,7 @@ class Reads:
     def __init__(self, shard: Shard, want_round: Callable[[], None]) -> None:
         self._shard, self._services, self._want_round = shard, shard.services, want_round
         self._early: list[tuple[int, Envelope, Op]] = []
-        self._backups: list[tuple[Slot, int, Envelope, Backup]] = []
+        self._backups: list[tuple[Slot, int, Envelope, Backup, int]] = []
         # Requests under way, so that one sent again does not start the work again.
         self._started: set[tuple[str, int]] = set()
 
@@ -111,7 +111,7 @@ class Reads:
                 raise file
             if isinstance(op, Backup):
                 _if_small(file.read(GetCell(), now_ms()))
-                self._back_up(slot, slot.position, envelope, op)
+                self._back_up(slot, slot.position, envelope, op, now_ms())
             elif not file.is_slow(op) and (body := _if_small(file.read(op, now_ms()))) is not None:
                 self._shard.reply(envelope, body)
             elif slot.commit() and slot.path:
@@ -157,14 +157,16 @@ class Reads:
             seed = await asyncio.to_thread(services.seeds.store, cell_name(slot.workspace, op.target), file)
         return msgspec.json.encode(seed)
 
-    def _back_up(self, slot: Slot, position: int, envelope: Envelope, op: Backup) -> None:
+    def _back_up(self, slot: Slot, position: int, envelope: Envelope, op: Backup, asked_ms: int) -> None:
         request = envelope.sender, envelope.token
-        if slot.confirmed_row is None or slot.confirmed_row.position < position:
-            self._started.add(request)
-            self._backups.append((slot, position, envelope, op))
-            self._want_round()
-            return
         self._started.discard(request)
+        if slot.confirmed_row is None or slot.confirmed_row.position < position:
+            # A cell that cannot sync must not keep rounds coming for a sender that has given up.
+            if now_ms() - asked_ms < self._services.settings.request_seconds * 1000:
+                self._started.add(request)
+                self._backups.append((slot, position, envelope, op, asked_ms))
+                self._want_round()
+            return
         if op.evict:
             # The slot's own task may be the caller, and it has to end first.
             asyncio.get_running_loop().call_soon(slot.evict)
