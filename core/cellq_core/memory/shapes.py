@@ -1,4 +1,4 @@
-"""The JSON that memory commands and routes answer with. Where two fields agree, clients read different ones."""
+"""The JSON that memory commands and routes answer with. Some ids have two names, as clients differ."""
 
 from typing import Literal
 

@@ -1,0 +1,26 @@
+"""Long-term memory: `client.memory(agent)`."""
+
+from cellq.memory.handles import AsyncMemory, AsyncTransaction, Memory, Transaction
+from cellq.memory.models import MemoryHit, MemoryRecord
+from cellq_core.memory.errors import BranchExists, BranchNotFound, MemoryNotFound, TransactionNotFound
+from cellq_core.memory.names import agent_id
+from cellq_core.memory.shapes import Diff, MemoryBranch, MergeConflict, Merged, Synced
+
+__all__ = [
+    "AsyncMemory",
+    "AsyncTransaction",
+    "BranchExists",
+    "BranchNotFound",
+    "Diff",
+    "Memory",
+    "MemoryBranch",
+    "MemoryHit",
+    "MemoryNotFound",
+    "MemoryRecord",
+    "MergeConflict",
+    "Merged",
+    "Synced",
+    "Transaction",
+    "TransactionNotFound",
+    "agent_id",
+]

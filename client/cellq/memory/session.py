@@ -1,0 +1,90 @@
+"""An agent's session: opened when first needed, opened again if its token is rejected, revoked at the end."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import TypeVar
+from weakref import WeakKeyDictionary
+
+from cellq.calls import Call, Request, body
+from cellq.connection import Connection
+from cellq.models import nothing, reader
+from cellq_core.errors import OutcomeUnknown, Unauthorized, Unavailable
+from cellq_core.memory.shapes import MemorySession
+
+T = TypeVar("T")
+
+_SESSION = reader(MemorySession)
+_REVOKE_SECONDS = 5
+
+
+class Session:
+    """It is in `unrevoked`, its client's set, for as long as it holds a token."""
+
+    def __init__(
+        self, connection: Connection, unrevoked: "set[Session]", agent_id: str, scopes: Sequence[str] | None
+    ) -> None:
+        self.connection, self._unrevoked, self.agent_id = connection, unrevoked, agent_id
+        self._scopes = None if scopes is None else list(scopes)
+        self._current: MemorySession | None = None
+        self._locks: WeakKeyDictionary[asyncio.AbstractEventLoop, asyncio.Lock] = WeakKeyDictionary()
+        self._closed = False
+
+    async def run(
+        self, request: Request, read: Callable[[bytes], T], key: str | None = None, *, slow: bool = False
+    ) -> T:
+        """A write has a `key`, and keeps it across a change of session."""
+        session = await self._open(None)
+        try:
+            return await self._send(session, request, read, key, slow)
+        except Unauthorized:
+            return await self._send(await self._open(session), request, read, key, slow)
+
+    async def close(self) -> None:
+        self._closed = True
+        async with self._lock():
+            session, self._current = self._current, None
+        self._unrevoked.discard(self)
+        if session:
+            # A token that is rejected needs no revoking.
+            with suppress(Unauthorized):
+                await self._send(
+                    session, Request("DELETE", f"/v1/sessions/{session.id}"), nothing, None, False
+                )
+
+    def _lock(self) -> asyncio.Lock:
+        return self._locks.setdefault(asyncio.get_running_loop(), asyncio.Lock())
+
+    async def _open(self, rejected: MemorySession | None) -> MemorySession:
+        """The current session. However many calls find it missing or rejected, one of them opens the next."""
+        async with self._lock():
+            if self._closed:
+                raise Unavailable("The memory client is closed.")
+            if self._current is None or self._current is rejected:
+                request = Request("POST", "/v1/sessions", body(agent_id=self.agent_id, scopes=self._scopes))
+                self._current = await self.connection.run(Call("", None, lambda: request, _SESSION))
+                self._unrevoked.add(self)
+            return self._current
+
+    async def _send(
+        self,
+        session: MemorySession,
+        request: Request,
+        read: Callable[[bytes], T],
+        key: str | None,
+        slow: bool,
+    ) -> T:
+        signed = replace(request, headers={"x-agent-id": self.agent_id, "x-claw-session": session.token})
+        try:
+            return await self.connection.run(Call("", None, lambda: signed, read, key, slow))
+        except OutcomeUnknown as error:
+            raise OutcomeUnknown(str(error), key or "") from None
+
+
+async def revoke_all(sessions: set[Session]) -> None:
+    """For a client that is closing. It does not wait out an outage: a token expires in any case."""
+    if sessions:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_REVOKE_SECONDS):
+                await asyncio.gather(*(session.close() for session in list(sessions)), return_exceptions=True)

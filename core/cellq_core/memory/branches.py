@@ -1,0 +1,135 @@
+"""Work on memory branches that takes several commands, each of which is safe to send again."""
+
+import asyncio
+from contextlib import suppress
+from uuid import uuid4
+
+import msgspec
+
+from cellq_core import operations
+from cellq_core.commands.base import SeededWrite
+from cellq_core.commands.cells import Backup, Delete
+from cellq_core.commands.memory import (
+    CountMemories,
+    ForkBranch,
+    MergeBranch,
+    PlantTrunk,
+    ReadBranchSeed,
+    ReadFingerprints,
+    Strategy,
+)
+from cellq_core.commands.memory_directory import (
+    CollectBranches,
+    FindBranch,
+    ListBranches,
+    PublishBranch,
+    ReserveBranch,
+    RetireBranch,
+)
+from cellq_core.errors import CellNotFound, CellqError, InvalidRequest, NotFound, OutcomeUnknown, Unavailable
+from cellq_core.identity import new_key
+from cellq_core.memory.names import DIRECTORY, TRUNK, TRUNK_ID, TRUNK_NAME, branch_cell
+from cellq_core.memory.shapes import Diff, DiffStats, EntityDiff, MemoryBranch, Merged
+from cellq_core.sender import Sender
+
+_BRANCH = msgspec.json.Decoder(MemoryBranch)
+_FINGERPRINTS = msgspec.json.Decoder(dict[str, str])
+_BACKUPS_AT_ONCE = 16
+
+
+class Branches:
+    """One workspace's branches. A `reference` is an id or a name; an empty one means the trunk."""
+
+    def __init__(self, sender: Sender, workspace: str) -> None:
+        self._sender, self._workspace = sender, workspace
+
+    async def find(self, reference: str) -> MemoryBranch:
+        if reference in ("", TRUNK_NAME, TRUNK_ID):
+            return MemoryBranch(TRUNK_ID, TRUNK_ID, TRUNK_NAME)
+        return _BRANCH.decode(await self._sender.send(self._workspace, DIRECTORY, FindBranch(reference)))
+
+    async def cell(self, reference: str) -> str:
+        return branch_cell((await self.find(reference)).id)
+
+    async def all(self) -> list[MemoryBranch]:
+        listed = await self._sender.send(self._workspace, DIRECTORY, ListBranches())
+        return msgspec.json.decode(listed, type=list[MemoryBranch])
+
+    async def create(self, name: str, parent: str, key: str | None) -> MemoryBranch:
+        key = new_key() if key is None else key
+        reserve = ReserveBranch(str(uuid4()), name, parent or TRUNK_NAME)
+        branch = _BRANCH.decode(await self._sender.send(self._workspace, DIRECTORY, reserve, key))
+        source = branch_cell(branch.parent_id or TRUNK_ID)
+        try:
+            # A repeat has been given the first reservation, and its id makes these steps repeats too.
+            fork = ForkBranch(source, seed=operations.NO_SEED)
+            await self._copy(source, branch_cell(branch.id), fork, branch.id)
+            await self._sender.send(self._workspace, DIRECTORY, PublishBranch(branch.id), branch.id)
+        except OutcomeUnknown as error:
+            raise OutcomeUnknown(str(error), key) from None
+        return branch
+
+    async def delete(self, reference: str, key: str | None) -> None:
+        retired = await self._sender.send(self._workspace, DIRECTORY, RetireBranch(reference), key)
+        # The branch is gone for callers. If its cell cannot be deleted now, a chore does it.
+        with suppress(CellqError):
+            await self._delete_cells([msgspec.json.decode(retired)])
+
+    async def collect(self) -> None:
+        """Finish the deletions, and undo the creations, that their senders left half done."""
+        retired = await self._sender.send(self._workspace, DIRECTORY, CollectBranches())
+        await self._delete_cells(msgspec.json.decode(retired))
+
+    async def diff(self, reference: str, target: str) -> bytes:
+        """Answers `Diff`."""
+        cells = await self.cell(reference), await self.cell(target)
+        sides = [await self._sender.send(self._workspace, cell, ReadFingerprints()) for cell in cells]
+        return await asyncio.to_thread(_compare, *sides)
+
+    async def merge(self, reference: str, target: str, strategy: Strategy | None, key: str | None) -> Merged:
+        source, into = await self.cell(reference), await self.cell(target)
+        if source == into:
+            raise InvalidRequest("A branch cannot be merged into itself.")
+        merged = await self._copy(source, into, MergeBranch(source, strategy, seed=operations.NO_SEED), key)
+        return msgspec.json.decode(merged, type=Merged)
+
+    async def back_up(self) -> int:
+        """Wait until the bucket alone holds every branch, and return how many memories they have."""
+        turns = asyncio.Semaphore(_BACKUPS_AT_ONCE)
+
+        async def back_up_one(cell: str) -> int:
+            async with turns:
+                try:
+                    count = await self._sender.send(self._workspace, cell, CountMemories())
+                    await self._sender.send(self._workspace, cell, Backup())
+                except NotFound:
+                    return 0
+                return int(count)
+
+        cells = [DIRECTORY, *(branch_cell(branch.id) for branch in await self.all())]
+        return sum(await asyncio.gather(*map(back_up_one, cells)))
+
+    async def _copy(self, source: str, target: str, write: SeededWrite, key: str | None) -> bytes:
+        if source == TRUNK:
+            try:
+                await self._sender.send(self._workspace, TRUNK, PlantTrunk())
+            except OutcomeUnknown as error:
+                raise Unavailable(str(error)) from None
+        read = ReadBranchSeed(target=target)
+        return await operations.copy(self._sender, self._workspace, source, read, write, key)
+
+    async def _delete_cells(self, ids: list[str]) -> None:
+        for branch_id in ids:
+            with suppress(CellNotFound):
+                await self._sender.send(self._workspace, branch_cell(branch_id), Delete())
+        await self._sender.send(self._workspace, DIRECTORY, CollectBranches(ids))
+
+
+def _compare(of_branch: bytes, of_target: bytes) -> bytes:
+    branch, target = _FINGERPRINTS.decode(of_branch), _FINGERPRINTS.decode(of_target)
+    added = [EntityDiff(key, "added") for key in branch if key not in target]
+    removed = [EntityDiff(key, "removed") for key in target if key not in branch]
+    modified = [EntityDiff(key, "modified") for key, mark in branch.items() if target.get(key, mark) != mark]
+    changed, total = added + removed + modified, len(target) + len(added)
+    stats = DiffStats(len(added), len(removed), len(modified), total - len(changed), total)
+    return msgspec.json.encode(Diff(stats, len(changed) / max(total, 1), changed))

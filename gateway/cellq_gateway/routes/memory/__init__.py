@@ -1,0 +1,1 @@
+"""Long-term memory, in the form of the Axonio (ClawDB) HTTP API."""

@@ -1,0 +1,85 @@
+"""Routes on memory branches. Wherever one is named, its id or its name will do."""
+
+from time import monotonic
+from typing import cast, get_args
+
+from msgspec import Struct, field
+
+from cellq_core.commands.memory import Strategy
+from cellq_core.errors import InvalidRequest
+from cellq_core.memory.shapes import Diff, MemoryBranch, Merged, Synced
+from cellq_gateway.call import Call
+from cellq_gateway.routes.memory.api import branches_of, session_route
+
+_BRANCH = "/branches/{branch}"
+
+
+class BranchBody(Struct):
+    name: str
+    parent: str | None = field(default=None, name="from")
+
+
+class DiffQuery(Struct):
+    target: str = ""
+
+
+class MergeBody(Struct):
+    target: str | None = None
+    target_id: str | None = None
+    strategy: str | None = None
+
+
+def _elapsed_ms(call: Call) -> int:
+    return round(1000 * (monotonic() - call.began))
+
+
+@session_route("POST", "/branches", "branch:write", answers=MemoryBranch)
+async def create_memory_branch(call: Call, body: BranchBody) -> MemoryBranch:
+    """Fork a branch, by default from the trunk."""
+    return await branches_of(call).create(body.name, body.parent or "", call.idempotency_key)
+
+
+@session_route("GET", "/branches", "branch:read", answers=list[MemoryBranch])
+async def list_memory_branches(call: Call) -> list[MemoryBranch]:
+    """List the trunk and the other branches, oldest first."""
+    return await branches_of(call).all()
+
+
+@session_route("GET", "/branches/by-name/{branch}", "branch:read", answers=MemoryBranch, documented=False)
+@session_route("GET", _BRANCH, "branch:read", answers=MemoryBranch)
+async def get_memory_branch(call: Call) -> MemoryBranch:
+    """Describe a branch. `/branches/by-name/{name}` does the same."""
+    return await branches_of(call).find(call.params["branch"])
+
+
+@session_route("DELETE", _BRANCH, "branch:write", status=204)
+async def delete_memory_branch(call: Call) -> bytes:
+    """Erase a branch. Those that were forked from it stay."""
+    await branches_of(call).delete(call.params["branch"], call.idempotency_key)
+    return b""
+
+
+@session_route("GET", f"{_BRANCH}/diff", "branch:read", answers=Diff)
+async def diff_memory_branch(call: Call, query: DiffQuery) -> bytes:
+    """Compare a branch with the target, by default the trunk."""
+    return await branches_of(call).diff(call.params["branch"], query.target)
+
+
+@session_route("POST", f"{_BRANCH}/merge", "branch:write", answers=Merged)
+async def merge_memory_branch(call: Call, body: MergeBody) -> Merged:
+    """Merge a branch into the target, by default the trunk."""
+    strategy = (body.strategy or "").lower() or None
+    if strategy not in (None, *get_args(Strategy)):
+        raise InvalidRequest(f"A merge's strategy is one of {', '.join(get_args(Strategy))}, or none.")
+    target = body.target or body.target_id or ""
+    merged = await branches_of(call).merge(
+        call.params["branch"], target, cast(Strategy | None, strategy), call.idempotency_key
+    )
+    merged.duration_ms = _elapsed_ms(call)
+    return merged
+
+
+@session_route("POST", "/sync", "memory:write", answers=Synced)
+async def sync_memories(call: Call) -> Synced:
+    """Answer once the bucket alone holds every branch. `pushed` counts their memories."""
+    return Synced(await branches_of(call).back_up(), 0, 0, _elapsed_ms(call))

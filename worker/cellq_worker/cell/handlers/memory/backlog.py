@@ -1,0 +1,58 @@
+"""Memories that wait for vectors, because the model was away when they were written or has been changed."""
+
+from cellq_core.commands.memory import ReadBacklog, StoreVectors
+from cellq_core.memory.shapes import Backlog, Unembedded
+from cellq_worker.cell.chunks import encode
+from cellq_worker.cell.handlers.lifecycle import DONE
+from cellq_worker.cell.handlers.memory import store
+from cellq_worker.cell.registry import Answer, chore, reads, writes
+from cellq_worker.cell.state import Cell
+
+_BATCH_MEMORIES = 64
+_BATCH_BYTES = 32 * 2**10
+
+
+@chore("embed")
+def embedding_due_ms(cell: Cell) -> int | None:
+    return store.state_of(cell).embed_ms
+
+
+@reads(ReadBacklog, needs_cell=False)
+def read_backlog(cell: Cell, op: ReadBacklog) -> bytes:
+    backlog = Backlog(store.state_of(cell).space, [])
+    if not store.has_memories(cell):
+        return encode(backlog)
+    rows = cell.run(
+        f"SELECT number, octet_length(content) FROM memories WHERE {store.lacks_vectors(op.space)} LIMIT ?2",
+        (op.space, _BATCH_MEMORIES + 1),
+    )
+    sizes: list[tuple[int, int]] = list(rows)
+    if op.all_or_none and (len(sizes) > _BATCH_MEMORIES or sum(size for _, size in sizes) > _BATCH_BYTES):
+        return encode(backlog)
+    room_bytes = _BATCH_BYTES
+    for number, size in sizes[:_BATCH_MEMORIES]:
+        # The first is taken however long it is.
+        if (room_bytes := room_bytes - size) < 0 and backlog.memories:
+            break
+        found = cell.run(
+            "SELECT id, stamp, content FROM memories JOIN heads USING (id) WHERE number = ?", (number,)
+        )
+        backlog.memories.append(Unembedded(*found.get))
+    return encode(backlog)
+
+
+@writes(StoreVectors)
+def store_vectors(cell: Cell, op: StoreVectors) -> Answer:
+    with store.writing(cell) as branch:
+        branch.state.space = op.space
+        for memory_id, stamp, embedding in op.vectors:
+            number = cell.run(
+                "SELECT number FROM memories JOIN heads USING (id) WHERE id = ? AND stamp = ? AND space != ?",
+                (memory_id, stamp, embedding.space),
+            ).get
+            if number is not None:
+                branch.set_vectors(number, store.Vectors(embedding.space, embedding.data))
+            elif branch.head(memory_id) != stamp:
+                # The log now holds vectors of a text that was erased before they came.
+                cell.header.erased_position = cell.header.position
+    return Answer(DONE)

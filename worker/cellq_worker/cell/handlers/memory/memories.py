@@ -1,0 +1,107 @@
+"""Writing, reading and searching single memories. No receipt holds any of a memory's text."""
+
+from collections.abc import Iterator
+
+import msgspec
+from msgspec import Raw
+
+from cellq_core.commands.memory import (
+    CountMemories,
+    DeleteMemory,
+    EditMemory,
+    GetMemory,
+    ListMemories,
+    Remember,
+    SearchMemories,
+)
+from cellq_core.memory.errors import MemoryNotFound
+from cellq_core.memory.shapes import Hit, HitMetadata, Memory, Remembered, Updated
+from cellq_worker.cell.chunks import encode, joined
+from cellq_worker.cell.handlers.lifecycle import DONE
+from cellq_worker.cell.handlers.memory import store, words
+from cellq_worker.cell.handlers.memory.store import COLUMNS, Row
+from cellq_worker.cell.registry import Answer, reads, writes
+from cellq_worker.cell.state import Cell
+
+_NOT_FOUND = "The branch has no memory with this id."
+
+
+def _shape(row: Row) -> Memory:
+    about = row.agent_id, row.session_id, row.created_at, row.updated_at
+    return Memory(row.id, row.content, row.type, msgspec.json.decode(row.tags), Raw(row.metadata), *about)
+
+
+@writes(Remember)
+def remember(cell: Cell, op: Remember) -> Answer:
+    memory = op.memory
+    with store.writing(cell) as branch:
+        branch.adopt(memory.embedding)
+        branch.add(memory)
+    return Answer(encode(Remembered(memory.id, memory.id, memory.embedding is not None)))
+
+
+@writes(EditMemory)
+def edit_memory(cell: Cell, op: EditMemory) -> Answer:
+    with store.writing(cell) as branch:
+        if (found := branch.find(op.id)) is None:
+            raise MemoryNotFound(_NOT_FOUND)
+        if found[1].content != op.content:
+            fingerprint = store.fingerprint_of(op.id, op.content)
+            row = found[1]._replace(fingerprint=fingerprint, updated_at=cell.now, content=op.content)
+            branch.adopt(op.embedding)
+            branch.put(row, store.vectors_of(op.embedding))
+            branch.revise(op.id, fingerprint)
+    return Answer(encode(Updated(True, op.id)))
+
+
+@writes(DeleteMemory)
+def delete_memory(cell: Cell, op: DeleteMemory) -> Answer:
+    with store.writing(cell) as branch:
+        if branch.find(op.id) is None:
+            raise MemoryNotFound(_NOT_FOUND)
+        branch.delete(op.id)
+    return Answer(DONE)
+
+
+@reads(GetMemory, needs_cell=False)
+def get_memory(cell: Cell, op: GetMemory) -> bytes:
+    if not store.has_memories(cell) or (found := store.Store(cell).find(op.id)) is None:
+        raise MemoryNotFound(_NOT_FOUND)
+    return encode(_shape(found[1]))
+
+
+@reads(CountMemories, needs_cell=False)
+def count_memories(cell: Cell, op: CountMemories) -> bytes:
+    return encode(store.state_of(cell).memories)
+
+
+@reads(ListMemories, needs_cell=False)
+def list_memories(cell: Cell, op: ListMemories) -> bytes | Iterator[bytes]:
+    if not store.has_memories(cell):
+        return b"[]"
+    where, values = store.conditions(op.filter)
+    rows = cell.db.execute(
+        f"SELECT {COLUMNS} FROM memories WHERE {where}"
+        " ORDER BY created_at DESC, number DESC LIMIT :limit OFFSET :offset",
+        {**values, "limit": -1 if op.limit is None else op.limit, "offset": op.offset},
+    )
+    return joined(b"[", (encode(_shape(Row(*row))) for row in rows), b"]")
+
+
+@reads(SearchMemories, needs_cell=False)
+def search_memories(cell: Cell, op: SearchMemories) -> bytes | Iterator[bytes]:
+    if not store.has_memories(cell) or not store.state_of(cell).memories:
+        return b"[]"
+    from cellq_worker.cell.search import ranking
+
+    ranked = ranking.rank(cell, words.terms(op.text), op.embedding, op.filter, op.top_k)
+    return joined(b"[", (_hit(cell, number, score) for number, score in ranked), b"]")
+
+
+def _hit(cell: Cell, number: int, score: float) -> bytes:
+    memory = _shape(Row(*cell.run(f"SELECT {COLUMNS} FROM memories WHERE number = ?", (number,)).get))
+    metadata = HitMetadata(memory.id, memory.memory_type, memory.tags, memory.metadata)
+    about = memory.agent_id, memory.session_id, memory.created_at, memory.updated_at
+    return encode(
+        Hit(memory.id, memory.content, round(score, 6), memory.memory_type, memory.tags, metadata, *about)
+    )

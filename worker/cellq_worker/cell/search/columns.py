@@ -1,0 +1,25 @@
+"""Reading many numbers from SQLite at once.
+
+Each step of a statement lets go of the GIL and has to win it back from the shard loop. So rows are gathered
+into one JSON array inside SQLite, in a single step.
+"""
+
+from collections.abc import Mapping, Sequence
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from cellq_worker.cell.state import Cell
+
+Numbers = NDArray[np.int64]
+
+
+def numbers_in(array: str) -> Numbers:
+    return np.array(msgspec.json.decode(array), np.int64)
+
+
+def column(cell: Cell, select: str, values: Sequence[str] | Mapping[str, str] = ()) -> Numbers:
+    """The integers that a query of one column gives."""
+    gather = f"WITH found (item) AS ({select}) SELECT json_group_array(item) FROM found"
+    return numbers_in(cell.run(gather, values).get)

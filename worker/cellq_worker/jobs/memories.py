@@ -1,0 +1,56 @@
+"""The chores of memory cells: embedding what has no vectors, and clearing away what was abandoned."""
+
+import logging
+from functools import cache
+
+from cellq_core.commands.memory import DropAbandoned, ReadBacklog
+from cellq_core.embedding.embedder import Embedder
+from cellq_core.embedding.settings import ModelSettings
+from cellq_core.errors import Unavailable
+from cellq_core.memory import backfill
+from cellq_core.memory.branches import Branches
+from cellq_core.sender import Sender
+from cellq_worker.jobs.chores import MODELS, chore
+
+log = logging.getLogger(__name__)
+
+_MODEL_SECONDS = 120
+
+
+@cache
+def _embedder() -> Embedder:
+    return Embedder(ModelSettings())
+
+
+@chore("embed", MODELS)
+async def embed(sender: Sender, workspace: str, cell: str) -> None:
+    try:
+        await _embed_backlog(sender, workspace, cell)
+    except Unavailable as error:
+        log.warning("memories are waiting for their vectors", extra={"cause": str(error)})
+
+
+async def _embed_backlog(sender: Sender, workspace: str, cell: str) -> None:
+    # Only the model itself can say how many dimensions it has.
+    [probe] = await _embedder().embed(["cellq"], _MODEL_SECONDS)
+    while True:
+        backlog = await backfill.read_backlog(sender, workspace, cell, ReadBacklog(probe.space))
+        if backlog.space not in ("", probe.space):
+            # Going on would undo the gateways' work, as they would this job's, without end.
+            raise Unavailable("Jobs and gateways have different embedding models; give both the same.")
+        if not backlog.memories:
+            return
+        write = await backfill.embed_backlog(_embedder(), backlog, probe.space, _MODEL_SECONDS)
+        if any(embedding.space != probe.space for _, _, embedding in write.vectors):
+            raise Unavailable("The embedding model changed while it was in use.")
+        await sender.send(workspace, cell, write)
+
+
+@chore("abandon")
+async def drop_abandoned_transactions(sender: Sender, workspace: str, cell: str) -> None:
+    await sender.send(workspace, cell, DropAbandoned())
+
+
+@chore("collect")
+async def collect_branches(sender: Sender, workspace: str, cell: str) -> None:
+    await Branches(sender, workspace).collect()
