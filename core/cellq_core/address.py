@@ -6,14 +6,13 @@
 
 import ssl
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import parse_qsl, unquote, urlsplit
 
-import redis
-from redis.backoff import NoBackoff
-from redis.retry import Retry
-
 from cellq_core.errors import SetupError
+
+if TYPE_CHECKING:
+    import redis
 
 _SCHEMES = ("redis", "rediss", "unix", "redis+sentinel", "rediss+sentinel")
 _TLS_OPTIONS = ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile")
@@ -42,8 +41,13 @@ class Address:
             context.load_cert_chain(self.tls["ssl_certfile"], self.tls.get("ssl_keyfile"))
         return context
 
-    def blocking_client(self) -> redis.Redis:
+    def blocking_client(self) -> "redis.Redis":
         """A redis-py client that never retries by itself, for RQ and other work off the command path."""
+        # Importing redis-py would double the time that `import cellq` takes.
+        import redis
+        from redis.backoff import NoBackoff
+        from redis.retry import Retry
+
         common: dict[str, Any] = {"retry": Retry(NoBackoff(), 0), "socket_timeout": 30, "protocol": 2}
         if self.tls is not None:
             common |= {"ssl": True, **self.tls}

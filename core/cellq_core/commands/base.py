@@ -61,5 +61,5 @@ class SeededWrite(Write, kw_only=True):
 
 
 def check_count(what: str, number: int | None, least: int = 0, most: int = limits.INTEGER) -> None:
-    if number is not None and not least <= number <= most:
-        raise InvalidRequest(f"The {what} must be between {least} and {most}.")
+    if number is not None and (type(number) is not int or not least <= number <= most):
+        raise InvalidRequest(f"The {what} must be a whole number between {least} and {most}.")
