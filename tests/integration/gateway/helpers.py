@@ -35,6 +35,11 @@ def refused(response, status, code):
     return body["error"]
 
 
+def memory_session(client):
+    """The header that the memory routes need."""
+    return {"x-claw-session": ok(client.post("/v1/sessions", json={"agent_id": "agent"}))["token"]}
+
+
 class Cell:
     """One cell's routes."""
 

@@ -14,7 +14,16 @@ from websockets.exceptions import ConnectionClosed, InvalidStatus
 
 from cellq_core.address import parse_address
 from cellq_gateway.routing import route_table
-from tests.integration.gateway.helpers import CELLS, Cell, GatewayProcess, http, ok, receive, refused
+from tests.integration.gateway.helpers import (
+    CELLS,
+    Cell,
+    GatewayProcess,
+    http,
+    memory_session,
+    ok,
+    receive,
+    refused,
+)
 from tests.support.programs import wait_until
 from tests.support.stack import Stack
 
@@ -38,7 +47,9 @@ def revoke(stack, key):
 def keyed(tmp_path_factory):
     """A stack that was open, with what an anonymous caller had by then, and now has keys."""
     data = tmp_path_factory.mktemp("keyed") / "data"
-    with Stack(data, CELLQ_CORS_ORIGINS=PAGE, CELLQ_LOG_LEVEL="debug") as stack, http(stack.url) as nobody:
+    # A folder without a model, since access does not depend on one.
+    settings = {"CELLQ_EMBEDDING_MODEL": data.parent, "CELLQ_CORS_ORIGINS": PAGE, "CELLQ_LOG_LEVEL": "debug"}
+    with Stack(data, **settings) as stack, http(stack.url) as nobody:
         early = Cell(nobody, "early")
         early.create()
         early_token = ok(early.post("/tokens"), 201)["token"]
@@ -141,13 +152,15 @@ def test_workspaces_with_one_cell_id_see_nothing_of_each_other(keyed, blue_has_o
     ok(red.post("/kv", key="success", value=marker))
     ok(red.post("/checkpoints", label=marker), 201)
     ok(red.post("/fork", id=marker), 201)
-    before = red.get("/export").content
+    ok(keyed.red.post("/v1/memories", json={"content": marker}, headers=memory_session(keyed.red)))
+    before, session = red.get("/export").content, memory_session(keyed.blue)
     for route in GUARDED:
         blue.delete()
         if blue_has_one:
             blue.say("own")
-        status, text = attempt(keyed.blue, route, cell_id, params={"since": 0} if route.on_cell else {})
-        assert status != 500, (route.method, route.path)
+        query = {"since": 0} if route.on_cell else {"q": marker}
+        status, text = attempt(keyed.blue, route, cell_id, params=query, headers=session)
+        assert status not in (401, 500), (route.method, route.path)
         assert marker not in text, (route.method, route.path)
     assert marker not in keyed.blue.get(CELLS, params={"kind": "*"}).text
     assert red.get("/export").content == before

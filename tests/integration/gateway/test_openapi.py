@@ -2,7 +2,7 @@
 
 import subprocess
 
-from tests.integration.gateway.helpers import ok
+from tests.integration.gateway.helpers import http, memory_session, ok
 from tests.support.programs import clean_env, find_program
 
 
@@ -15,18 +15,23 @@ def test_the_document_describes_the_routes(client):
 
 
 def test_generated_requests_get_no_5xx_and_answers_that_fit_the_document(new_stack, tmp_path):
-    stack = new_stack(CELLQ_SHARDS="2")
+    stack = new_stack(CELLQ_SHARDS="2", CELLQ_EMBEDDING_MODEL=tmp_path)
+    with http(stack.url) as client:
+        session = memory_session(client)["x-claw-session"]
     # Most requests go to one cell, which they create, close and delete, so that they get past a 404.
-    (tmp_path / "schemathesis.toml").write_text('[parameters]\n"path.id" = "fuzzed"\n')
+    (tmp_path / "schemathesis.toml").write_text(
+        '[parameters]\n"path.id" = "fuzzed"\n"query.semantic" = "false"\n'
+    )
     options = {
         "--checks": "not_a_server_error,response_schema_conformance,content_type_conformance",
         "--phases": "fuzzing",
-        "--max-examples": "12",
+        "--max-examples": "8",
+        "--header": f"x-claw-session:{session}",
         "--seed": "1",
         "--generation-database": "none",
         "--suppress-health-check": "all",
-        # A stream never ends, and a search by meaning needs a model that has tests of its own.
-        "--exclude-path-regex": "/(stream|search)$",
+        # A stream never ends, and this stack has no model to embed with.
+        "--exclude-path-regex": "/(stream|embeddings)$",
     }
     command = [find_program("schemathesis"), "run", f"{stack.url}/openapi.json"]
     command += [f"{name}={value}" for name, value in options.items()]

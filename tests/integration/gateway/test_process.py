@@ -135,9 +135,25 @@ def test_a_gateway_beyond_loopback_is_never_open_and_stops_once_it_finds_no_key(
     assert "cellq keys create" in log.read_text()
 
 
-def test_a_full_backlog_is_429_with_retry_after(new_stack):
-    stack = new_stack(CELLQ_SHARDS="1", CELLQ_BACKLOG_BYTES=str(2**20))
-    with http(stack.url) as client, paused(stack.pids()["worker-0"]):
+@pytest.fixture(scope="module")
+def bootstrapped(tmp_path_factory):
+    settings = {"CELLQ_SHARDS": "1", "CELLQ_BACKLOG_BYTES": 2**20, "CELLQ_BOOTSTRAP_KEY": uuid4().hex}
+    with Stack(tmp_path_factory.mktemp("bootstrapped") / "data", **settings) as stack:
+        yield stack
+
+
+def test_a_new_cluster_with_a_bootstrap_key_is_closed_once_it_is_ready(bootstrapped):
+    with (
+        http(bootstrapped.url) as nobody,
+        http(bootstrapped.url, bootstrapped.env["CELLQ_BOOTSTRAP_KEY"]) as operator,
+    ):
+        refused(nobody.get(CELLS), 401, "unauthorized")
+        assert ok(operator.get(CELLS))["cells"] == []
+
+
+def test_a_full_backlog_is_429_with_retry_after(bootstrapped):
+    key = bootstrapped.env["CELLQ_BOOTSTRAP_KEY"]
+    with http(bootstrapped.url, key) as client, paused(bootstrapped.pids()["worker-0"]):
         cell, queued = Cell(client, "full"), {"Prefer": "respond-async"}
         answers = [cell.post("/events", queued, event_type="note", payload="x" * 2**19) for _ in range(4)]
     ok(answers[0], 202)
