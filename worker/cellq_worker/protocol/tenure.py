@@ -223,8 +223,8 @@ class Tenure:
             self._world.started_answering()
 
     async def _hand_over(self) -> None:
-        # While the bucket is away a handover cannot finish, so find that out before going quiet.
-        await self._check_claims()
+        # This round keeps the quiet one short, and fails first if the bucket is away.
+        await self._confirm()
         self.answering = False
         try:
             await self._confirm()

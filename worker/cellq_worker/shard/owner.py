@@ -27,6 +27,9 @@ log = logging.getLogger(__name__)
 _UPKEEP_SECONDS = 1
 # A round starts early when the log has grown by this part of its limit.
 _EARLY_ROUND_PART = 8
+# How long a round syncs cells while requests wait for it, and while the shard waits to be handed over.
+_URGENT_SYNC_SECONDS = 1
+_LEAVING_SYNC_SECONDS = 12
 
 
 def highest_claim(bucket: Bucket, shard: int, above: int = 0) -> int:
@@ -59,7 +62,7 @@ class Owner:
         self._services, self._accept_loss = services, accept_loss
         self._news = asyncio.Event()
         self._round_wanted = False
-        self._round_at = math.inf
+        self._round_at = self._leaving_at = math.inf
         self._round_began = self._upkeep_at = 0.0
         self._setbacks = 0
 
@@ -179,7 +182,21 @@ class Owner:
         self._round_began = time.monotonic()
         self._round_wanted, self.shard.unconfirmed_bytes = False, 0
         with _setbacks():
-            return await self.replication.sync_cells()
+            return await self.replication.sync_cells(self.reads.cells_to_back_up(), self._time_is_up)
+
+    def _time_is_up(self) -> bool:
+        """Whether somebody has waited long enough for this round. The catalog carries what is left."""
+        now = time.monotonic()
+        self._leaving_at = min(self._leaving_at, now) if self.tenure.leaving else math.inf
+        if now - self._round_began < _URGENT_SYNC_SECONDS:
+            return False
+        if not self.tenure.answering or now - self._leaving_at > _LEAVING_SYNC_SECONDS:
+            return True
+        # Carrying empties the log, so backups alone could otherwise let the backlog grow without bound.
+        held = self.tenure.held.values() if self.reads.cells_to_back_up() else None
+        return (
+            held is not None and sum(len(m) for each in held for _, m in each) < self._services.backlog_bytes
+        )
 
     async def write_catalog(self, round: Round) -> None:
         with _setbacks():

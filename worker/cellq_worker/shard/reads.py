@@ -81,6 +81,9 @@ class Reads:
             for request in early:
                 self.take(*request)
 
+    def cells_to_back_up(self) -> set[Slot]:
+        return {backup[0] for backup in self._backups}
+
     def round_confirmed(self) -> None:
         backups, self._backups = self._backups, []
         for backup in backups:

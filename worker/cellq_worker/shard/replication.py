@@ -8,6 +8,7 @@ import asyncio
 import logging
 import shutil
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from itertools import count
 
@@ -51,19 +52,22 @@ class Replication:
         self._written: dict[str, Row] = {}
         self._kept: list[Slot] = []
 
-    async def sync_cells(self) -> dict[str, int]:
+    async def sync_cells(self, first: set[Slot], time_is_up: Callable[[], bool]) -> dict[str, int]:
+        """Sync `first`, and then the others from the longest waiting, for as long as there is time."""
         self.failure = ""
-        slots = list(self._shard.ahead.values())
-        lanes = await asyncio.gather(*(self._sync_in_turn(slots) for _ in slots[:8]), return_exceptions=True)
-        for error in filter(None, lanes):
+        slots = sorted(reversed(self._shard.ahead.values()), key=first.__contains__)
+        lanes = [self._sync_in_turn(slots, lambda slot: slot in first or not time_is_up()) for _ in slots[:8]]
+        for error in filter(None, await asyncio.gather(*lanes, return_exceptions=True)):
             raise error
         return {name: row.position for name, (row, _) in self.changes.rows.items()}
 
-    async def _sync_in_turn(self, slots: list[Slot]) -> None:
+    async def _sync_in_turn(self, slots: list[Slot], wanted: Callable[[Slot], bool]) -> None:
         while slots:
             slot = slots.pop()
             try:
                 async with self._services.syncs:
+                    if not wanted(slot):
+                        return
                     await self._sync(slot)
             except _CELL_FAILURES as error:
                 if not self.failure:
