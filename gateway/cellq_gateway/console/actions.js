@@ -13,7 +13,9 @@ const bodyOf = (point) => (point?.checkpoint ? { checkpoint_id: point.checkpoint
 
 function nameOf(point) {
   if (!point) return "the head";
-  return point.checkpoint ? `checkpoint “${point.checkpoint.label.slice(0, 80)}”` : `event #${point.sequence}`;
+  return point.checkpoint
+    ? `checkpoint “${point.checkpoint.label.slice(0, 80)}”`
+    : `event #${point.sequence}`;
 }
 
 /** The Fork and Restore buttons of a point, if the key may use them. */
@@ -86,7 +88,9 @@ export function cellActions({ id, identity, signal, newest, onChange }) {
         post(`${path}/restore`, { ...bodyOf(point), expected_sequence }).catch((error) => {
           if (error.code !== "sequence_conflict") throw error;
           expected_sequence = undefined;
-          throw new Error("The cell got new events while you were deciding. Press Restore again to go ahead.");
+          throw new Error(
+            "The cell got new events while you were deciding. Press Restore again to go ahead.",
+          );
         }),
       onDone() {
         toast(`Restored to ${nameOf(point)}`);

@@ -30,13 +30,17 @@ export const cellPath = (id) => `api/v1/cells/${encodeURIComponent(id)}`;
 
 async function refusal(response) {
   const { error, detail, code } = await response.json().catch(() => ({}));
-  return new ApiError(detail || error || `The server answered ${response.status}.`, response.status, code ?? error);
+  return new ApiError(
+    detail || error || `The server answered ${response.status}.`,
+    response.status,
+    code ?? error,
+  );
 }
 
 /** The response to a request, which is a POST if it has a body. Any failure is an `ApiError`. */
-export async function request(path, { query, body, method, headers, signal, keepalive } = {}) {
+export async function request(path, { query, body, headers, signal } = {}) {
   const response = await fetch(path + queryOf(query), {
-    method: method ?? (body ? "POST" : "GET"),
+    method: body ? "POST" : "GET",
     body: body && JSON.stringify(body),
     headers: {
       ...(hasKey() && { Authorization: `Bearer ${sessionStorage.getItem(KEY_ITEM)}` }),
@@ -45,7 +49,6 @@ export async function request(path, { query, body, method, headers, signal, keep
     },
     cache: "no-store",
     signal,
-    keepalive,
   }).catch((error) => {
     throw signal?.aborted ? error : new ApiError("The gateway cannot be reached.");
   });

@@ -16,7 +16,8 @@ const PAGE_ROWS = 150;
 
 function labelOf(node) {
   if (node.isCompaction) return "Compaction";
-  if (node.isRestore) return node.parent.sequence ? `Restored to #${node.parent.sequence}` : "Restored to the start";
+  if (node.isRestore)
+    return node.parent.sequence ? `Restored to #${node.parent.sequence}` : "Restored to the start";
   if (!node.sequence) return "Start";
   if (node.isHead) return node.isActive ? "Head" : "End of branch";
   if (node.children.length > 1) return "Branch point";
@@ -40,9 +41,17 @@ function graphOf(rows, first, laneCount) {
     } else if (node.isCompaction) {
       marks.push(svg("rect", { class: "compaction", x: cx - 5, y: cy - 5, width: 10, height: 10, rx: 2 }));
     } else {
-      marks.push(svg("circle", { class: `${tone(node)} ${node.isHead ? "head" : ""}`, cx, cy, r: node.isHead ? 5 : 3.5 }));
+      marks.push(
+        svg("circle", {
+          class: `${tone(node)} ${node.isHead ? "head" : ""}`,
+          cx,
+          cy,
+          r: node.isHead ? 5 : 3.5,
+        }),
+      );
     }
-    if (!node?.parent && checkpoint) lines.push(svg("path", { class: "line active", d: `M${cx} ${cy}v-${ROW_PIXELS}` }));
+    if (!node?.parent && checkpoint)
+      lines.push(svg("path", { class: "line active", d: `M${cx} ${cy}v-${ROW_PIXELS}` }));
     if (node?.row === first + at && node.parent) {
       const [px, py, half] = [x(node.parent), y(node.parent.row), ROW_PIXELS / 2];
       const bend = `C${px} ${py + half} ${cx} ${py + half / 2} ${cx} ${py + 1.4 * half}`;
@@ -68,8 +77,14 @@ export function branchesPane({ cell, actions, signal }) {
     const { sequence } = node;
     const link = h(
       sequence ? "a" : "span",
-      sequence ? { href: cellAddress(cell.id, { at: sequence }), "data-key": `row ${checkpoint?.id ?? sequence}` } : {},
-      h("span.label", { title: checkpoint?.label }, checkpoint ? checkpoint.label || "Checkpoint" : labelOf(node)),
+      sequence
+        ? { href: cellAddress(cell.id, { at: sequence }), "data-key": `row ${checkpoint?.id ?? sequence}` }
+        : {},
+      h(
+        "span.label",
+        { title: checkpoint?.label },
+        checkpoint ? checkpoint.label || "Checkpoint" : labelOf(node),
+      ),
       sequence > 0 && h("span.sequence", {}, ` #${sequence}`),
     );
     const point = checkpoint ? { checkpoint } : { sequence };
@@ -98,6 +113,11 @@ export function branchesPane({ cell, actions, signal }) {
   }
 
   const refresh = tree.show(outlineReader(cell.id), (read) => {
+    const { scrollHeight, scrollTop, clientHeight } = tree.element;
+    // The head is the last row, and stays in sight unless the reader has scrolled away.
+    if (scrollHeight - scrollTop - clientHeight < ROW_PIXELS) {
+      requestAnimationFrame(() => (tree.element.scrollTop = tree.element.scrollHeight));
+    }
     outline = read;
     draw();
     return body;
@@ -109,7 +129,19 @@ export function branchesPane({ cell, actions, signal }) {
   }
 
   const key = (style, text) => h(`span.${style}`, {}, text);
-  const legend = h("p.legend", {}, key("active", "Active"), key("checkpoint", "Checkpoint"), key("compaction", "Compaction"));
-  const element = h("aside.branches", { "aria-label": "Branches" }, h("h2", {}, "Branches", total), tree.element, legend);
+  const legend = h(
+    "p.legend",
+    {},
+    key("active", "Active"),
+    key("checkpoint", "Checkpoint"),
+    key("compaction", "Compaction"),
+  );
+  const element = h(
+    "aside.branches",
+    { "aria-label": "Branches" },
+    h("h2", {}, "Branches", total),
+    tree.element,
+    legend,
+  );
   return { element, refresh, select };
 }

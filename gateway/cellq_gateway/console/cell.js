@@ -20,7 +20,8 @@ const backToCells = () => h("a.button", { href: address("cells") }, "Go to the c
 
 function headingOf(cell, actions) {
   const origin = cell.forked_from;
-  const originLink = origin && h("a", { href: cellAddress(origin.cell_id, { at: origin.sequence || null }) }, origin.cell_id);
+  const originLink =
+    origin && h("a", { href: cellAddress(origin.cell_id, { at: origin.sequence || null }) }, origin.cell_id);
   const act = (text, action) => action && button(text, () => action(), "plain", { "data-key": text });
   return [
     h("div.title", {}, h("h1", { title: cell.name }, cell.name || cell.id), outcomeBadge(cell.outcome)),
@@ -67,7 +68,11 @@ function open(root, cell, identity, viewSignal) {
   const transcript = transcriptPane({ id, actions, signal });
   const branches = branchesPane({ cell, actions, signal });
   const values = valuesPane(id, signal);
-  const [header, tabs, details] = [h("header.cell-head"), h("nav.tabs", { "aria-label": "Views" }), h("div.pane")];
+  const [header, tabs, details] = [
+    h("header.cell-head"),
+    h("nav.tabs", { "aria-label": "Views" }),
+    h("div.pane"),
+  ];
   const [paintHeader, paintDetails] = [painter(header), painter(details)];
   const streamState = h("span.stream", { role: "status" });
 
@@ -95,7 +100,11 @@ function open(root, cell, identity, viewSignal) {
   }
 
   const tabRow = h("div.tab-row", {}, tabs, streamState);
-  fill(root, header, h("div.cell-body", {}, tabRow, transcript.element, values.element, details, branches.element));
+  fill(
+    root,
+    header,
+    h("div.cell-body", {}, tabRow, transcript.element, values.element, details, branches.element),
+  );
   drawCell();
   onState("connecting");
   follow(id, newest, { onEvents, onState, signal });
@@ -137,7 +146,8 @@ export function cellView({ params, signal, identity }) {
       cell = await readCell(id, signal);
     } catch (error) {
       const hint = h("p", {}, "It may have been deleted, or be in another workspace.");
-      if (error.status === 404) fill(element, empty("There is no such cell", h("p.mono", {}, id), hint, backToCells()));
+      if (error.status === 404)
+        fill(element, empty("There is no such cell", h("p.mono", {}, id), hint, backToCells()));
       else fill(element, failure("Could not load the cell", error, load));
       return;
     }

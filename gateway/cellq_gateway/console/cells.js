@@ -17,7 +17,11 @@ const filtersOf = (params) => Object.fromEntries(FILTERS.map((name) => [name, pa
 
 function title(cell) {
   const detail = [cell.name !== cell.id && cell.id, cell.summary].filter(Boolean).join(" · ").slice(0, 300);
-  const link = h("a.row-link", { href: cellAddress(cell.id), "data-key": `cell ${cell.id}` }, cell.name || cell.id);
+  const link = h(
+    "a.row-link",
+    { href: cellAddress(cell.id), "data-key": `cell ${cell.id}` },
+    cell.name || cell.id,
+  );
   return [h("div.line", {}, link, cell.forked_from && badge("fork")), detail && h("div.detail", {}, detail)];
 }
 
@@ -59,7 +63,13 @@ function pager(params, page) {
   return h(
     "nav.pager",
     { "aria-label": "Pages" },
-    h("span.muted", {}, count(page.cells.length, "cell"), (older || newer) && " on this page", ", newest first"),
+    h(
+      "span.muted",
+      {},
+      count(page.cells.length, "cell"),
+      (older || newer) && " on this page",
+      ", newest first",
+    ),
     (older || newer) && [link("Newer", newer), link("Older", older)],
   );
 }
@@ -72,7 +82,8 @@ export function cellsView({ params, signal }) {
   const apply = (event) => {
     event.preventDefault();
     clearTimeout(typing);
-    const search = () => signal.aborted || go(address("cells", Object.fromEntries(new FormData(form))), { replace: true });
+    const search = () =>
+      signal.aborted || go(address("cells", Object.fromEntries(new FormData(form))), { replace: true });
     typing = setTimeout(search, TYPING_MS);
   };
   const outcomes = ["open", "success", "failure", "aborted"].map((outcome) => option(outcome));
@@ -87,13 +98,25 @@ export function cellsView({ params, signal }) {
   );
 
   function update(params) {
-    for (const name of FILTERS) form.elements[name].value = params[name] ?? "";
+    for (const name of FILTERS) {
+      // Setting even the same value would interrupt an input method in the middle of a word.
+      if (form.elements[name].value !== (params[name] ?? "")) form.elements[name].value = params[name] ?? "";
+    }
     forks.hidden = !params.forked_from;
-    forks.replaceChildren(`Forks of ${params.forked_from}`, h("a", { href: address("cells") }, "Show all cells"));
-    const query = { ...filtersOf(params), kind: params.kind || "*", cursor: params.cursor, limit: PAGE_CELLS };
+    forks.replaceChildren(
+      `Forks of ${params.forked_from}`,
+      h("a", { href: address("cells") }, "Show all cells"),
+    );
+    const query = {
+      ...filtersOf(params),
+      kind: params.kind || "*",
+      cursor: params.cursor,
+      limit: PAGE_CELLS,
+    };
     list.show(
       (signal) => requestJson("api/v1/cells", { query, signal }),
-      (page) => (page.cells.length ? [table("Cells", COLUMNS, page.cells), pager(params, page)] : nothing(params)),
+      (page) =>
+        page.cells.length ? [table("Cells", COLUMNS, page.cells), pager(params, page)] : nothing(params),
     );
   }
 

@@ -4,7 +4,7 @@ import { setTitle } from "./address.js";
 import { requestJson } from "./api.js";
 import { h } from "./dom.js";
 import { ago, number, size } from "./format.js";
-import { badge, empty, heading, panel, table } from "./widgets.js";
+import { badge, empty, heading, panel, table, tiles } from "./widgets.js";
 
 const TONES = { serving: "good", starting: "warn", leaving: "warn", stopped: "bad", unowned: "bad" };
 const seconds = (value) => `${number(value)} s`;
@@ -18,7 +18,11 @@ const SHARD_COLUMNS = [
   ["Backlog", "figure", (shard) => size(shard.backlog_bytes)],
   ["Replication lag", "figure", (shard) => seconds(shard.replication_lag_seconds)],
   ["Erasures due", "figure wide-only", (shard) => number(shard.pending_erasures)],
-  ["Last confirmed", "figure muted wide-only", (shard) => (shard.last_confirm_at ? ago(shard.last_confirm_at) : "–")],
+  [
+    "Last confirmed",
+    "figure muted wide-only",
+    (shard) => (shard.last_confirm_at ? ago(shard.last_confirm_at) : "–"),
+  ],
 ];
 const PARKED_COLUMNS = [
   ["Shard", "", (cell) => cell.shard],
@@ -37,18 +41,15 @@ function draw({ shards }) {
   const sum = (name) => shards.reduce((total, shard) => total + shard[name], 0);
   const serving = shards.filter((shard) => shard.state === "serving").length;
   const parked = shards.flatMap(({ shard, parked }) => parked.map((cell) => ({ shard, ...cell })));
-  const tile = (label, value, isBad) => h(`div.card${isBad ? ".bad" : ""}`, {}, h("dt", {}, label), h("dd", {}, value));
   return [
-    h(
-      "dl.tiles",
-      {},
-      tile("Shards serving", `${serving} of ${shards.length}`, serving < shards.length),
-      tile("Owners", new Set(shards.map((shard) => shard.owner).filter(Boolean)).size),
-      tile("Cells", number(sum("cells"))),
-      tile("Backlog", size(sum("backlog_bytes"))),
-      tile("Longest lag", seconds(Math.max(...shards.map((shard) => shard.replication_lag_seconds)))),
-      tile("Parked cells", parked.length, parked.length > 0),
-    ),
+    tiles([
+      ["Shards serving", `${serving} of ${shards.length}`, serving < shards.length],
+      ["Owners", new Set(shards.map((shard) => shard.owner).filter(Boolean)).size],
+      ["Cells", number(sum("cells"))],
+      ["Backlog", size(sum("backlog_bytes"))],
+      ["Longest lag", seconds(Math.max(...shards.map((shard) => shard.replication_lag_seconds)))],
+      ["Parked cells", parked.length, parked.length > 0],
+    ]),
     shards.map(problemsOf),
     parked.length > 0 && [
       h("h2", {}, "Parked cells"),
@@ -68,6 +69,7 @@ export function clusterView({ signal, identity }) {
   }
   const status = panel("the cluster's status", signal, { isLive: true });
   status.show((signal) => requestJson("api/v1/cluster", { signal }), draw);
-  const lead = "Backlog is what the log holds and the bucket does not yet. Lag is the age of its oldest command.";
+  const lead =
+    "Backlog is what the log holds and the bucket does not yet. Lag is the age of its oldest command.";
   return { element: h("div.page", {}, heading("Cluster", lead), status.element) };
 }

@@ -3,24 +3,23 @@
 import { pointButtons } from "./actions.js";
 import { cellAddress } from "./address.js";
 import { fill, h } from "./dom.js";
-import { fieldsOf, resultOf } from "./exchanges.js";
 import { clock } from "./format.js";
-import { elements, isNull, members, textOf } from "./json.js";
+import { elements, members, textOf } from "./json.js";
+import { readingOf } from "./readings.js";
 import { badge, button, jsonBlock, prose, valueBlock } from "./widgets.js";
 
 const PREVIEW_CHARACTERS = 160;
 const SYSTEM_CHARACTERS = 280;
-
-// An event type's label, and its class.
-const KINDS = new Map([
-  ["user_message", ["User", "user"]],
-  ["agent_message", ["Agent", "agent"]],
-  ["system_message", ["System", "system"]],
-  ["tool_call", ["Tool call", "tool"]],
-  ["tool_result", ["Tool result", "tool"]],
-  ["compaction", ["Compaction", "compaction"]],
-  ["rewound", ["Restored", "rewound"]],
-]);
+const REDACTED = /^\{\s*"redacted"\s*:\s*true\s*\}$/;
+const LABELS = {
+  user: "User",
+  agent: "Agent",
+  system: "System",
+  call: "Tool call",
+  result: "Tool result",
+  compaction: "Compaction",
+  rewound: "Restored",
+};
 
 const preview = (source) => (textOf(source) ?? "").slice(0, PREVIEW_CHARACTERS);
 
@@ -29,23 +28,19 @@ function contentOf(source, limit) {
   if (source.startsWith('"')) return source !== '""' && prose(textOf(source), limit);
   const texts = elements(source).map((part) => members(part).get("text"));
   if (!texts.some(Boolean)) return jsonBlock(source);
-  return elements(source).map((part, at) => (texts[at] ? prose(textOf(texts[at]) ?? "", limit) : jsonBlock(part)));
+  return elements(source).map((part, at) =>
+    texts[at] ? prose(textOf(texts[at]) ?? "", limit) : jsonBlock(part),
+  );
 }
 
-function bodyOf(event, calls) {
-  const fields = fieldsOf(event);
-  const type = event.event_type;
-  if (event.payload.length < 30 && fields.size === 1 && fields.get("redacted") === "true") {
-    return h("p.muted", {}, "This payload was redacted.");
-  }
-  if (type.endsWith("_message") && KINDS.has(type) && !isNull(fields.get("content"))) {
-    return contentOf(fields.get("content"), type === "system_message" ? SYSTEM_CHARACTERS : undefined);
-  }
-  if (type === "compaction" && !isNull(fields.get("summary"))) return contentOf(fields.get("summary"));
-  if (type === "tool_result") return valueBlock(resultOf(event).output);
-  if (type === "rewound") {
+function bodyOf(event) {
+  const { kind, content, calls, result } = readingOf(event);
+  if (REDACTED.test(event.payload)) return h("p.muted", {}, "This payload was redacted.");
+  if (content) return contentOf(content, kind === "system" ? SYSTEM_CHARACTERS : undefined);
+  if (result) return valueBlock(result.output);
+  if (kind === "rewound") {
     const target = event.parent_sequence ? `event #${event.parent_sequence}` : "the start";
-    return h("p.muted", {}, `Went back to ${target}. What had followed is on another branch.`);
+    return h("p.muted", {}, `Went back to ${target}.`);
   }
   return !calls.length && jsonBlock(event.payload);
 }
@@ -57,14 +52,22 @@ function headOf(event, label, { actions, opened }) {
   const payload = h("div.payload");
   const show = () => {
     toggle.ariaExpanded = opened.has(key);
-    const about = [event.event_type, `id ${event.id}`, event.turn_id && `turn ${event.turn_id}`].filter(Boolean);
-    fill(payload, opened.has(key) && [h("p.muted.small.mono", {}, about.join(" · ")), jsonBlock(event.payload)]);
+    const about = [event.event_type, `id ${event.id}`, event.turn_id && `turn ${event.turn_id}`].filter(
+      Boolean,
+    );
+    fill(
+      payload,
+      opened.has(key) && [h("p.muted.small.mono", {}, about.join(" · ")), jsonBlock(event.payload)],
+    );
   };
   const flip = () => {
     if (!opened.delete(key)) opened.add(key);
     show();
   };
-  const toggle = button("JSON", flip, "quiet", { "aria-label": `JSON of event #${sequence}`, "data-key": key });
+  const toggle = button("JSON", flip, "quiet", {
+    "aria-label": `JSON of event #${sequence}`,
+    "data-key": key,
+  });
   show();
   const href = cellAddress(event.cell_id, { at: sequence });
   const head = h(
@@ -73,19 +76,19 @@ function headOf(event, label, { actions, opened }) {
     h("span.speaker", {}, label),
     h("a.sequence", { href, "data-key": `link ${sequence}` }, `#${sequence}`),
     clock(event.created_at),
-    event.event_type === "tool_result" && resultOf(event).failed && badge("failed", "bad"),
+    readingOf(event).result?.failed && badge("failed", "bad"),
     h("span.tools", {}, toggle, pointButtons(actions, { sequence })),
   );
   return [head, payload];
 }
 
 function callOf(call, key, context) {
-  const result = call.result && resultOf(call.result);
+  const result = call.answer && readingOf(call.answer).result;
   const sides = h("div.sides");
   const expand = () => {
     context.opened[element.open ? "add" : "delete"](key);
     if (!element.open || sides.firstChild) return;
-    const [head, payload] = result ? headOf(call.result, "Result", context) : [];
+    const [head, payload] = result ? headOf(call.answer, "Result", context) : [];
     fill(
       sides,
       h("section", {}, h("header", {}, h("span.speaker", {}, "Arguments")), valueBlock(call.args ?? "{}")),
@@ -98,9 +101,16 @@ function callOf(call, key, context) {
     h("span.tool-name", {}, call.tool ?? "tool"),
     h("span.preview", {}, preview(call.args)),
     result && h("span.preview.output", {}, `→ ${preview(result.output)}`),
-    result ? result.failed && badge("failed", "bad") : badge(context.isAtEnd ? "no result" : "no result on this page"),
+    result
+      ? result.failed && badge("failed", "bad")
+      : badge(context.isAtEnd ? "no result" : "no result on this page"),
   );
-  const element = h("details.call", { "data-result": call.result?.sequence, ontoggle: expand }, summary, sides);
+  const element = h(
+    "details.call",
+    { "data-result": call.answer?.sequence, ontoggle: expand },
+    summary,
+    sides,
+  );
   element.open = context.opened.has(key);
   expand();
   return element;
@@ -108,14 +118,14 @@ function callOf(call, key, context) {
 
 /** `context.opened` holds the keys of what the reader has unfolded, which outlast a redraw. */
 export function entryOf({ event, calls }, context) {
-  const [kind, style] = KINDS.get(event.event_type) ?? [event.event_type, "other"];
-  const name = (style === "user" || style === "agent") && preview(fieldsOf(event).get("name"));
-  const [head, payload] = headOf(event, name ? `${kind} · ${name}` : kind, context);
+  const { kind, name } = readingOf(event);
+  const label = [LABELS[kind] ?? event.event_type, name?.slice(0, PREVIEW_CHARACTERS)].filter(Boolean);
+  const [head, payload] = headOf(event, label.join(" · "), context);
   return h(
-    `article.entry.${style}`,
+    `article.entry.is-${kind}`,
     { tabindex: -1, "data-sequence": event.sequence, "data-key": `entry ${event.sequence}` },
     head,
-    bodyOf(event, calls),
+    bodyOf(event),
     calls.map((call, at) => callOf(call, `call ${event.sequence} ${at}`, context)),
     payload,
   );

@@ -9,7 +9,12 @@ import { button, empty, field, input, jsonBlock, panel, prose } from "./widgets.
 
 const PAGE_KEYS = 100;
 
-const facts = (rows) => h("dl.card.facts", {}, rows.map(([name, value]) => value && [h("dt", {}, name), h("dd", {}, value)]));
+const facts = (rows) =>
+  h(
+    "dl.card.facts",
+    {},
+    rows.map(([name, value]) => value && [h("dt", {}, name), h("dd", {}, value)]),
+  );
 
 export function detailsOf(cell) {
   return facts([
@@ -19,13 +24,16 @@ export function detailsOf(cell) {
     ["Caller", cell.caller_id],
     ["Outcome", cell.outcome],
     ["Summary", cell.summary && prose(cell.summary)],
-    ["Highest sequence", number(cell.event_sequence)],
+    ["Last event", cell.event_sequence > 0 && `#${cell.event_sequence}`],
     ["Size", size(cell.size_bytes)],
     ["Created", moment(cell.created_at)],
     ["Last activity", moment(cell.updated_at)],
     ["Ended", cell.ended_at && moment(cell.ended_at)],
     ["Expires", cell.expires_at && moment(cell.expires_at)],
-    ["Forks", h("a", { href: address("cells", { forked_from: cell.id }) }, "List the cells forked from this one")],
+    [
+      "Forks",
+      h("a", { href: address("cells", { forked_from: cell.id }) }, "List the cells forked from this one"),
+    ],
     ["Metadata", jsonBlock(cell.metadata)],
   ]);
 }
@@ -52,7 +60,11 @@ export function valuesPane(id, signal) {
       h(
         "div.pager",
         {},
-        h("span.muted", {}, `${number(rows.length)} of ${count(entries.length, "key")}, at the head of the active branch`),
+        h(
+          "span.muted",
+          {},
+          `${number(rows.length)} of ${count(entries.length, "key")}, at the head of the active branch`,
+        ),
         found.length > limit && button("Show more keys", more, "plain", { "data-key": "more" }),
       ),
     );

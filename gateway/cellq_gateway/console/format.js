@@ -33,5 +33,6 @@ export function clock(time) {
 }
 
 export function refreshTimes() {
-  for (const element of document.querySelectorAll("time.ago")) element.textContent = relative(element.dateTime);
+  for (const element of document.querySelectorAll("time.ago"))
+    element.textContent = relative(element.dateTime);
 }

@@ -17,7 +17,7 @@ function stringEnd(source, start) {
 /** Each token, with the offset at which it starts. */
 function* tokens(source) {
   const pattern = new RegExp(TOKEN);
-  for (let match; (match = pattern.exec(source)); ) {
+  for (let match; (match = pattern.exec(source));) {
     if (match[0] === '"') pattern.lastIndex = stringEnd(source, match.index);
     yield [source.slice(match.index, pattern.lastIndex), match.index];
   }

@@ -45,7 +45,8 @@ export function layOut(outline) {
     const free = lanes.findIndex((reach) => reach >= head.row);
     const lane = free < 0 ? lanes.length : free;
     let node = head;
-    for (; node && node.lane === undefined; node = node.parent) Object.assign(node, { lane, isActive: lane === 0 });
+    for (; node && node.lane === undefined; node = node.parent)
+      Object.assign(node, { lane, isActive: lane === 0 });
     lanes[lane] = node?.row ?? -1;
   }
   return { rows, laneCount: lanes.length };

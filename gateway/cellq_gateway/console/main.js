@@ -15,7 +15,9 @@ import { poll, turns } from "./pacing.js";
 import { signIn } from "./sign-in.js";
 import { badge, button, empty, failure, loading } from "./widgets.js";
 
-const VIEWS = new Map(Object.entries({ cells: cellsView, cell: cellView, memory: memoryView, cluster: clusterView }));
+const VIEWS = new Map(
+  Object.entries({ cells: cellsView, cell: cellView, memory: memoryView, cluster: clusterView }),
+);
 const ROLES = { read: "read-only", write: "read and write", operator: "operator" };
 
 const [main, sections, who] = ["view", "sections", "identity"].map((id) => document.getElementById(id));
@@ -32,7 +34,12 @@ function missingView() {
 function drawSections(page) {
   const link = (name, text) =>
     h("a", { href: address(name), "aria-current": name === page && "page", "data-key": name }, text);
-  fill(sections, link("cells", "Cells"), link("memory", "Memory"), identity.isOperator && link("cluster", "Cluster"));
+  fill(
+    sections,
+    link("cells", "Cells"),
+    link("memory", "Memory"),
+    identity.isOperator && link("cluster", "Cluster"),
+  );
 }
 
 function route() {
@@ -88,7 +95,8 @@ access.addEventListener("refused", ({ detail }) => {
 addEventListener("hashchange", route);
 addEventListener("click", (event) => {
   // A browser ignores a link to where it is, but the reader may have scrolled away since.
-  if (event.target.closest("a")?.getAttribute("href") === location.hash && isShortcut(event)) go(location.hash);
+  if (event.target.closest("a")?.getAttribute("href") === location.hash && isShortcut(event))
+    go(location.hash);
 });
 addEventListener("keydown", (event) => {
   const search = event.key === "/" && isShortcut(event) && main.querySelector("input[type=search]");

@@ -1,6 +1,6 @@
 // The workspace's memories: the newest, a search, and how one branch differs from another.
 
-import { address, go, setTitle } from "./address.js";
+import { address, cellAddress, go, setTitle } from "./address.js";
 import { diffOf } from "./diff.js";
 import { fill, h } from "./dom.js";
 import { ago, count } from "./format.js";
@@ -26,29 +26,40 @@ function memoryOf(source) {
       badge(memory.memory_type, "info"),
       memory.tags.map((tag) => badge(tag)),
       h("span.mono.wide-only", {}, memory.id),
-      h("span.end", {}, isFound ? `score ${memory.score.toFixed(2)}` : ago(memory.created_at)),
+      memory.session_id && h("a", { href: cellAddress(memory.session_id) }, "Open its session"),
+      h("span.end", {}, isFound && `score ${memory.score.toFixed(2)} · `, ago(memory.created_at)),
     ),
-    metadata && !["{}", "null"].includes(metadata) && h("details", {}, h("summary", {}, "Metadata"), jsonBlock(metadata)),
+    metadata &&
+      !["{}", "null"].includes(metadata) &&
+      h("details", {}, h("summary", {}, "Metadata"), jsonBlock(metadata)),
   );
 }
 
 function listOf(source, { q, type }) {
   const memories = elements(source);
   if (!memories.length) {
-    if (q || type) return empty("No memories match", h("p", {}, "Try other words, another type or another branch."));
+    if (q || type)
+      return empty("No memories match", h("p", {}, "Try other words, another type or another branch."));
     return empty("No memories yet", h("p", {}, "What agents remember on this branch appears here."));
   }
   const total = count(memories.length, "memory", "memories");
-  const caption = memories.length < RESULTS ? `${total}, ${q ? "best" : "newest"} first` : `The ${q ? "best" : "newest"} ${total}`;
-  return [h("ul.card.memories", { "aria-label": "Memories" }, memories.map(memoryOf)), h("p.pager.muted", {}, caption)];
+  const caption =
+    memories.length < RESULTS
+      ? `${total}, ${q ? "best" : "newest"} first`
+      : `The ${q ? "best" : "newest"} ${total}`;
+  return [
+    h("ul.card.memories", { "aria-label": "Memories" }, memories.map(memoryOf)),
+    h("p.pager.muted", {}, caption),
+  ];
 }
 
 export function memoryView({ params, signal }) {
   setTitle("Memory");
-  const read = memoryReader(signal);
+  const read = memoryReader();
   const results = panel("the memories", signal);
   const tabs = h("nav.tabs", { "aria-label": "Views" });
-  const select = (name, ...options) => h("select", { name, onchange: (event) => event.target.form.requestSubmit() }, options);
+  const select = (name, ...options) =>
+    h("select", { name, onchange: (event) => event.target.form.requestSubmit() }, options);
   const onsubmit = (event) => {
     event.preventDefault();
     go(address("memory", Object.fromEntries(new FormData(event.target))));
@@ -57,7 +68,7 @@ export function memoryView({ params, signal }) {
     "form.filters",
     { role: "search", onsubmit },
     field("Search", input("q", { type: "search", placeholder: "What should an agent recall?" })),
-    field("Match by", select("match", option("", "Meaning and words"), option("words", "Words only"))),
+    field("Match by", select("match", option("", "Meaning"), option("words", "Words only"))),
     field("Type", input("type", { placeholder: "Any" })),
     field("Branch", select("branch")),
     h("button.button.primary", {}, "Search"),
@@ -70,16 +81,15 @@ export function memoryView({ params, signal }) {
     input("tab", { type: "hidden", value: "diff" }),
   );
 
-  async function readBranches(signal) {
-    const branches = JSON.parse(await read("branches", {}, signal));
-    return [TRUNK, ...branches.map((branch) => branch.name).filter((name) => name !== TRUNK)].map((name) => ({
-      name,
-      id: branches.find((branch) => branch.name === name)?.id,
-    }));
-  }
+  const readJson = async (...request) => JSON.parse(await read(...request));
+  // The trunk comes first.
+  const readBranches = (signal) => readJson("branches", {}, signal);
 
   function offer(control, branches, chosen) {
-    fill(control, branches.map(({ name }) => option(name)));
+    fill(
+      control,
+      branches.map(({ name }) => option(name)),
+    );
     control.value = chosen;
   }
 
@@ -96,6 +106,8 @@ export function memoryView({ params, signal }) {
     );
   }
 
+  const contentOf = async (id, branch) => (await readJson(`memories/${id}`, { branch }, signal)).content;
+
   function showDiff({ branch, target = TRUNK }) {
     results.show(
       async (signal) => {
@@ -106,12 +118,15 @@ export function memoryView({ params, signal }) {
         if (!branch) return null;
         const found = branches.find(({ name }) => name === branch);
         if (!found) throw new Error(`There is no branch named “${branch}”.`);
-        return read(`branches/${found.id}/diff`, { target }, signal);
+        return readJson(`branches/${found.id}/diff`, { target }, signal);
       },
-      (source) =>
-        source
-          ? diffOf(source, branch, target)
-          : empty("There is only the trunk", h("p", {}, "When an agent branches the memories, its changes show here.")),
+      (diff) =>
+        diff
+          ? diffOf(diff, branch, target, contentOf)
+          : empty(
+              "There is only the trunk",
+              h("p", {}, "When an agent branches the memories, its changes show here."),
+            ),
     );
   }
 
@@ -119,7 +134,11 @@ export function memoryView({ params, signal }) {
     const isDiff = params.tab === "diff";
     const branch = params.branch === TRUNK ? null : params.branch;
     const link = (text, tab, isCurrent) =>
-      h("a", { href: address("memory", { tab, branch }), "aria-current": isCurrent && "page", "data-key": text }, text);
+      h(
+        "a",
+        { href: address("memory", { tab, branch }), "aria-current": isCurrent && "page", "data-key": text },
+        text,
+      );
     fill(tabs, link("Search", null, !isDiff), link("Compare branches", "diff", isDiff));
     [search.hidden, compare.hidden] = [isDiff, !isDiff];
     (isDiff ? showDiff : showSearch)(params);
@@ -127,5 +146,8 @@ export function memoryView({ params, signal }) {
 
   update(params);
   const lead = "What the workspace's agents remember across sessions.";
-  return { element: h("div.page", {}, heading("Memory", lead), tabs, search, compare, results.element), update };
+  return {
+    element: h("div.page", {}, heading("Memory", lead), tabs, search, compare, results.element),
+    update,
+  };
 }

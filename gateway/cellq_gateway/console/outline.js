@@ -31,7 +31,8 @@ export function outlineReader(id) {
     let previous = first;
     for (const { sequence, parent_sequence, event_type } of events) {
       const parent = parent_sequence ?? 0;
-      if (parent !== previous) jumps.set(sequence, { sequence, parent, previous, isRestore: event_type === "rewound" });
+      if (parent !== previous)
+        jumps.set(sequence, { sequence, parent, previous, isRestore: event_type === "rewound" });
       looked.add(previous);
       previous = sequence;
     }
@@ -48,7 +49,11 @@ export function outlineReader(id) {
       const wanted = places.filter((sequence) => sequence < head && !looked.has(sequence));
       if (!wanted.length) break;
       // A few at a time, so that the transcript's requests do not queue behind these.
-      await Promise.all(clusters(wanted).slice(0, 3).map((cluster) => lookAfter(cluster, signal)));
+      await Promise.all(
+        clusters(wanted)
+          .slice(0, 3)
+          .map((cluster) => lookAfter(cluster, signal)),
+      );
     }
     if (head > scanned) {
       const query = { branch: "all", event_type: "compaction", since: scanned, before: head + 1, limit: -1 };

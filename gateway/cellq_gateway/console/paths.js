@@ -24,9 +24,15 @@ function pathEndingAt(id, last) {
     async before(before, signal) {
       const known = () => walked.filter((event) => event.sequence < before);
       while (known().length < PAGE_EVENTS && walked[0].parent_sequence) {
-        const query = { before: walked[0].parent_sequence + 1, branch: "all", order: "desc", limit: PAGE_EVENTS };
+        const query = {
+          before: walked[0].parent_sequence + 1,
+          branch: "all",
+          order: "desc",
+          limit: PAGE_EVENTS,
+        };
         const { events } = await readEvents(id, query, signal);
-        if (events[0]?.sequence !== walked[0].parent_sequence) throw new ApiError("The cell has been replaced.");
+        if (events[0]?.sequence !== walked[0].parent_sequence)
+          throw new ApiError("The cell has been replaced.");
         for (const event of events) if (event.sequence === walked[0].parent_sequence) walked.unshift(event);
       }
       const events = known().slice(-PAGE_EVENTS);
@@ -41,7 +47,8 @@ function pathEndingAt(id, last) {
 
 /** The active path if the event is on it, else the path that ends at the event, or null if there is none. */
 export async function pathThrough(id, sequence, signal) {
-  const find = async (branch) => (await readEvents(id, { since: sequence - 1, before: sequence + 1, branch }, signal)).events[0];
+  const find = async (branch) =>
+    (await readEvents(id, { since: sequence - 1, before: sequence + 1, branch }, signal)).events[0];
   if (await find("active")) return activePath(id);
   const event = await find("all");
   return event ? pathEndingAt(id, event) : null;

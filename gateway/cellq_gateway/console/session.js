@@ -1,12 +1,12 @@
 // Calls to the memory API, which wants a session besides the key. The console opens one that can only read,
-// when it first needs it, and revokes it on leaving the view.
+// when it first needs it. Its token is useless without the key, and is dropped on leaving the view.
 
 import { request, requestJson, requestSource } from "./api.js";
 
 const OPENING = { agent_id: "cellq-console", scopes: ["memory:read", "branch:read"] };
 
 /** A function `(path, query, signal)` that gives the source of the answer to a GET under `v1/`. */
-export function memoryReader(viewSignal) {
+export function memoryReader() {
   let opening = null;
   const headersOf = (session) => ({ "x-agent-id": session.agent_id, "x-claw-session": session.token });
 
@@ -21,12 +21,6 @@ export function memoryReader(viewSignal) {
       throw error;
     }
   }
-
-  viewSignal.addEventListener("abort", () => {
-    const revoke = (session) => request(`v1/sessions/${session.id}`, { method: "DELETE", headers: headersOf(session) });
-    // If this fails, the session expires by itself.
-    opening?.then(revoke).catch(() => {});
-  });
 
   return (path, query, signal) =>
     readOnce(path, query, signal).catch(async (error) => {

@@ -13,7 +13,7 @@ const LAST_RETRY_MS = 5000;
 async function* linesOf(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let rest = "";
-  for (let piece; !(piece = await reader.read()).done; ) {
+  for (let piece; !(piece = await reader.read()).done;) {
     const lines = piece.value.split("\n");
     lines[0] = rest + lines[0];
     rest = lines.pop();
@@ -44,7 +44,9 @@ export async function follow(id, since, { onEvents, onState, signal }) {
     onState("live");
     for await (const lines of linesOf(response)) {
       heard();
-      const events = lines.filter((line) => line.startsWith("data: ")).map((line) => parseEvent(line.slice(6)));
+      const events = lines
+        .filter((line) => line.startsWith("data: "))
+        .map((line) => parseEvent(line.slice(6)));
       if (events.length) {
         since = events.at(-1).sequence;
         onEvents(events);

@@ -6,9 +6,9 @@
 import { cellAddress, go } from "./address.js";
 import { fill, h, isShortcut, painter } from "./dom.js";
 import { entryOf } from "./entry.js";
-import { exchangesOf } from "./exchanges.js";
 import { turns } from "./pacing.js";
 import { activePath, pathThrough } from "./paths.js";
+import { exchangesOf } from "./readings.js";
 import { button, empty, failure, input, loading, toast } from "./widgets.js";
 
 const WINDOW_EVENTS = 300;
@@ -17,25 +17,49 @@ const NEAR_END_PIXELS = 60;
 export function transcriptPane({ id, actions, signal }) {
   const nextTurn = turns(signal);
   const opened = new Set();
-  // `path` is null while there is no window. Streamed events wait in `held` while one is being read.
-  let [path, events, hasEarlier, hasLater, held] = [null, [], false, false, null];
-  let [target, isFollowing, frame] = [null, true, 0];
+  // The window. Its path is null while a message stands in its place.
+  let path = null;
+  let events = [];
+  let hasEarlier = false;
+  let hasLater = false;
+  // The sequence that the address names, and why the window is not the present, if it is not.
+  let target = null;
+  let warning = null;
+  // Behind another tab nothing can be scrolled to, so the target waits.
+  let isMarkDue = false;
+  // Whether the reader is at the end, and so wants it kept in sight.
+  let isFollowing = true;
+  // Streamed events wait here while a read is under way.
+  let held = null;
   let drawn = new Map();
+  let frame = 0;
 
   const [top, list, bottom, notice] = [h("div.edge"), h("div.entries"), h("div.edge"), h("div")];
   const [paintTop, paintBottom, paintNotice] = [top, bottom, notice].map(painter);
   const onscroll = () => {
     if (!scroller.clientHeight) return;
-    isFollowing = !hasLater && scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < NEAR_END_PIXELS;
+    isFollowing =
+      !hasLater && scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < NEAR_END_PIXELS;
   };
-  const scroller = h("div.scroller", { tabindex: 0, role: "region", "aria-label": "Transcript", onscroll }, top, list, bottom);
+  // Unfolding something can push the end out of sight, with no scrolling.
+  const onclick = () => requestAnimationFrame(onscroll);
+  const scroller = h(
+    "div.scroller",
+    { tabindex: 0, role: "region", "aria-label": "Transcript", onscroll, onclick },
+    top,
+    list,
+    bottom,
+  );
 
   function drawEntries() {
     const context = { actions, opened, isAtEnd: !hasLater };
     const before = drawn;
     drawn = new Map();
     for (const exchange of exchangesOf(events)) {
-      const key = [exchange.event.sequence, ...exchange.calls.map((call) => call.result?.sequence ?? hasLater)].join();
+      const key = [
+        exchange.event.sequence,
+        ...exchange.calls.map((call) => call.answer?.sequence ?? hasLater),
+      ].join();
       drawn.set(key, before.get(key) ?? entryOf(exchange, context));
     }
     // Entries that stay are not touched, so a selection or the focus in them survives.
@@ -48,7 +72,8 @@ export function transcriptPane({ id, actions, signal }) {
       else list.insertBefore(entry, next);
     }
     if (focusKey) list.querySelector(`[data-key="${focusKey}"]`)?.focus({ preventScroll: true });
-    if (!events.length) fill(list, empty("No events yet", h("p", {}, "They appear here as the agent writes them.")));
+    if (!events.length)
+      fill(list, empty("No events yet", h("p", {}, "They appear here as the agent writes them.")));
   }
 
   /** Draw the window, and keep in place the end, if the reader is following it, or else what they see. */
@@ -59,9 +84,8 @@ export function transcriptPane({ id, actions, signal }) {
     drawEntries();
     paintTop(hasEarlier, () => hasEarlier && button("Show earlier events", () => extend(true)));
     paintBottom(hasLater, () => hasLater && button("Show later events", () => extend(false)));
-    const text = `Event #${target} is not on the active branch. This is the history that led to it.`;
     const back = () => h("a", { href: cellAddress(id) }, "Back to the active branch");
-    paintNotice(path.isActive || text, () => !path.isActive && h("p.notice.warn", {}, text, back()));
+    paintNotice(warning, () => warning && h("p.notice.warn", {}, warning, back()));
     const [anchor, was] = anchors.find(([entry]) => entry.isConnected) ?? [];
     if (isFollowing) scroller.scrollTop = scroller.scrollHeight;
     else if (anchor) scroller.scrollTop += anchor.getBoundingClientRect().top - was;
@@ -91,7 +115,8 @@ export function transcriptPane({ id, actions, signal }) {
 
   function extend(isEarlier) {
     if (held) return;
-    const read = (turn) => (isEarlier ? path.before(events[0].sequence, turn) : path.after(events.at(-1).sequence, turn));
+    const read = (turn) =>
+      isEarlier ? path.before(events[0].sequence, turn) : path.after(events.at(-1).sequence, turn);
     const apply = (page) => {
       const all = isEarlier ? [...page.events, ...events] : [...events, ...page.events];
       const isWhole = all.every((event, at) => !at || event.parent_sequence === all[at - 1].sequence);
@@ -99,7 +124,9 @@ export function transcriptPane({ id, actions, signal }) {
       if (!isWhole) return show((isEarlier ? events[0] : events.at(-1)).sequence);
       const isCut = all.length > WINDOW_EVENTS;
       events = isEarlier ? all.slice(0, WINDOW_EVENTS) : all.slice(-WINDOW_EVENTS);
-      [hasEarlier, hasLater] = isEarlier ? [page.hasMore, hasLater || isCut] : [hasEarlier || isCut, page.hasMore];
+      [hasEarlier, hasLater] = isEarlier
+        ? [page.hasMore, hasLater || isCut]
+        : [hasEarlier || isCut, page.hasMore];
       isFollowing = false;
       draw();
       if (document.activeElement === document.body) scroller.focus({ preventScroll: true });
@@ -108,9 +135,9 @@ export function transcriptPane({ id, actions, signal }) {
   }
 
   function mark() {
-    list.querySelector(".marked")?.classList.remove("marked");
     const found = list.querySelector(`[data-sequence="${target}"], [data-result="${target}"]`);
-    if (!found) return;
+    isMarkDue = !scroller.clientHeight;
+    if (!found || isMarkDue) return;
     if (found.matches("details")) found.open = true;
     const entry = found.closest(".entry");
     entry.classList.add("marked");
@@ -124,14 +151,23 @@ export function transcriptPane({ id, actions, signal }) {
     if (!path) showState(loading("the transcript"));
     const read = async (turn) => {
       const found = at ? await pathThrough(id, at, turn) : activePath(id);
-      const none = { events: [], hasMore: false };
-      return found && [found, ...(await Promise.all([found.before(at && at + 1, turn), at ? found.after(at, turn) : none]))];
+      if (!found) return null;
+      const later = at ? found.after(at, turn) : { events: [], hasMore: false };
+      return Promise.all([found, found.before(at && at + 1, turn), later]);
     };
     const apply = (result) => {
-      if (!result) return showState(empty(`There is no event #${at}`, h("a.button", { href: cellAddress(id) }, "Go to the latest")));
+      if (!result)
+        return showState(
+          empty(`There is no event #${at}`, h("a.button", { href: cellAddress(id) }, "Go to the latest")),
+        );
       const [found, earlier, later] = result;
-      [path, events, hasEarlier, hasLater] = [found, [...earlier.events, ...later.events], earlier.hasMore, later.hasMore];
+      path = found;
+      events = [...earlier.events, ...later.events];
+      [hasEarlier, hasLater] = [earlier.hasMore, later.hasMore];
       [target, isFollowing] = [at, !at];
+      warning = path.isActive
+        ? null
+        : `Event #${at} is not on the active branch. This is the history that led to it.`;
       // A payload may have been redacted since it was drawn.
       drawn = new Map();
       draw();
@@ -141,7 +177,10 @@ export function transcriptPane({ id, actions, signal }) {
   }
 
   function receive(arrived) {
-    if (held) return void (held = held.concat(arrived).slice(-WINDOW_EVENTS));
+    if (held) {
+      held = held.concat(arrived).slice(-WINDOW_EVENTS);
+      return;
+    }
     if (!path?.isActive || hasLater || !arrived.length) return;
     for (const event of arrived) {
       const last = events.at(-1)?.sequence ?? 0;
@@ -150,6 +189,7 @@ export function transcriptPane({ id, actions, signal }) {
       if (!isNext && isFollowing) return show(null);
       // Nothing is taken from under a reader who has scrolled up.
       hasLater = !isNext || (!isFollowing && events.length >= WINDOW_EVENTS);
+      if ((event.parent_sequence ?? 0) < last) warning = "Another branch has become the active one.";
       if (hasLater) break;
       events.push(event);
     }
@@ -165,12 +205,19 @@ export function transcriptPane({ id, actions, signal }) {
     const entries = [...drawn.values()];
     const edge = scroller.getBoundingClientRect().top;
     const at = entries.indexOf(event.target.closest(".entry"));
-    const next = at < 0 ? entries.find((entry) => entry.getBoundingClientRect().bottom > edge) : entries[at + step];
+    const next =
+      at < 0 ? entries.find((entry) => entry.getBoundingClientRect().bottom > edge) : entries[at + step];
     (next ?? (step > 0 ? bottom : top).firstChild)?.focus();
   }
   document.addEventListener("keydown", onkeydown, { signal });
 
-  const wanted = input("at", { type: "number", min: 1, required: true, placeholder: "Go to #", "aria-label": "Go to event" });
+  const wanted = input("at", {
+    type: "number",
+    min: 1,
+    required: true,
+    placeholder: "Go to #",
+    "aria-label": "Go to event",
+  });
   const onsubmit = (event) => {
     event.preventDefault();
     go(cellAddress(id, { at: wanted.valueAsNumber }));
@@ -189,6 +236,9 @@ export function transcriptPane({ id, actions, signal }) {
     button("First", toStart),
     button("Latest", () => go(cellAddress(id))),
   );
-  const resume = () => path && draw();
+  function resume() {
+    if (path) draw();
+    if (isMarkDue) mark();
+  }
   return { element: h("div.transcript", {}, notice, scroller, footer), show, receive, resume };
 }

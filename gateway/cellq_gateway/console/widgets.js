@@ -18,7 +18,8 @@ export const input = (name, attributes) =>
 export const option = (value, label = value) => h("option", { value }, label);
 export const heading = (title, lead) => h("header.heading", {}, h("h1", {}, title), h("p", {}, lead));
 
-export const loading = (what) => h("div.state.loading", { role: "status" }, h("span.spinner"), `Loading ${what}…`);
+export const loading = (what) =>
+  h("div.state.loading", { role: "status" }, h("span.spinner"), `Loading ${what}…`);
 export const empty = (title, ...rest) => h("div.state", {}, h("h2", {}, title), rest);
 export const failure = (title, error, retry) =>
   h(
@@ -38,12 +39,24 @@ export function toast(text) {
 /** Each column is `[title, class, row => content]`. */
 export function table(label, columns, rows) {
   const head = columns.map(([title, style]) => h("th", { scope: "col", class: style }, title));
-  const line = (row) => h("tr", {}, columns.map(([, style, content]) => h("td", { class: style }, content(row))));
+  const line = (row) =>
+    h(
+      "tr",
+      {},
+      columns.map(([, style, content]) => h("td", { class: style }, content(row))),
+    );
   return h(
     "div.card.table",
     {},
     h("table", { "aria-label": label }, h("thead", {}, h("tr", {}, head)), h("tbody", {}, rows.map(line))),
   );
+}
+
+/** Each tile is `[label, figure, isBad?]`. */
+export function tiles(figures) {
+  const tile = ([label, figure, isBad]) =>
+    h(isBad ? "div.card.bad" : "div.card", {}, h("dt", {}, label), h("dd", {}, figure));
+  return h("dl.tiles", {}, figures.map(tile));
 }
 
 /** Text of any length, of which a little is laid out at first. `upTo(limit)` need give no more than that. */
@@ -110,5 +123,5 @@ export function panel(what, signal, { isLive = false } = {}) {
     return refresh;
   }
 
-  return { element: h("div.panel", {}, warning, body), show, stop: nextTurn };
+  return { element: h("div.panel", {}, warning, body), show };
 }

@@ -1,0 +1,187 @@
+"""The list of cells, memory, the cluster, keys, and how the files are served."""
+
+import re
+from importlib.resources import files
+
+import httpx
+from playwright.sync_api import expect
+
+from cellq_core.access import describe_key
+
+
+def test_cells_are_listed_filtered_and_paged(console, name, cell_named, http):
+    ids = [f"{name}-{number}" for number in range(50)] + [f"{name}/会话 1", f"{name}/../x"]
+    for cell_id in ids:
+        http.post("/api/v1/cells", json={"id": cell_id, "kind": "thread" if "/" in cell_id else "session"})
+    failed = cell_named(ids[-1])
+    failed.say("hello")
+    size_bytes = failed.post("/close", outcome="failure", summary="Ran out of road")["cell"]["size_bytes"]
+    listing = http.get("/api/v1/cells", params={"id_prefix": name, "kind": "*"}).json()["cells"]
+    newest_first = [cell["id"] for cell in listing]
+    assert sorted(newest_first) == sorted(ids)
+
+    page = console.open("cells", id_prefix=name)
+    links = page.locator(".row-link")
+    expect(links).to_have_text(newest_first[:50])
+    page.get_by_role("link", name="Older").click()
+    expect(links).to_have_text(newest_first[50:])
+    page.get_by_role("link", name="Newer").click()
+    expect(links).to_have_text(newest_first[:50])
+
+    page.get_by_label("Outcome").select_option("failure")
+    expect(page.locator("tbody td")).to_have_text(
+        [f"{failed.id}Ran out of road", "failure", "thread", "–", "#1", f"{size_bytes} B", "just now"]  # noqa: RUF001
+    )
+    links.click()
+    expect(console.entry(1)).to_contain_text("hello")
+    expect(console.button("Fork from event #1")).to_have_count(1)
+    expect(console.button("Restore to event #1")).to_have_count(0)
+    page.go_back()
+    expect(page.get_by_label("Outcome")).to_have_value("failure")
+    page.get_by_label("Kind").fill("session")
+    expect(page.get_by_text("No cells match")).to_be_visible()
+
+
+def test_loading_failure_and_absence_each_say_so(console, cell):
+    cell.say("hello")
+    console.allow_failed_requests("net::ERR_|404")
+    held = []
+    console.page.route("**/api/v1/cells?*", lambda route: held.append(route), times=1)
+    page = console.open("cells", id_prefix=cell.id)
+    expect(page.get_by_text("Loading the cells")).to_be_visible()
+    while not held:
+        page.wait_for_timeout(20)
+    held[0].abort()
+    expect(page.get_by_role("alert")).to_contain_text("The gateway cannot be reached.")
+    console.button("Try again").dispatch_event("click")
+    expect(page.locator(".row-link")).to_have_text([cell.id])
+
+    console.open("cell", id=cell.id, at=9)
+    expect(page.get_by_text("There is no event #9")).to_be_visible()
+    console.open("cell", id=f"{cell.id}-not")
+    expect(page.get_by_text("There is no such cell")).to_be_visible()
+    console.open("nowhere")
+    expect(page.get_by_text("There is no such page")).to_be_visible()
+
+
+def test_a_narrow_window_reaches_the_tree_and_never_scrolls_sideways(console, cell):
+    cell.say("x" * 5000)
+    console.page.set_viewport_size({"width": 360, "height": 700})
+    page = console.open_cell(cell.id)
+    console.button("Show more").click()
+    expect(console.entry(1).locator(".prose")).to_have_text("x" * 5000)
+    expect(page.locator(".tree")).to_be_hidden()
+    overflows = "elements => elements.filter(each => each.scrollWidth > each.clientWidth).length"
+    assert page.locator("html, main, .scroller").evaluate_all(overflows) == 0
+    page.get_by_role("link", name="Branches").click()
+    page.get_by_role("link", name="Head #1").click()
+    expect(console.entry(1)).to_be_in_viewport()
+
+
+def test_memories_are_searched_and_a_branch_is_compared(console, name, http):
+    session = {"x-claw-session": http.post("/v1/sessions", json={"agent_id": name}).json()["token"]}
+
+    def call(method, path, branch=None, **body):
+        query = {"branch": branch} if branch else {}
+        return http.request(method, f"/v1/{path}", params=query, json=body or None, headers=session)
+
+    def remember(branch, content, **fields):
+        return call("POST", "memories", branch, content=content, **fields).json()["memory_id"]
+
+    # The trunk is shared with other tests, so both sides are branches of this test's own.
+    base, trial = f"{name}-base", f"{name}-trial"
+    call("POST", "branches", name=base)
+    tea = remember(base, "Ada drinks <b>oolong</b>", type=name, tags=["taste"], metadata={"n": 2**70})
+    desk = remember(base, "Ada sits by the window", type=name)
+    call("POST", "branches", name=trial, **{"from": base})
+    call("PATCH", f"memories/{tea}", trial, content="Ada drinks coffee")
+    call("DELETE", f"memories/{desk}", trial)
+    remember(trial, "Ada has a cat", type=name)
+
+    page = console.open("memory", branch=base, type=name, match="words")
+    found = page.locator(".memories .prose")
+    expect(found).to_have_text(["Ada sits by the window", "Ada drinks <b>oolong</b>"])
+    page.get_by_role("searchbox").fill("oolong")
+    page.keyboard.press("Enter")
+    expect(found).to_have_text(["Ada drinks <b>oolong</b>"])
+    expect(page.locator(".memories details")).to_contain_text(f'"n": {2**70}')
+    page.locator("[role=search] [name=branch]").select_option(trial)
+    expect(page.get_by_text("No memories match")).to_be_visible()
+
+    page.get_by_role("link", name="Compare branches").click()
+    expect(page.locator(".tiles")).to_be_visible()
+    page.locator("[name=target]").select_option(base)
+    expect(page.locator(".tiles dd").nth(2)).to_have_text("1")
+    changes = {
+        "added": ["Ada has a cat"],
+        "removed": ["Ada sits by the window"],
+        "modified": ["Ada drinks <b>oolong</b>", "Ada drinks coffee"],
+    }
+    for kind, contents in changes.items():
+        expect(page.locator(".memories li", has_text=kind).locator(".prose")).to_have_text(contents)
+
+
+def test_keys_are_asked_for_kept_in_the_tab_and_decide_what_shows(console, new_stack):
+    operator_key = "an-operators-key-for-this-test"
+    keyed = new_stack(CELLQ_BOOTSTRAP_KEY=operator_key)
+    read_key = keyed.cli("keys", "create", "--read-only").stdout.strip()
+    console.url = keyed.url
+    console.allow_failed_requests("401")
+
+    def sign_in(key):
+        page.get_by_label("API key").fill(key)
+        page.keyboard.press("Enter")
+
+    page = console.open("cells")
+    sign_in("not-a-key")
+    expect(page.get_by_role("alert")).to_have_text("The API key is unknown or revoked.")
+    sign_in(operator_key)
+    expect(page.get_by_text("No cells yet")).to_be_visible()
+
+    with httpx.Client(headers={"Authorization": f"Bearer {operator_key}"}, trust_env=False) as http:
+        event = {"event_type": "user_message", "payload": {"content": "hello"}}
+        http.post(f"{keyed.url}/api/v1/cells/a/events", json=event).raise_for_status()
+        shards = http.get(f"{keyed.url}/api/v1/cluster").json()["shards"]
+    page.get_by_role("link", name="Cluster").click()
+    expect(page.locator("tbody .mono")).to_have_text([shard["owner"] for shard in shards])
+    expect(page.locator(".tiles")).to_contain_text("Shards serving4 of 4")
+
+    console.button("Sign out").click()
+    assert page.evaluate("sessionStorage.length") == 0
+    sign_in(read_key)
+    expect(page.get_by_text("This page needs an operator's key")).to_be_visible()
+    expect(page.get_by_role("link", name="Cluster")).to_have_count(0)
+    page.get_by_role("link", name="Memory").click()
+    expect(page.get_by_text("No memories yet")).to_be_visible()
+    console.open_cell("a")
+    page.reload()
+    expect(console.entry(1)).to_contain_text("hello")
+    expect(page.locator(".stream")).to_have_text("Live")
+    expect(console.button("Export")).to_be_visible()
+    expect(page.get_by_role("button", name=re.compile("Fork|Restore|Checkpoint"))).to_have_count(0)
+    assert page.evaluate("[Object.values(sessionStorage), localStorage.length, document.cookie]") == [
+        [read_key],
+        0,
+        "",
+    ]
+    assert [url for url in [*console.requests, page.url] if read_key in url or operator_key in url] == []
+
+    assert keyed.cli("keys", "revoke", describe_key(read_key, "default", "read").id).returncode == 0
+    expect(page.get_by_role("alert")).to_contain_text("revoked")
+    expect(page.get_by_label("API key")).to_be_focused()
+    expect(page.locator(".entry")).to_have_count(0)
+
+
+def test_every_file_is_served_under_a_strict_policy(stack):
+    names = [file.name for file in (files("cellq_gateway") / "console").iterdir()]
+    with httpx.Client(base_url=stack.url, trust_env=False) as http:
+        for path in ["/", *(f"/console/{name}" for name in names)]:
+            answer = http.get(path)
+            assert answer.status_code == 200, path
+            policy = answer.headers["content-security-policy"]
+            assert "default-src 'none'" in policy
+            assert "frame-ancestors 'none'" in policy
+            assert "unsafe" not in policy
+            assert answer.headers["x-content-type-options"] == "nosniff"
+        assert http.get(path, headers={"If-None-Match": answer.headers["etag"]}).status_code == 304
+        assert http.get("/console/..%2Fapp.py").status_code == 404
