@@ -9,7 +9,7 @@ import shutil
 import signal
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from functools import partial
 from pathlib import Path
 from time import perf_counter
@@ -121,7 +121,11 @@ async def _start_bucket(traffic: Counter[str], folder: Path) -> AsyncIterator[Ma
             return bool(store.put("probe", bytes(4096)))
         return False
 
-    async with running(command, home / "weed.log", env, stop=signal.SIGKILL) as server:
+    async with AsyncExitStack() as started:
+        for name, port in ports.items():
+            # SeaweedFS makes these sockets whatever its folder, and leaves them behind.
+            started.callback(Path(f"/tmp/seaweedfs-{name}-grpc-{port + _TWIN_PORT}.sock").unlink, True)
+        server = await started.enter_async_context(running(command, home / "weed.log", env, signal.SIGKILL))
         await server.wait_until(lambda: is_listening(ports["s3"]))
         script = home / "script"
         script.write_text(f"s3.bucket.create -name {_BUCKET}\n")
