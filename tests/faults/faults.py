@@ -188,7 +188,8 @@ def scaled_one_to_four_to_one(trial):
         trial.wait_whole()
     fleet.scale_to(usual)
     trial.wait_whole()
-    assert trial.load.failed_requests[failed_before:] == []
+    failed = trial.load.failed_requests[failed_before:]
+    assert not failed, f"{len(failed)} requests failed, such as {failed[:3]}"
 
 
 def power_cut(trial):

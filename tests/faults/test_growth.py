@@ -17,6 +17,7 @@ from tests.support.redis_servers import RedisServer
 
 BACKLOG_BYTES = 2**18
 EVENT = {"event_type": "t", "payload": "x" * 8000}
+VALUE = {"key": "k", "value": 1}
 
 
 async def add_keys(redis_url, workspaces):
@@ -50,7 +51,7 @@ def test_a_full_backlog_refuses_writes_and_one_workspace_cannot_fill_it(tmp_path
         asyncio.run(add_keys(redis.url, "abc"))
         wait_until(lambda: http.get("/a").status_code == 401, "the gateway to learn the keys")
         for workspace in "abc":
-            wait_until(lambda w=workspace: request(w, "POST", "", {"id": "a"}).status_code == 201, "a cell")
+            wait_until(lambda w=workspace: request(w, "POST", "/a/kv", VALUE).status_code == 200, "a cell")
         with s3.away(hanging=False):
             accepted = {workspace: fill(workspace) for workspace in "abc"}
             assert request("a", "GET", "/a").status_code == 200

@@ -1,6 +1,11 @@
-"""How soon a dead worker's cells come back, with the default settings, on S3."""
+"""A dead worker's cells come back, with the default settings, on S3. The soak also times it."""
 
 import time
+from contextlib import suppress
+from dataclasses import dataclass
+
+import psutil
+import pytest
 
 from tests.faults.faults import cells_on
 from tests.faults.load import Load, each_cell
@@ -8,43 +13,69 @@ from tests.support.buckets import SeaweedFS
 from tests.support.fleet import Fleet
 from tests.support.redis_servers import RedisServer
 
-SHARDS = 16
+
+@dataclass
+class Takeover:
+    seconds: float
+    cpu_seconds: float
+    slowest_write_elsewhere_seconds: float
 
 
 def append(caller, cell):
-    event = {"event_type": "step", "payload": {"key": "", "part": 0}}
+    event = {"event_type": "step", "payload": {}}
     return caller.insist("POST", f"/{cell}/events", event, {"Idempotency-Key": str(time.monotonic())})
 
 
-def test_200_busy_cells_take_writes_within_15_seconds_and_others_are_not_held_up(tmp_path):
+def cpu_seconds(processes):
+    """What these processes, and their children living or dead, have used."""
+    roots = [psutil.Process(process.pid) for process in processes]
+    used = 0
+    for process in (member for root in roots for member in (root, *root.children())):
+        with suppress(psutil.NoSuchProcess):
+            used += sum(process.cpu_times()[:4])
+    return used
+
+
+def take_over(folder, shards, cells_a_shard):
+    """Kill one of two workers, with its disk, and write to each of its cells at once."""
     with (
-        RedisServer(tmp_path / "redis") as redis,
-        SeaweedFS(tmp_path / "seaweed") as s3,
-        Fleet(tmp_path, redis, s3.bucket("takeover"), workers=2, CELLQ_SHARDS=SHARDS) as fleet,
+        RedisServer(folder / "redis") as redis,
+        SeaweedFS(folder / "seaweed") as s3,
+        Fleet(folder, redis, s3.bucket("takeover"), workers=2, CELLQ_SHARDS=shards) as fleet,
     ):
-        shards = fleet.wait_balanced()
-        victim = fleet.workers.pop()
-        busy = [cell for s in shards if victim.owns(s) for cell in cells_on(s.shard, SHARDS, 25, "busy")]
-        others = [
-            cell for s in shards if not victim.owns(s) for cell in cells_on(s.shard, SHARDS, 1, "other")
-        ]
-        assert len(busy) == 200
-        try:
-            # Each busy cell has a replica to restore, and newer commands to replay on top of it.
+        victim, survivor = fleet.workers
+        busy, others = [], []
+        for status in fleet.wait_balanced():
+            if victim.owns(status):
+                busy += cells_on(status.shard, shards, cells_a_shard, "busy")
+            else:
+                others += cells_on(status.shard, shards, 1, "other")
+        # Each busy cell has a replica to restore, and a newer command to replay on top of it.
+        each_cell(fleet.ports, busy, append)
+        each_cell(fleet.ports, busy[::cells_a_shard], lambda caller, c: caller.insist("POST", f"/{c}/backup"))
+        servers = [survivor.process, fleet.gateways[0].process, fleet.jobs.process, redis.process, s3.process]
+        with Load(fleet.ports, others, pause_seconds=0.5) as load:
             each_cell(fleet.ports, busy, append)
-            each_cell(fleet.ports, busy[::25], lambda caller, cell: caller.insist("POST", f"/{cell}/backup"))
-            each_cell(fleet.ports, busy, append)
-            with Load(fleet.ports, others, pause_seconds=0.2) as load:
-                killed_at = time.monotonic()
-                victim.kill_with_disk()
-                answers = each_cell(fleet.ports, busy, append, threads=len(busy))
-                seconds = time.monotonic() - killed_at
-        finally:
-            victim.kill()
-    slowest_seconds = max(write.ended - write.started for write in load.history.writes)
-    print(f"All took writes after {seconds:.1f} s. The slowest write elsewhere took {slowest_seconds:.2f} s.")
-    assert {answer["event"]["sequence"] for answer in answers.values()} == {3}
-    assert seconds < 15
-    # Whatever waited for the takeover would have waited for at least the lease time.
-    assert slowest_seconds < 3
+            killed_at, cpu_before = time.monotonic(), cpu_seconds(servers)
+            victim.kill_with_disk()
+            answers = each_cell(fleet.ports, busy, append, threads=len(busy))
+            seconds, cpu_after = time.monotonic() - killed_at, cpu_seconds(servers)
+
+    assert [answer["event"]["sequence"] for answer in answers.values()] == [3] * (shards // 2 * cells_a_shard)
+    meanwhile = [write for write in load.history.writes if killed_at < write.started < killed_at + seconds]
+    assert any(write.outcome == "acknowledged" and write.ended < killed_at + seconds for write in meanwhile)
     assert load.failed_requests == []
+    return Takeover(seconds, cpu_after - cpu_before, max(write.ended - write.started for write in meanwhile))
+
+
+def test_a_dead_workers_cells_come_back_while_other_cells_take_writes(tmp_path):
+    take_over(tmp_path, shards=4, cells_a_shard=5)
+
+
+@pytest.mark.soak
+def test_200_busy_cells_take_writes_within_15_seconds_and_others_are_not_held_up(tmp_path):
+    takeover = take_over(tmp_path, shards=16, cells_a_shard=25)
+    print(f"\n{takeover}")
+    assert takeover.seconds < 15
+    # Whatever waited for the takeover would have waited for the lease time.
+    assert takeover.slowest_write_elsewhere_seconds < 3

@@ -33,7 +33,7 @@ class SeaweedFS:
         # SeaweedFS also listens 10,000 above each of its ports.
         self._ports = {f"{name}.port": free_port(twin=10_000) for name in ("master", "volume", "filer", "s3")}
         self._relay_port = free_port()
-        self._server = self._relay = None
+        self.process = self._relay = None
 
     def __enter__(self):
         self._folder.mkdir(parents=True, exist_ok=True)
@@ -44,7 +44,7 @@ class SeaweedFS:
             *("-volume.max=30", "-volume.preStopSeconds=0", "-volume.minFreeSpace=100MiB"),
             *(f"-{name}={port}" for name, port in self._ports.items()),
         ]
-        self._server = spawn(command, self._folder / "weed.log", clean_env(**_KEYS), cwd=self._folder)
+        self.process = spawn(command, self._folder / "weed.log", clean_env(**_KEYS), cwd=self._folder)
         self._start_relay()
         wait_until(lambda: is_listening(self._ports["s3.port"]), "SeaweedFS to start")
         master = f"-master=127.0.0.1:{self._ports['master.port']}"
@@ -54,7 +54,7 @@ class SeaweedFS:
         return self
 
     def __exit__(self, *_):
-        for process in filter(None, (self._relay, self._server)):
+        for process in filter(None, (self._relay, self.process)):
             process.kill()
             process.wait()
         for name in ("filer", "s3"):
