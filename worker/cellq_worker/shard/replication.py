@@ -8,6 +8,7 @@ import asyncio
 import logging
 import shutil
 import time
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from itertools import count
@@ -55,15 +56,15 @@ class Replication:
     async def sync_cells(self, first: set[Slot], time_is_up: Callable[[], bool]) -> dict[str, int]:
         """Sync `first`, and then the others from the longest waiting, for as long as there is time."""
         self.failure = ""
-        slots = sorted(reversed(self._shard.ahead.values()), key=first.__contains__)
-        lanes = [self._sync_in_turn(slots, lambda slot: slot in first or not time_is_up()) for _ in slots[:8]]
+        slots = deque(sorted(self._shard.ahead.values(), key=lambda slot: slot not in first))
+        lanes = [self._sync_in_turn(slots, lambda slot: slot in first or not time_is_up()) for _ in range(8)]
         for error in filter(None, await asyncio.gather(*lanes, return_exceptions=True)):
             raise error
         return {name: row.position for name, (row, _) in self.changes.rows.items()}
 
-    async def _sync_in_turn(self, slots: list[Slot], wanted: Callable[[Slot], bool]) -> None:
+    async def _sync_in_turn(self, slots: deque[Slot], wanted: Callable[[Slot], bool]) -> None:
         while slots:
-            slot = slots.pop()
+            slot = slots.popleft()
             try:
                 async with self._services.syncs:
                     if not wanted(slot):
