@@ -27,12 +27,14 @@ def _shared_client(url: str | None, api_key: str) -> AsyncClient:
     return AsyncClient(url, api_key=api_key)
 
 
-def connect(server: Server, api_key: str | None) -> AsyncClient:
-    """Adapters for one server share their connections, so it is cheap to make one for every request."""
+def connect(server: Server, api_key: str | None, *, shared: bool = False) -> AsyncClient:
+    """A new client closes with the adapter that holds it. A `shared` one stays open for the next adapter."""
     if isinstance(server, Client | AsyncClient):
         if api_key is not None:
             raise InvalidRequest("Give an adapter an api_key with a URL; a client has its own.")
         return server.as_async()
+    if not shared:
+        return AsyncClient(server, api_key=api_key)
     api_key = os.environ.get("CELLQ_API_KEY", "") if api_key is None else api_key
     return _shared_client(server or os.environ.get("CELLQ_URL"), api_key)
 

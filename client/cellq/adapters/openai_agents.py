@@ -62,7 +62,8 @@ class CellqSession(SessionABC):
     ) -> None:
         self.session_id = session_id
         self.session_settings = coerce_session_settings(session_settings or {})
-        self.cell = connect(url, api_key).cell(escape(session_id))
+        # Applications make a session for each request, which should not cost a connection.
+        self.cell = connect(url, api_key, shared=True).cell(escape(session_id))
 
     async def get_items(self, limit: int | None = None) -> list[TResponseInputItem]:
         """The latest `limit` items, oldest first."""

@@ -1,7 +1,6 @@
 """Rows of `records`. Versions are counted over the whole cell, so none comes twice."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import msgspec
 
@@ -46,10 +45,10 @@ def version_of(cell: Cell, key: bytes) -> int:
 def scan(cell: Cell, span: Span, *, descending: bool = False, values: bool = True) -> Iterator[Row]:
     where, bounds = _where(span)
     value, order = "value" if values else "x''", "DESC" if descending else "ASC"
-    rows: Any = cell.db.execute(
+    rows: Iterator[Row] = cell.db.execute(
         f"SELECT key, version, {value} FROM records WHERE {where} ORDER BY key {order}", bounds
     )
-    return iter(rows)
+    return rows
 
 
 def first_key(cell: Cell, span: Span) -> bytes | None:

@@ -63,11 +63,18 @@ def _is_plain(value: Any, levels: int = _PLAIN_LEVELS) -> bool:
     return levels > 0 and all(_is_plain(part, levels - 1) for part in value)
 
 
-def _revive(kind: type, state: Any) -> Any:
+def _revive(kind: Any, state: Any) -> Any:
     if kind not in _MESSAGES:
         return state
-    message: Any = object.__new__(kind)
-    message.__setstate__({"__dict__": state, "__pydantic_fields_set__": set(state), "__pydantic_extra__": {}})
+    message = BaseMessage.__new__(kind)
+    message.__setstate__(
+        {
+            "__dict__": state,
+            "__pydantic_fields_set__": set(state),
+            "__pydantic_extra__": {},
+            "__pydantic_private__": None,
+        }
+    )
     return message
 
 

@@ -64,6 +64,7 @@ class CellqSaver(BaseCheckpointSaver[Any]):
     ) -> None:
         super().__init__(serde=serde)
         self._client = connect(url, api_key)
+        self._owns_client = isinstance(url, str | None)
         self._prefix = escape(prefix, _PREFIX_BYTES, slashes=False) + "/"
         self._memos = Memos(cache_bytes)
 
@@ -228,9 +229,14 @@ class CellqSaver(BaseCheckpointSaver[Any]):
     def thread_ids(self) -> builtins.list[str]:
         return portal.run(self.athread_ids())
 
-    def close(self) -> None:
-        """Drop the cache. Connections belong to the client, or are shared and close by themselves."""
+    async def aclose(self) -> None:
+        """Drop the cache, and close the connections unless they are a client's that was passed in."""
         self._memos.clear()
+        if self._owns_client:
+            await self._client.close()
+
+    def close(self) -> None:
+        portal.run(self.aclose())
 
     def __enter__(self) -> Self:
         return self
@@ -242,7 +248,7 @@ class CellqSaver(BaseCheckpointSaver[Any]):
         return self
 
     async def __aexit__(self, *exception: object) -> None:
-        self.close()
+        await self.aclose()
 
     def _thread(self, thread_id: Any) -> Thread:
         return Thread(thread_id, self._client.cell(self.cell_id(thread_id)), self.serde, self._memos)

@@ -153,7 +153,9 @@ class _Batch:
         patterns: dict[str, list[list[bytes]]] = {"prefix": [], "suffix": []}
         for condition in op.match_conditions or ():
             patterns[condition.match_type].append(_labels(condition.path))
-        return ListNamespaces(*patterns.values(), op.max_depth, limit=op.limit, offset=op.offset)
+        return ListNamespaces(
+            patterns["prefix"], patterns["suffix"], op.max_depth, limit=op.limit, offset=op.offset
+        )
 
 
 class CellqStore(BaseStore):

@@ -7,7 +7,6 @@ import heapq
 from collections.abc import Iterator
 from itertools import groupby, islice
 
-import numpy as np
 from msgspec import Raw
 
 from cellq_core import jsontext
@@ -51,6 +50,9 @@ def _passing(cell: Cell, query: SearchDocuments) -> Iterator[bytes]:
 
 def _cosines(vectors: list[bytes], query: bytes) -> list[float]:
     """A vector with no direction scores 0."""
+    # Only a worker that ranks pays for this import.
+    import numpy as np
+
     with np.errstate(all="ignore"):
         rows = np.frombuffer(b"".join([query, *vectors]), "<f4").reshape(1 + len(vectors), -1).astype(float)
         lengths = np.linalg.norm(rows, axis=1)
