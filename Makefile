@@ -6,6 +6,7 @@ ARGS ?=
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 PROGRAMS := $(BIN)/python ops/install_programs.py
+TEST_PROGRAMS := redis seaweedfs docker-compose postgresql openssl chromium
 
 # Every process that cellq starts would compile its imports again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -17,11 +18,11 @@ up: .venv/.server
 	@PATH="$(CURDIR)/.tools/redis/bin:$$PATH" exec $(BIN)/cellq up $(ARGS)
 
 test: .venv/.dev
-	@$(PROGRAMS) redis seaweedfs docker-compose postgresql openssl chromium
+	@$(PROGRAMS) $(TEST_PROGRAMS)
 	$(BIN)/pytest $(ARGS)
 
 soak: .venv/.dev
-	@$(PROGRAMS) redis seaweedfs
+	@$(PROGRAMS) $(TEST_PROGRAMS)
 	$(BIN)/pytest -m soak --capture=no --timeout=3600 $(ARGS)
 
 lint: .venv/.dev
