@@ -113,6 +113,7 @@ def test_a_broken_connection_resumes_with_no_gap_and_no_repeat(console, cell, st
     cell.say("one")
     with _relay(port, stack, tmp_path / "relay.log"):
         page = console.open_cell(cell.id)
+        console.expect_sequences([1])
         cell.say("two")
         console.expect_sequences([1, 2])
     expect(page.locator(".stream")).to_have_text("Reconnecting…")

@@ -4,7 +4,8 @@ import re
 from importlib.resources import files
 
 import httpx
-from playwright.sync_api import expect
+import pytest
+from playwright.sync_api import Error, expect
 
 from cellq_core.access import describe_key
 
@@ -46,15 +47,15 @@ def test_loading_failure_and_absence_each_say_so(console, cell):
     cell.say("hello")
     console.allow_failed_requests("net::ERR_|404")
     held = []
-    console.page.route("**/api/v1/cells?*", lambda route: held.append(route), times=1)
-    page = console.open("cells", id_prefix=cell.id)
-    expect(page.get_by_text("Loading the cells")).to_be_visible()
+    console.page.route(f"**{cell.path}", lambda route: held.append(route), times=1)
+    page = console.open("cell", id=cell.id)
+    expect(page.get_by_text("Loading the cell…")).to_be_visible()
     while not held:
         page.wait_for_timeout(20)
     held[0].abort()
     expect(page.get_by_role("alert")).to_contain_text("The gateway cannot be reached.")
-    console.button("Try again").dispatch_event("click")
-    expect(page.locator(".row-link")).to_have_text([cell.id])
+    console.button("Try again").click()
+    console.expect_sequences([1])
 
     console.open("cell", id=cell.id, at=9)
     expect(page.get_by_text("There is no event #9")).to_be_visible()
@@ -170,6 +171,17 @@ def test_keys_are_asked_for_kept_in_the_tab_and_decide_what_shows(console, new_s
     expect(page.get_by_role("alert")).to_contain_text("revoked")
     expect(page.get_by_label("API key")).to_be_focused()
     expect(page.locator(".entry")).to_have_count(0)
+
+
+def test_the_browser_refuses_markup_and_inline_styles_and_logs_it(console):
+    page = console.open("nowhere")
+    with pytest.raises(Error, match="TrustedHTML"):
+        page.evaluate("document.body.innerHTML = '<b>bold</b>'")
+    with page.expect_console_message(lambda message: "style-src" in message.text):
+        page.evaluate("document.body.setAttribute('style', 'color: red')")
+    with pytest.raises(AssertionError):
+        console.check()
+    console.errors.clear()
 
 
 def test_every_file_is_served_under_a_strict_policy(stack):
