@@ -2,8 +2,8 @@
 
 Meaning is the cosine to a memory's nearest passage, over every vector: there is no approximate index. Words
 are scored by BM25. Each score is divided by its best before they are fused, but the best keyword score counts
-as no less than that of a memory with half of the query's words. Otherwise a memory that shares one stray word
-with the query would outrank one that says the same thing in other words.
+as no less than three quarters of what a memory with all of the query's words would get. Otherwise a memory
+that shares one stray word with the query would always outrank one that says the same thing in other words.
 """
 
 import math
@@ -20,7 +20,7 @@ from cellq_worker.cell.search import vector_cache
 from cellq_worker.cell.search.columns import Numbers, column, numbers_in
 from cellq_worker.cell.state import Cell
 
-FULL_MATCH = 0.5
+FULL_MATCH = 0.75
 # BM25 costs microseconds a row. When the words of a fused search match more rows than this, they are scored
 # only in the memories that lead by meaning and by which of the words they have.
 _SHORTLIST = 2000
