@@ -28,7 +28,7 @@ from cellq_core.commands.memory_directory import (
 )
 from cellq_core.errors import CellNotFound, CellqError, InvalidRequest, NotFound, OutcomeUnknown, Unavailable
 from cellq_core.identity import new_key
-from cellq_core.memory.names import DIRECTORY, TRUNK, TRUNK_ID, TRUNK_NAME, branch_cell
+from cellq_core.memory.names import DIRECTORY, TRUNK, TRUNK_ID, TRUNK_NAME, branch_cell, is_uuid
 from cellq_core.memory.shapes import Diff, DiffStats, EntityDiff, MemoryBranch, Merged
 from cellq_core.sender import Sender
 
@@ -87,7 +87,9 @@ class Branches:
         return await asyncio.to_thread(_compare, *sides)
 
     async def merge(self, reference: str, target: str, strategy: Strategy | None, key: str | None) -> Merged:
-        source, into = await self.cell(reference), await self.cell(target)
+        # An id is not looked up, so that a repeat finds its receipt even if the source has been deleted.
+        source = branch_cell(reference.lower()) if is_uuid(reference) else await self.cell(reference)
+        into = await self.cell(target)
         if source == into:
             raise InvalidRequest("A branch cannot be merged into itself.")
         merged = await self._copy(source, into, MergeBranch(source, strategy, seed=operations.NO_SEED), key)

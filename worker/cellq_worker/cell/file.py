@@ -193,6 +193,8 @@ class CellFile:
     def vacuum_into(self, path: Path) -> None:
         """Write a copy of the committed cell that has live rows only, and so no erased byte."""
         self._db.execute("VACUUM INTO ?", (schema.uri(path, "mode=rwc"),))
+        for finish in registry.SCRUBBERS:
+            finish(self._cell, path)
 
     def close(self) -> None:
         """Drops what is uncommitted, and never checkpoints."""

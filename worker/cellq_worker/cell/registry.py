@@ -9,6 +9,7 @@ import pkgutil
 from collections.abc import Callable, Iterator
 from functools import cache
 from importlib import import_module
+from pathlib import Path
 from typing import Any, TypeVar
 
 from msgspec import Struct
@@ -51,6 +52,7 @@ WRITERS: dict[type[Write], Writer] = {}
 READERS: dict[type[Read], Reader] = {}
 REPEATERS: dict[str, Repeater] = {}
 CHORES: dict[str, Callable[[Cell], int | None]] = {}
+SCRUBBERS: list[Callable[[Cell, Path], None]] = []
 
 
 def writes(
@@ -84,6 +86,12 @@ def repeats(form: str) -> Callable[[Repeater], Repeater]:
 def chore(name: str) -> Callable[[Callable[[Cell], int | None]], Callable[[Cell], int | None]]:
     """Registers background work. The function says from the header alone when it is due, in ms, or None."""
     return lambda due_ms: CHORES.setdefault(name, due_ms)
+
+
+def scrubs(finish: Callable[[Cell, Path], None]) -> Callable[[Cell, Path], None]:
+    """Registers work on a vacuumed copy of a cell, for a table whose live rows can hold erased bytes."""
+    SCRUBBERS.append(finish)
+    return finish
 
 
 @cache

@@ -50,6 +50,10 @@ class Header(Struct, omit_defaults=True):
     compaction_boundary: int | None = None
     size_bytes: int = 0
     updated_at: str = ""
+    # The close that still waits for a summary, and the change of summary that the memories still lack.
+    summary_wanted: int = 0
+    summary_changed: int = 0
+    summary_generated: bool = False
 
 
 class Description(Struct, frozen=True, omit_defaults=True):

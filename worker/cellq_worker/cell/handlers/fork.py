@@ -5,8 +5,6 @@ statement, during which other threads run. In the child, the path is the whole t
 """
 
 from collections.abc import Iterator
-from pathlib import Path
-from tempfile import NamedTemporaryFile
 
 from cellq_core.commands.cells import Fork, ReadForkSeed
 from cellq_core.shapes import ForkOrigin
@@ -14,21 +12,12 @@ from cellq_worker.cell import schema, tree
 from cellq_worker.cell.handlers.lifecycle import answer_with_cell, bring_to_life
 from cellq_worker.cell.registry import Answer, reads, writes
 from cellq_worker.cell.schema import BadCellFile
-from cellq_worker.cell.state import (
-    DESCRIPTION_PART,
-    HEADER_PART,
-    Cell,
-    Description,
-    Header,
-    read_header,
-    write_part,
-)
-
-_SEED_CHUNK_BYTES = 2**20
-_SMALL_CELL_BYTES = 32 * 2**10
+from cellq_worker.cell.seed_files import finish_seed, seed_file
+from cellq_worker.cell.state import Cell, Description, Header, read_header
 
 # The runs from the place (?1, ?2) up to the root, in the form of `path`.
 _ROUTE = """
+CREATE TABLE seed.route (first INTEGER PRIMARY KEY, last_sequence, base_version, last_version);
 INSERT INTO seed.route
 WITH RECURSIVE climb (first, last_sequence, last_version) AS (
   SELECT max(first), ?1, ?2 FROM runs WHERE first <= ?1
@@ -49,40 +38,20 @@ CREATE TABLE seed.records AS SELECT * FROM main.records ORDER BY key;
 """
 
 
-def write_seed(cell: Cell, place: tree.Place, path: Path) -> None:
-    """Ends the snapshot's transaction, since only that completes the file."""
-    db, about = cell.db, cell.description
-    db.execute("ATTACH ? AS seed", (schema.uri(path, "mode=rw"),))
-    db.execute(f"""
-        PRAGMA seed.page_size = {1024 if cell.header.size_bytes < _SMALL_CELL_BYTES else 4096};
-        PRAGMA seed.journal_mode = OFF;
-        PRAGMA seed.application_id = {schema.APPLICATION_ID};
-        PRAGMA seed.user_version = {schema.FORMAT_VERSION};
-        CREATE TABLE seed.header (part INTEGER PRIMARY KEY, value);
-        CREATE TABLE seed.route (first INTEGER PRIMARY KEY, last_sequence, base_version, last_version);
-    """).fetchall()
-    db.execute(_ROUTE, place)
-    db.execute(_COPY_OUT)
+@reads(ReadForkSeed)
+def read_fork_seed(cell: Cell, op: ReadForkSeed) -> Iterator[bytes]:
+    place, about = tree.locate(cell, op.point), cell.description
     counters = Header(
         cell.header.workspace,
         cell.id,
         event_sequence=place.sequence,
         record_version=cell.header.record_version,
     )
-    write_part(db, HEADER_PART, counters, "seed")
     inherited = Description(metadata=about.metadata, kind=about.kind, caller_id=about.caller_id)
-    write_part(db, DESCRIPTION_PART, inherited, "seed")
-    db.execute("COMMIT; DETACH seed")
-
-
-@reads(ReadForkSeed)
-def read_fork_seed(cell: Cell, op: ReadForkSeed) -> Iterator[bytes]:
-    assert cell.db.readonly("main"), "A seed is read from a snapshot."
-    place = tree.locate(cell, op.point)
-    with NamedTemporaryFile(dir=cell.path.parent, suffix=".seed") as file:
-        write_seed(cell, place, Path(file.name))
-        while chunk := file.read(_SEED_CHUNK_BYTES):
-            yield chunk
+    with seed_file(cell) as file:
+        cell.db.execute(_ROUTE, place)
+        cell.db.execute(_COPY_OUT)
+        yield from finish_seed(cell, file, counters, inherited)
 
 
 def attach_seed(cell: Cell) -> tuple[Header, Description]:

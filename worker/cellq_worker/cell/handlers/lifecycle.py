@@ -32,7 +32,10 @@ def erase(cell: Cell) -> None:
     schema.empty_content(cell.db)
     receipts.scrub(cell)
     position = cell.header.position
+    had_summary = cell.description.summary is not None or cell.header.summary_changed
     cell.header = Header(cell.header.workspace, cell.id, position, erased_position=position)
+    # The summary's copy among the memories has to go too.
+    cell.header.summary_changed = position if had_summary else 0
     cell.description = Description()
 
 
@@ -48,6 +51,14 @@ def _describe(cell: Cell, **changed: Any) -> Answer:
     cell.description = replace(cell.description, **changed)
     cell.grow(0)
     return answer_with_cell(cell)
+
+
+def _note_summary(cell: Cell, given: str | None) -> None:
+    """A caller's summary, or its removal, takes the place of one that a job wrote or is writing."""
+    header = cell.header
+    header.summary_wanted, header.summary_generated = 0, False
+    if given != cell.description.summary:
+        header.summary_changed = header.position
 
 
 def _expiry_ms(cell: Cell, ttl_seconds: int | None) -> int | None:
@@ -71,6 +82,8 @@ def create(cell: Cell, op: Create) -> Answer:
 def patch(cell: Cell, op: Patch) -> Answer:
     cell.require()
     about = cell.description
+    if op.summary is not UNSET:
+        _note_summary(cell, op.summary)
     return _describe(
         cell,
         name=about.name if op.name is None else op.name,
@@ -86,6 +99,10 @@ def close(cell: Cell, op: Close) -> Answer:
     about = cell.description
     if about.outcome not in ("open", op.outcome):
         raise CellClosed(f"The cell is already closed, as {about.outcome}; reopen it to change that.")
+    if op.summary is not None:
+        _note_summary(cell, op.summary)
+    elif about.outcome == "open" and (about.summary is None or cell.header.summary_generated):
+        cell.header.summary_wanted = cell.header.position
     return _describe(
         cell,
         outcome=cast(Outcome, op.outcome),
@@ -97,6 +114,7 @@ def close(cell: Cell, op: Close) -> Answer:
 @writes(Reopen, checks_first=True)
 def reopen(cell: Cell, op: Reopen) -> Answer:
     cell.require()
+    cell.header.summary_wanted = 0
     return _describe(cell, outcome="open", ended_at=None)
 
 

@@ -8,10 +8,12 @@ A memory's `number` is local to the file, and links it to its words, tags and ve
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from hashlib import blake2b
+from pathlib import Path
 from typing import NamedTuple
 
+import apsw
 import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
@@ -23,6 +25,7 @@ from cellq_core.shapes import ForkOrigin
 from cellq_worker.cell.chunks import encode
 from cellq_worker.cell.handlers.lifecycle import bring_to_life
 from cellq_worker.cell.handlers.memory import words
+from cellq_worker.cell.registry import scrubs
 from cellq_worker.cell.state import ROW_BYTES, Cell
 
 # The fingerprint of a deletion. One that has been forgotten is null.
@@ -121,6 +124,17 @@ def has_memories(cell: Cell) -> bool:
 def create(cell: Cell, parent: str | None = None) -> None:
     bring_to_life(cell, kind="memory", forked_from=ForkOrigin(parent, 0) if parent else None)
     cell.run(_SCHEMA)
+
+
+@scrubs
+def rebuild_words(cell: Cell, copy: Path) -> None:
+    """FTS5 keeps deleted words in its pages, and even with `secure-delete` in the keys that lead to them."""
+    if cell.id.startswith(BRANCH_PREFIX) and cell.header.incarnation:
+        with closing(apsw.Connection(str(copy))) as db:
+            db.execute(
+                "PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF; PRAGMA secure_delete = ON;"
+                "INSERT INTO memory_words (memory_words) VALUES ('rebuild')"
+            ).fetchall()
 
 
 def fingerprint_of(memory_id: str, content: str) -> bytes:
@@ -248,8 +262,12 @@ def writing(cell: Cell) -> Iterator[Store]:
     if not has_memories(cell):
         create(cell)
     store = Store(cell)
+    space = store.state.space
     yield store
     state = store.state
+    if state.space != space:
+        # A new due time has the chore handed over at once, however often the last try failed.
+        state.embed_ms = None
     lacking = f"SELECT 1 FROM main.memories WHERE {lacks_vectors(state.space)} LIMIT 1"
     state.embed_ms = (state.embed_ms or cell.ms) if cell.run(lacking, (state.space,)).get else None
     state.abandon_ms = cell.run("SELECT min(expires_ms) FROM main.transactions").get

@@ -1,0 +1,199 @@
+"""What takes a stack of its own: keys, models that fail or change, summaries, erasure and lost disks."""
+
+import asyncio
+import shutil
+from types import SimpleNamespace
+from uuid import uuid4
+
+import msgspec
+import pytest
+
+from cellq import Client
+from cellq_core import cluster
+from cellq_core.access import describe_key, new_secret
+from cellq_core.commands.memory import ReadBacklog
+from cellq_core.memory.names import TRUNK
+from cellq_core.sender import Sender
+from cellq_ops.data_dir import DataDir
+from tests.integration.gateway.helpers import CELLS, ok
+from tests.integration.memory.helpers import Agent, failed
+from tests.support.models import ModelServer
+from tests.support.programs import wait_until
+from tests.support.stack import Stack
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    with ModelServer() as models:
+        settings = {
+            "CELLQ_SHARDS": "2",
+            "CELLQ_LEASE_SECONDS": "1.5",
+            "CELLQ_ERASE_SECONDS": "10",
+            "CELLQ_TRANSACTION_SECONDS": "2",
+            "CELLQ_EMBEDDING_URL": models.url,
+            "CELLQ_EMBEDDING_MODEL": "toy",
+            "CELLQ_SUMMARY_URL": models.url,
+            "CELLQ_SUMMARY_MODEL": "writer",
+            "CELLQ_SUMMARY_API_KEY": "hush",
+        }
+        with Stack(tmp_path_factory.mktemp("memory") / "data", **settings) as stack:
+            yield SimpleNamespace(stack=stack, models=models, url=stack.url)
+
+
+def through_redis(stack, work):
+    async def run():
+        async with Sender(stack.redis_url) as sender:
+            return await work(sender)
+
+    return asyncio.run(run())
+
+
+def new_key(site, workspace=None, role="write"):
+    secret = new_secret()
+    key = describe_key(secret, workspace or uuid4().hex, role)
+    through_redis(site.stack, lambda sender: cluster.add_key(sender, key))
+    return secret
+
+
+def waiting(site, workspace, space):
+    """Asked through Redis, since a search would embed a small backlog itself."""
+    backlog = through_redis(site.stack, lambda sender: sender.send(workspace, TRUNK, ReadBacklog(space)))
+    return len(msgspec.json.decode(backlog)["memories"])
+
+
+def files_holding(site, *texts):
+    found = []
+    for path in site.stack.data.rglob("*"):
+        try:
+            data = path.read_bytes() if path.is_file() else b""
+        except FileNotFoundError:
+            continue
+        found += [path] if any(text.encode() in data for text in texts) else []
+    return found
+
+
+def test_no_workspace_reaches_another_and_no_session_outdoes_its_key(site):
+    red_key, blue_key, reader_key = new_key(site, "red"), new_key(site), new_key(site, "red", "read")
+    with (
+        Agent(site.url, red_key) as red,
+        Agent(site.url, blue_key) as blue,
+        Agent(site.url, reader_key) as reader,
+    ):
+        memory, branch = red.remember("red tea"), ok(red.post("/branches", name="idea"))["id"]
+        transaction = ok(red.post("/tx"))["tx_id"]
+        assert blue.contents() == blue.search("tea") == []
+        assert [each["name"] for each in ok(blue.get("/branches"))] == ["trunk"]
+        for answer in (
+            blue.get(f"/memories/{memory}"),
+            blue.call("DELETE", f"/memories/{memory}"),
+            blue.get("/memories", branch=branch),
+            blue.get("/branches/trunk/diff", target=branch),
+            blue.post(f"/branches/{branch}/merge"),
+            blue.post("/branches", name="copy", **{"from": "idea"}),
+            blue.call("DELETE", f"/branches/{branch}"),
+            blue.post(f"/tx/{transaction}/rollback"),
+        ):
+            ok(answer, 404)
+        for other in (blue, reader):
+            borrowed = other.call("GET", "/memories", headers={"x-claw-session": red.session["token"]})
+            assert "another API key" in failed(borrowed, 401, "unauthorized")
+        assert (reader.session["scopes"], reader.search("brew")) == (
+            ["memory:read", "branch:read"],
+            ["red tea"],
+        )
+        failed(reader.post("/memories", content="x"), 403, "forbidden")
+        assert ok(red.http.get(CELLS, params={"kind": "*"}))["cells"] == []
+        ok(red.http.get(f"{CELLS}/%1Fmemory-directory"), 400)
+
+
+def test_without_the_model_writes_succeed_and_a_job_embeds_them_later(site):
+    with Agent(site.url, new_key(site, "outage")) as agent:
+        site.models.status = 500
+        try:
+            assert ok(agent.post("/memories", content="a fast car"))["indexed"] is False
+            assert agent.search("car", semantic=False) == ["a fast car"]
+            answer = agent.get("/memories/search", q="automobile", semantic=True)
+            assert "answered 500" in failed(answer, 503, "unavailable")
+            assert ok(agent.get("/health"))["components"] == {"storage": True, "embedding": False}
+            assert waiting(site, "outage", "toy/16") == 1
+        finally:
+            site.models.status = 200
+        wait_until(lambda: not waiting(site, "outage", "toy/16"), "the job to embed the memory")
+        assert agent.search("automobile") == ["a fast car"]
+        assert ok(agent.post("/memories", content="a dog"))["indexed"] is True
+
+
+def test_a_summary_given_or_generated_becomes_a_memory(site):
+    site.models.summary = " They had tea. "
+    with Client(site.url, api_key=new_key(site)) as client:
+        memory, given, generated = client.memory(), client.cell("given"), client.cell("generated")
+        for cell in (given, generated):
+            cell.append("user_message", {"content": f"Hello from {cell.id}"})
+        given.close("success", summary="Walked the dog.")
+        assert generated.close("failure").summary is None
+
+        def summaries():
+            return {each.session_id: each.content for each in memory.memories(type="job_summary")}
+
+        expected = {"given": "Walked the dog.", "generated": "They had tea."}
+        wait_until(lambda: summaries() == expected, summaries)
+        assert generated.info().summary == memory.search("brew")[0].content == "They had tea."
+    asked = [request for request in site.models.requests if request.path == "/v1/chat/completions"]
+    assert {(request.key, request.body["model"]) for request in asked} == {("Bearer hush", "writer")}
+    assert all("Hello from generated" in request.body["messages"][1]["content"] for request in asked)
+
+
+def test_what_is_deleted_or_abandoned_leaves_every_file(site):
+    key = new_key(site)
+    # The keyword index stores a word without the start that it shares with the one before.
+    deleted, edited, staged, branched, summary = marks = [f"{n}{uuid4().hex}" for n in "vwxyz"]
+    with Client(site.url, api_key=key) as client:
+        memory, cell = client.memory(), client.create("summarized")
+        memory.on(memory.create_branch(branched)).remember(branched)
+        ids = [memory.remember(text) for text in (deleted, edited, "kept")]
+        cell.close("success", summary=summary)
+        wait_until(lambda: memory.memories(type="job_summary"), "the summary's memory")
+        transaction = memory.transaction()
+        transaction.begin()
+        transaction.remember(staged)
+        assert all(files_holding(site, mark) for mark in marks)
+        memory.forget(ids[0])
+        memory.update(ids[1], "changed")
+        memory.delete_branch(branched)
+        cell.delete()
+        tails = [mark[8:] for mark in marks]
+        wait_until(lambda: not files_holding(site, *tails), lambda: files_holding(site, *tails), 60, 0.5)
+        assert [each.content for each in memory.memories()] == ["kept", "changed"]
+
+
+def test_memories_survive_a_lost_worker_then_a_lost_redis_and_a_new_model(site):
+    stack, key = site.stack, new_key(site, "lasting")
+    with Agent(site.url, key) as agent, Agent(site.url, key) as revoked:
+        disputed = agent.remember("a car")
+        ok(agent.post("/branches", name="idea"))
+        ok(agent.call("PATCH", f"/memories/{disputed}", {"content": "a dog"}, branch="idea"))
+        for number in range(70):
+            ok(agent.call("POST", "/memories", {"content": f"tea {number}"}, branch="idea"))
+        assert ok(agent.post("/branches/idea/merge"))["applied"] == 71
+        ok(revoked.call("DELETE", f"/sessions/{revoked.session['id']}"), 204)
+        before = agent.contents()
+
+        def check():
+            assert agent.contents() == agent.contents(branch="idea") == before
+            assert ok(agent.post("/branches/idea/merge"))["applied"] == 0
+            failed(revoked.get("/memories"), 401, "unauthorized")
+
+        stack.kill_worker()
+        check()
+        assert agent.search("hound")[0] == "a dog"
+        assert ok(agent.post("/sync"))["pushed"] == 142
+        stack.kill()
+        for part in (DataDir(stack.data).redis, DataDir(stack.data).worker(0)):
+            shutil.rmtree(part)
+        stack.settings["CELLQ_EMBEDDING_MODEL"] = "newer"
+        stack.start()
+        check()
+        assert waiting(site, "lasting", "newer/16")
+        assert agent.search("dog")[0] == "a dog"
+        wait_until(lambda: not waiting(site, "lasting", "newer/16"), "the job to embed every memory again")
+        assert agent.search("hound")[0] == "a dog"

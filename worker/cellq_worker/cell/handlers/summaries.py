@@ -1,0 +1,111 @@
+"""A cell's summary: having one written when the cell closes, and keeping a memory equal to it.
+
+The memory is the cell's own text, so it goes when the cell does: a tombstone still asks for that chore.
+"""
+
+from collections.abc import Iterator
+
+from msgspec.structs import replace
+
+from cellq_core.commands.memory import NewMemory
+from cellq_core.commands.summaries import (
+    SUMMARY_TYPE,
+    FileSummary,
+    ReadSummaryChange,
+    ReadTranscript,
+    Summarized,
+    SummaryChange,
+    SummaryFiled,
+    Transcript,
+)
+from cellq_core.memory.names import derived_id
+from cellq_core.positions import ms_of
+from cellq_worker.cell import events
+from cellq_worker.cell.chunks import encode
+from cellq_worker.cell.handlers.lifecycle import DONE
+from cellq_worker.cell.handlers.memory import store
+from cellq_worker.cell.registry import Answer, chore, reads, writes
+from cellq_worker.cell.state import Cell
+
+# A transcript has to fit a small model. The start of a session says what it was for, and the end how it went.
+_EVENT_BYTES = 2000
+_START_CHARACTERS = 6000
+_END_CHARACTERS = 18_000
+
+
+@chore("summarize")
+def summary_due_ms(cell: Cell) -> int | None:
+    return ms_of(cell.header.summary_wanted) if cell.header.summary_wanted else None
+
+
+@chore("file_summary")
+def filing_due_ms(cell: Cell) -> int | None:
+    return ms_of(cell.header.summary_changed) if cell.header.summary_changed else None
+
+
+def _lines(cell: Cell, room: int, *, first: int = 1, descending: bool = False) -> Iterator[tuple[int, str]]:
+    columns = f"sequence, event_type, substr(payload, 1, {_EVENT_BYTES})"
+    for sequence, event_type, payload in events.scan(cell, columns, first=first, descending=descending):
+        line = f"{event_type}: {payload.decode(errors='ignore')}"
+        if (room := room - len(line)) < 0:
+            return
+        yield sequence, line
+
+
+@reads(ReadTranscript, needs_cell=False)
+def read_transcript(cell: Cell, op: ReadTranscript) -> bytes:
+    wanted = cell.header.summary_wanted if cell.exists else 0
+    lines = []
+    if wanted and (start := dict(_lines(cell, _START_CHARACTERS))):
+        end = dict(_lines(cell, _END_CHARACTERS, first=max(start) + 1, descending=True))
+        skips = end and next(_lines(cell, _END_CHARACTERS, first=max(start) + 1))[0] not in end
+        lines = [*start.values(), *(["[events left out]"] if skips else []), *reversed(end.values())]
+        lines.append(f"outcome: {cell.description.outcome}")
+    return encode(Transcript(wanted, cell.header.erased_position, "\n".join(lines)))
+
+
+@writes(Summarized, checks_first=True)
+def summarized(cell: Cell, op: Summarized) -> Answer:
+    header = cell.header
+    if op.erased_position != header.erased_position:
+        # This summary may tell what has been erased since it was asked for, and is now in the log.
+        header.erased_position = header.position
+    elif op.wanted and op.wanted == header.summary_wanted:
+        header.summary_wanted = 0
+        if op.summary is not None:
+            cell.description = replace(cell.description, summary=op.summary)
+            header.summary_changed, header.summary_generated = header.position, True
+            cell.grow(0)
+    return Answer(DONE)
+
+
+@reads(ReadSummaryChange, needs_cell=False)
+def read_summary_change(cell: Cell, op: ReadSummaryChange) -> bytes:
+    return encode(SummaryChange(cell.header.summary_changed, cell.description.summary))
+
+
+@writes(SummaryFiled, checks_first=True)
+def summary_filed(cell: Cell, op: SummaryFiled) -> Answer:
+    if cell.header.summary_changed == op.position:
+        cell.header.summary_changed = 0
+    return Answer(DONE)
+
+
+@writes(FileSummary)
+def file_summary(cell: Cell, op: FileSummary) -> Answer:
+    memory_id, (position, summary) = (
+        derived_id(f"summary of {op.source}"),
+        (op.change.position, op.change.summary),
+    )
+    with store.writing(cell) as branch:
+        filed = cell.run("SELECT position FROM summaries WHERE id = ?", (memory_id,)).get or 0
+        if position < filed:
+            # A late job has put an older text in the log, which a deletion may already have erased.
+            cell.header.erased_position = cell.header.position
+        elif position > filed:
+            cell.run("REPLACE INTO summaries VALUES (?, ?)", (memory_id, position))
+            if summary and summary.strip():
+                branch.add(NewMemory(memory_id, summary, SUMMARY_TYPE, session_id=op.source))
+            elif branch.find(memory_id):
+                branch.delete(memory_id)
+    return Answer(DONE)
