@@ -2,8 +2,8 @@
 
 An entry is an event whose key is the entry's `uuid`, so the cell itself drops a retried one. A session's
 summary is kept in its cell's metadata, by the commit that appends, so listing a project opens no cell. It
-names the sequence that it is true of. After a restore, a redaction or anything else that the adapter did not
-do, it is folded afresh from the events.
+names the cell and sequence that it is true of. After a fork, a restore, a redaction or anything else that the
+adapter did not do, it is folded afresh from the events.
 """
 
 import asyncio
@@ -133,9 +133,8 @@ class CellqSessionStore(SessionStore):
 
     async def _summary(self, key: SessionKey, info: CellInfo) -> dict[str, Any]:
         derived = member(info.metadata, "derived")
-        if member(derived, "sequence") == info.event_sequence and isinstance(
-            member(derived, "summary"), dict
-        ):
+        is_current = member(derived, "of") == [info.id, info.event_sequence]
+        if is_current and isinstance(member(derived, "summary"), dict):
             return cast(dict[str, Any], derived["summary"])
         return _fold(key, {}, await _entries(self._client.cell(info.id)))
 
@@ -150,11 +149,12 @@ class CellqSessionStore(SessionStore):
                 metadata = info.metadata if isinstance(info.metadata, dict) else {}
             except CellNotFound:
                 sequence, data, metadata = 0, {}, {}
-            derived = {"sequence": sequence + len(entries), "summary": _fold(key, data, entries)}
+            last = sequence + len(entries)
+            derived = {"of": [cell.id, last], "summary": _fold(key, data, entries)}
             update = ops.update(metadata={**metadata, **key, "derived": derived})
             with suppress(SequenceConflict):
                 done = await cell.commit([*appends, update], expected_sequence=sequence, create=create)
-                if done.event_sequence == derived["sequence"]:
+                if done.event_sequence == last:
                     return
                 # The cell had some of the entries, so they were folded twice. The summary is now out of
                 # step with the sequence, and one more round folds it afresh.

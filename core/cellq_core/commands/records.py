@@ -109,8 +109,10 @@ class Commit(Write, tag="commit"):
     def check(self) -> None:
         if sum(max(len(op.events), 1) if isinstance(op, Append) else 1 for op in self.ops) > MOST_OPS:
             raise TooLarge(f"A commit holds at most {MOST_OPS} ops.")
-        if sum(isinstance(op, CollectRecords) for op in self.ops) > 1:
-            raise InvalidRequest("A commit holds at most one collect_records.")
+        # Each of these may cost as much as the cell is large, and one of each is enough.
+        costly = [type(op) for op in self.ops if isinstance(op, Patch | Redact | CollectRecords)]
+        if len(costly) > len(set(costly)):
+            raise InvalidRequest("A commit holds at most one patch, one redact and one collect_records.")
         check_count("expected_sequence", self.expected_sequence)
         check_text("expected_event_id", self.expected_event_id or "", limits.ID_BYTES)
         if self.create:

@@ -15,7 +15,13 @@ PAGES = [
     for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
     if any(snippets.runnable(page.read_text()))
 ]
-SAYS = {"fleet.py": "20 of 20 agents stored 260 events", "two_approaches.py": "Kept: The exhaustive way"}
+SAYS = {
+    "langgraph_chat.py": "Friday. / Booked.",
+    "openai_agents_session.py": "The model saw 5 items",
+    "claude_sessions.py": "The fork has 2 messages",
+    "fleet.py": "20 of 20 agents stored 260 events",
+    "two_approaches.py": "Kept: The exhaustive way",
+}
 
 
 @pytest.fixture(scope="module")

@@ -1,10 +1,12 @@
 """Rows of `records`. Versions are counted over the whole cell, so none comes twice."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import msgspec
 
+from cellq_core import limits
 from cellq_core.commands.records import Keys, Node
+from cellq_core.errors import TooLarge
 from cellq_worker.cell.state import ROW_BYTES, Cell
 
 # A key, its version and its value.
@@ -115,3 +117,16 @@ def reach(cell: Cell, keys: list[bytes], seen: set[bytes]) -> Iterator[Row]:
             if row := get(cell, key):
                 keys += links_in(row[2])
                 yield row
+
+
+def answer_each(cell: Cell, answers: Iterable[Iterator[bytes]]) -> Iterator[bytes]:
+    """A read's answers, with commas between them. Queries can repeat, so their sum needs a bound."""
+    left_bytes = 4 * (cell.header.size_bytes + limits.REQUEST_BYTES)
+    for index, chunks in enumerate(answers):
+        if index:
+            yield b","
+        for chunk in chunks:
+            left_bytes -= len(chunk)
+            if left_bytes < 0:
+                raise TooLarge("The answer would be over four times the cell's size; ask for less at once.")
+            yield chunk

@@ -36,6 +36,7 @@ _MISSES = 4
 _MESSAGES = frozenset({HumanMessage, AIMessage, SystemMessage, ToolMessage})
 _SCALARS = frozenset({str, int, float, bool, type(None)})
 
+_set = object.__setattr__
 _unpack_value = msgspec.msgpack.Decoder(tuple[str, list[bytes]]).decode
 _unpack_indexes = msgspec.msgpack.Decoder(list[int]).decode
 
@@ -48,7 +49,7 @@ def _snapshot(value: Any) -> Snapshot | None:
         return None
     try:
         # Later versions write an object differently by how often it is referred to.
-        return Snapshot(kind, marshal.dumps(value, 2))
+        return kind, marshal.dumps(value, 2)
     except ValueError:
         return None
 
@@ -63,18 +64,16 @@ def _is_plain(value: Any, levels: int = _PLAIN_LEVELS) -> bool:
     return levels > 0 and all(_is_plain(part, levels - 1) for part in value)
 
 
-def _revive(kind: Any, state: Any) -> Any:
+def _revive(kind: type[Any], marshalled: bytes) -> Any:
+    state = marshal.loads(marshalled)
     if kind not in _MESSAGES:
         return state
-    message = BaseMessage.__new__(kind)
-    message.__setstate__(
-        {
-            "__dict__": state,
-            "__pydantic_fields_set__": set(state),
-            "__pydantic_extra__": {},
-            "__pydantic_private__": None,
-        }
-    )
+    # What pydantic does to unpickle a model, which needs no validation.
+    message = object.__new__(kind)
+    _set(message, "__dict__", state)
+    _set(message, "__pydantic_fields_set__", set(state))
+    _set(message, "__pydantic_extra__", {})
+    _set(message, "__pydantic_private__", None)
     return message
 
 
@@ -171,21 +170,20 @@ class Codec:
             return self._encode_whole(value)
         if piece := self._memo.by_snapshot.get(snapshot):
             return piece
-        state = marshal.loads(snapshot.state)
-        if not _is_plain(state):
+        if not _is_plain(marshal.loads(snapshot[1])):
             return self._encode_whole(value)
         # The graph runs on meanwhile, and may change the value, so it is the snapshot that is serialized.
-        piece = self._encode_whole(_revive(snapshot.kind, state))
+        piece = self._encode_whole(_revive(*snapshot))
         self._memo.note_snapshot(snapshot, piece)
         return piece
 
     def _decode_item(self, piece: Piece) -> Any:
         if piece.snapshot:
-            return _revive(piece.snapshot.kind, marshal.loads(piece.snapshot.state))
+            return _revive(*piece.snapshot)
         value = self.decode(piece)
         # A dict may stand in for an object that this serializer would not build, and another would.
         snapshot = _snapshot(value) if isinstance(value, BaseMessage) else None
-        if snapshot and _is_plain(marshal.loads(snapshot.state)):
+        if snapshot and _is_plain(marshal.loads(snapshot[1])):
             piece.snapshot = snapshot
             self._memo.note_snapshot(snapshot, piece)
         return value

@@ -24,12 +24,8 @@ unpack_node = msgspec.msgpack.Decoder(Node).decode
 _OVERHEAD_BYTES = 400
 _HEADS = 32
 
-
-class Snapshot(NamedTuple):
-    """A value's type and exact state. Equal values of plain data have equal snapshots."""
-
-    kind: type
-    state: bytes
+# A value's type, and its exact state as `marshal` writes it.
+Snapshot = tuple[type, bytes]
 
 
 class Piece:
@@ -72,7 +68,7 @@ class Memo:
 
     def note_snapshot(self, snapshot: Snapshot, piece: Piece) -> None:
         self.by_snapshot[snapshot] = piece
-        self.size_bytes += len(snapshot.state) + _OVERHEAD_BYTES
+        self.size_bytes += len(snapshot[1]) + _OVERHEAD_BYTES
 
     def note_stored(self, pieces: Iterable[Piece]) -> None:
         for piece in pieces:

@@ -17,8 +17,11 @@ from cellq_worker.cell.handlers.lifecycle import DONE, bring_to_life
 from cellq_worker.cell.registry import REPEATERS, Answer, repeats, writes
 from cellq_worker.cell.state import Cell
 
-# The cell's sequence afterwards; and for each op its form and memo, or no form and its result.
-_MEMO = msgspec.msgpack.Decoder(tuple[int, list[tuple[str | None, bytes]]])
+# What became of an op: a record's version; or a result; or a form and its memo, to render a result from.
+_Kept = int | bytes | tuple[str, bytes]
+# The cell's sequence afterwards, and what became of each op.
+_MEMO = msgspec.msgpack.Decoder(tuple[int, list[_Kept]])
+_VERSION = b'{"version":%d}'
 
 
 def _require_version(found: int, expected: int | None) -> None:
@@ -60,18 +63,20 @@ def _collect(cell: Cell, op: CollectRecords) -> int:
     return sum(records.delete_key(cell, key) for key in loose)
 
 
-def _apply(cell: Cell, op: CommitOp) -> Answer:
+def _apply(cell: Cell, op: CommitOp) -> tuple[bytes, _Kept]:
     if isinstance(op, PutRecord):
-        return Answer(b'{"version":%d}' % _put(cell, op))
+        version = _put(cell, op)
+        return _VERSION % version, version
     if isinstance(op, Redact) and cell.appended and max(op.sequences, default=0) >= cell.appended[0][0]:
         # Its result and its live events would still show the payload.
         raise InvalidRequest("A commit cannot redact an event that it appends.")
     if isinstance(op, Write):
         answer = registry.write(cell, op)
         # A patch alone answers with the cell, which the receipt would then have to keep.
-        return Answer(DONE) if isinstance(op, Patch) else answer
-    deleted = _delete(cell, op) if isinstance(op, DeleteRecords) else _collect(cell, op)
-    return Answer(b'{"deleted":%d}' % deleted)
+        result = DONE if isinstance(op, Patch) else answer.body
+        return result, (answer.form, answer.memo) if answer.form else result
+    result = b'{"deleted":%d}' % (_delete(cell, op) if isinstance(op, DeleteRecords) else _collect(cell, op))
+    return result, result
 
 
 def _body(results: list[bytes], sequence: int) -> bytes:
@@ -95,17 +100,17 @@ def commit(cell: Cell, op: Commit) -> Answer:
                 f"{refusal} The commit stopped at ops[{index}] and changed nothing."
             ) from None
     sequence = cell.header.event_sequence
-    memo = sequence, [(answer.form, answer.memo if answer.form else answer.body) for answer in answers]
-    return Answer(
-        _body([answer.body for answer in answers], sequence), "commit", msgspec.msgpack.encode(memo)
-    )
+    memo = msgspec.msgpack.encode((sequence, [kept for _, kept in answers]))
+    return Answer(_body([result for result, _ in answers], sequence), "commit", memo)
 
 
 @repeats("commit")
 def repeat_commit(cell: Cell, op: Commit | None, position: int, packed: bytes) -> bytes:
-    sequence, kept = _MEMO.decode(packed)
-    results = [
-        REPEATERS[form](cell, op.ops[index] if op else None, position, memo) if form else memo
-        for index, (form, memo) in enumerate(kept)
-    ]
+    sequence, outcomes = _MEMO.decode(packed)
+    results = []
+    for index, kept in enumerate(outcomes):
+        if isinstance(kept, tuple):
+            results.append(REPEATERS[kept[0]](cell, op.ops[index] if op else None, position, kept[1]))
+        else:
+            results.append(_VERSION % kept if isinstance(kept, int) else kept)
     return _body(results, sequence)

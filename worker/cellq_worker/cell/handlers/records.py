@@ -74,9 +74,6 @@ def _scanned(header: Header, op: ReadRecords) -> int:
 def read_records(cell: Cell, op: ReadRecords) -> Iterator[bytes]:
     to_follow: list[bytes] = []
     yield b'{"results":['
-    for index, query in enumerate(op.queries):
-        if index:
-            yield b","
-        yield from _page(cell, query, to_follow)
+    yield from records.answer_each(cell, (_page(cell, query, to_follow) for query in op.queries))
     linked = records.reach(cell, to_follow, set(op.known))
     yield from joined(b'],"linked":[', (encode(Record(*row)) for row in linked), b"]}")

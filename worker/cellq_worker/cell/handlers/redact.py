@@ -1,7 +1,17 @@
-"""Redaction: the one change to entries that already exist. It reaches every branch."""
+"""Redaction: the one change to entries that already exist. It reaches every branch.
 
+A client that keeps something worked out from the history in the cell's metadata puts it in the member
+`derived`. That may quote what is being redacted, so it goes too.
+"""
+
+from io import BytesIO
+
+from msgspec.structs import replace
+
+from cellq_core import jsontext
 from cellq_core.commands.history import Redact
 from cellq_core.errors import EntryNotFound, KeyNotFound
+from cellq_core.jsonstream import JsonStream
 from cellq_worker.cell.changes import KV
 from cellq_worker.cell.handlers.lifecycle import DONE, REDACTED
 from cellq_worker.cell.registry import Answer, writes
@@ -28,7 +38,18 @@ def redact(cell: Cell, op: Redact) -> Answer:
                     f"The cell has never had the KV key at keys[{index}]; nothing was redacted."
                 )
         _blank(cell, "changes", "value", named, (KV, *op.keys))
+    if cell.header.erased_position == cell.header.position:
+        _drop_derived(cell)
     return Answer(DONE)
+
+
+def _drop_derived(cell: Cell) -> None:
+    metadata = cell.description.metadata
+    if b'"derived"' in metadata and (stream := JsonStream(BytesIO(metadata))).peek() == b"{":
+        members = [(name, stream.value()) for name in stream.keys()]  # noqa: SIM118
+        kept = [b"%b:%b" % (jsontext.dumps(name), value) for name, value in members if name != "derived"]
+        if len(kept) < len(members):
+            cell.description = replace(cell.description, metadata=b"{%b}" % b",".join(kept))
 
 
 def _blank(cell: Cell, table: str, column: str, where: str, values: tuple[int | str, ...]) -> None:

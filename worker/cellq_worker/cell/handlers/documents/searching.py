@@ -123,8 +123,5 @@ def _scanned(header: Header, op: ReadDocuments) -> int:
 @reads(ReadDocuments, scans=_scanned)
 def read_documents(cell: Cell, op: ReadDocuments) -> Iterator[bytes]:
     yield b'{"results":['
-    for index, query in enumerate(op.queries):
-        if index:
-            yield b","
-        yield from _answer(cell, query)
+    yield from records.answer_each(cell, (_answer(cell, query) for query in op.queries))
     yield b"]}"

@@ -1,0 +1,3 @@
+from tests.unit.cell.conftest import cell, world
+
+__all__ = ["cell", "world"]
