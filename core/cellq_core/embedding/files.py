@@ -29,7 +29,7 @@ def find_files(model: str) -> ModelFiles:
 
 def _from_hub(repository: str) -> ModelFiles:
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
-    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+    from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url, try_to_load_from_cache
     from huggingface_hub.errors import RemoteEntryNotFoundError
 
     # A model that is here already is used as it is, with no request.
@@ -38,6 +38,8 @@ def _from_hub(repository: str) -> ModelFiles:
     if isinstance(tokenizer, str) and cached:
         return ModelFiles(Path(tokenizer), Path(cached))
     try:
+        # A download retries an unreachable hub for over 20 seconds, while searches wait. This asks once.
+        get_hf_file_metadata(hf_hub_url(repository, _TOKENIZER), timeout=10)
         downloaded = Path(hf_hub_download(repository, _TOKENIZER))
         for name in _WEIGHTS:
             with suppress(RemoteEntryNotFoundError):

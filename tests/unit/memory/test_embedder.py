@@ -16,6 +16,7 @@ from cellq_core.embedding.files import find_files
 from cellq_core.embedding.settings import DEFAULT_MODEL, ModelSettings
 from cellq_core.errors import Unavailable
 from tests.support.models import ModelServer
+from tests.support.programs import clean_env, free_port
 
 
 def embedder(**chosen):
@@ -98,3 +99,11 @@ async def test_writes_leave_a_failing_endpoint_alone_and_its_errors_hold_no_secr
 def test_an_endpoint_needs_its_models_name(half):
     with pytest.raises(ValidationError, match="_MODEL"):
         ModelSettings(**half)
+
+
+def test_an_unreachable_hub_is_named_as_the_cause(tmp_path):
+    program = f"from cellq_core.embedding.files import find_files; find_files({DEFAULT_MODEL!r})"
+    env = clean_env(HF_HUB_CACHE=tmp_path, HF_ENDPOINT=f"http://127.0.0.1:{free_port()}")
+    errors = subprocess.run([sys.executable, "-c", program], env=env, capture_output=True, text=True).stderr
+    assert f"Unavailable: The embedding model {DEFAULT_MODEL} could not be downloaded" in errors
+    assert "Retrying" not in errors
