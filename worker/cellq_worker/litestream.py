@@ -24,7 +24,7 @@ from typing import Any
 
 from cellq_core.errors import SetupError
 from cellq_worker.processes import die_with_parent
-from cellq_worker.storage.bucket import Bucket
+from cellq_worker.storage.bucket import Bucket, DirectoryBucket
 
 log = logging.getLogger(__name__)
 
@@ -59,34 +59,27 @@ def find_binary(setting: str | None) -> str:
     return os.path.abspath(binary)
 
 
-def _patience_seconds(size_bytes: int) -> float:
-    return _CALL_SECONDS + size_bytes / _SLOWEST_BYTES_A_SECOND
+def last_txid(path: str) -> int:
+    """The last txid in a replica's file, which is named `<first>-<last>.ltx`; 0 for any other object."""
+    match = re.search(r"-([0-9a-f]{16})\.ltx$", path)
+    return int(match[1], 16) if match else 0
 
 
-async def restore(
-    binary: str, bucket: Bucket, prefix: str, txid: int | None, path: Path, size_bytes: int
-) -> None:
-    """Restore a replica into a new directory. A short restore can succeed, so the caller checks the file."""
-    path.parent.mkdir(parents=True)
+def restore(binary: str, source: DirectoryBucket, prefix: str, txid: int | None, path: Path) -> None:
+    """Restore a replica to `path`; this blocks. A short restore can succeed, so check the file."""
     point = ["-txid", f"{txid:016x}"] if txid else []
-    process = await asyncio.create_subprocess_exec(
-        *(binary, "restore", "-o", str(path), *point, bucket.replica_url(prefix)),
-        cwd=bucket.directory,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        preexec_fn=die_with_parent,
+    finished = subprocess.run(
+        [binary, "restore", "-o", str(path), *point, source.replica_url(prefix)],
+        cwd=source.directory,
+        # Most of a small restore is Go starting up, and these take a third off that.
+        env={"GOGC": "off", "GOMEMLIMIT": "256MiB", "GOMAXPROCS": "1"},
+        capture_output=True,
+        process_group=0,
     )
-    try:
-        async with asyncio.timeout(_patience_seconds(size_bytes)):
-            printed, _ = await process.communicate()
-    except TimeoutError:
-        raise LitestreamError(f"restoring {prefix} timed out") from None
-    finally:
-        if process.returncode is None:
-            process.kill()
-            await process.wait()
-    if process.returncode or not path.exists():
-        cause = printed.decode(errors="replace").strip().rpartition("\n")[2]
+    if finished.returncode < 0:
+        raise OSError(f"restoring {prefix} was ended by signal {-finished.returncode}")
+    if finished.returncode or not path.exists():
+        cause = (finished.stdout + finished.stderr).decode(errors="replace").strip().rpartition("\n")[2]
         raise LitestreamError(f"restoring {prefix} failed: {cause}")
 
 
@@ -210,11 +203,11 @@ class Daemon:
     async def sync(self, registration: Registration, size_bytes: int) -> int:
         """Return a txid at which the bucket holds all that was committed before this call."""
         body = {"path": str(registration.path), "wait": True, "timeout": -1}
-        needed = 0
+        needed, seconds = 0, _CALL_SECONDS + size_bytes / _SLOWEST_BYTES_A_SECOND
         for _ in range(5):
             if not registration.alive:
                 raise LitestreamError("Litestream died")
-            answer = await self._call("POST", "/sync", body, _patience_seconds(size_bytes))
+            answer = await self._call("POST", "/sync", body, seconds)
             needed = needed or answer["txid"]
             if answer["replicated_txid"] >= needed > 0:
                 if not registration.txid:

@@ -1,6 +1,5 @@
 """Erased bytes leave every copy: workers' files, Redis's, and every state that the bucket can restore."""
 
-import asyncio
 import secrets
 import shutil
 import time
@@ -36,10 +35,10 @@ def in_any_restore(stack, markers, scratch):
     """LTX files are compressed, so each is looked at by restoring its prefix at its txid."""
     binary, bucket, found = litestream.find_binary(None), open_bucket((stack.data / "bucket").as_uri()), set()
     for name in bucket.objects("cells/") + bucket.objects("shards/"):
-        if name.endswith(".ltx"):
-            prefix, txid = name.partition("ltx/")[0], int(name[-20:-4], 16)
+        if txid := litestream.last_txid(name):
+            scratch.mkdir()
             try:
-                asyncio.run(litestream.restore(binary, bucket, prefix, txid, scratch / "db", 0))
+                litestream.restore(binary, bucket, name.partition("ltx/")[0], txid, scratch / "db")
                 found |= markers_in((scratch / "db").read_bytes(), markers)
             except litestream.LitestreamError:
                 assert not bucket.exists(name), f"{name} cannot be inspected"

@@ -36,7 +36,7 @@ async def rig(tmp_path):
     async def sync(registration):
         file.commit()
         txid = await daemon.sync(registration, 0)
-        return Row("name", "w", "c", registration.prefix, txid, file.position, 0, 0, None, 1)
+        return Row("name", "w", "c", registration.prefix, txid, file.position, 0, None, 1)
 
     def new_path():
         return folder / f"restored-{next(serials)}" / "db"

@@ -122,7 +122,7 @@ class Replication:
             raise
         if slot.path != path:
             raise LitestreamError("the cell's file was replaced")
-        replica = registration.prefix, txid, position, size_bytes
+        replica = registration.prefix, txid, position
         slot.row = row = Row(
             slot.name, slot.workspace, slot.id, *replica, scrubbed, scrub_ms, summary.incarnation
         )

@@ -90,8 +90,9 @@ class DirectoryBucket(Bucket):
         # Litestream does not decode file URLs: given `a%20b`, it silently writes to a directory of that name.
         self._url_path = str(root) if quote(str(root)) == str(root) else "/proc/self/cwd"
         try:
-            root.mkdir(mode=0o700, parents=True, exist_ok=True)
-            _fsync_directory(root.parent)
+            if not root.is_dir():
+                root.mkdir(mode=0o700, parents=True, exist_ok=True)
+                _fsync_directory(root.parent)
         except OSError as error:
             raise SetupError(f"The bucket directory cannot be made: {error}.") from None
         if not Path(self._url_path).exists():

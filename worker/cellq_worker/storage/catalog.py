@@ -22,7 +22,6 @@ class Row(NamedTuple):
     prefix: str
     txid: int
     position: int
-    file_bytes: int
     scrubbed: int
     scrub_ms: int | None
     created: int
@@ -173,7 +172,7 @@ class Catalog:
                 " scrubbed_cells = scrubbed_cells + 1",
                 (now_ms,),
             )
-        db.execute("REPLACE INTO cells VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", row)
+        db.execute("REPLACE INTO cells VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", row)
         db.execute("DELETE FROM commands WHERE name = ? AND position <= ?", (row.name, row.position))
         db.execute("DELETE FROM chores WHERE name = ?", (row.name,))
         db.executemany(

@@ -19,7 +19,6 @@ CREATE TABLE cells (
     prefix TEXT NOT NULL,
     txid INTEGER NOT NULL,
     position INTEGER NOT NULL,
-    file_bytes INTEGER NOT NULL,
     -- The replica holds no byte that was erased at or below this position.
     scrubbed INTEGER NOT NULL,
     -- When to scrub what was erased since, or NULL if nothing was.

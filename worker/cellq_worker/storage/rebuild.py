@@ -13,6 +13,7 @@ from cellq_core.identity import cell_name
 from cellq_core.link import Link
 from cellq_core.positions import now_ms, position_of
 from cellq_worker.cell import BadCellFile, CellFile, Summary, check_file, read_identity
+from cellq_worker.litestream import last_txid
 from cellq_worker.protocol.tenure import Round
 from cellq_worker.storage import layout
 from cellq_worker.storage.bucket import Bucket
@@ -20,11 +21,6 @@ from cellq_worker.storage.catalog import Catalog, Changes, Row
 from cellq_worker.storage.restores import DamagedReplica, Restorer
 
 log = logging.getLogger(__name__)
-
-
-def _last_txid(paths: list[str]) -> int:
-    """Litestream names each file `<first txid>-<last txid>.ltx`."""
-    return max((int(path[-20:-4], 16) for path in paths if path.endswith(".ltx")), default=0)
 
 
 def _describe(path: Path, name: str, prefix: str, txid: int) -> tuple[Row, Summary]:
@@ -38,10 +34,7 @@ def _describe(path: Path, name: str, prefix: str, txid: int) -> tuple[Row, Summa
     finally:
         file.close()
     scrub_ms = 0 if summary.erased_position else None
-    size_bytes = path.stat().st_size
-    return Row(
-        name, workspace, cell_id, prefix, txid, position, size_bytes, 0, scrub_ms, summary.incarnation
-    ), summary
+    return Row(name, workspace, cell_id, prefix, txid, position, 0, scrub_ms, summary.incarnation), summary
 
 
 async def salvage(
@@ -51,7 +44,8 @@ async def salvage(
     replicas = sorted((replica, prefix) for prefix in prefixes if (replica := layout.parse_replica(prefix)))
     for (name, _, _), prefix in reversed(replicas):
         # A damaged file hides those after it, but not those before.
-        for txid in range(_last_txid(await asyncio.to_thread(bucket.objects, prefix)), 0, -1):
+        txids = set(map(last_txid, await asyncio.to_thread(bucket.objects, prefix)))
+        for txid in sorted(txids - {0}, reverse=True):
             try:
                 await restorer.fetch(prefix, txid, path)
                 return await asyncio.to_thread(_describe, path, name, prefix, txid)

@@ -1,8 +1,11 @@
 """Restores, each one checked: Litestream can give an older or a broken file and still exit with 0."""
 
 import asyncio
+import math
 import shutil
+import tempfile
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -12,8 +15,11 @@ from cellq_worker import litestream
 from cellq_worker.cell import BadCellFile, check_file
 from cellq_worker.protocol.tenure import Stopped
 from cellq_worker.storage import layout
-from cellq_worker.storage.bucket import Bucket
+from cellq_worker.storage.bucket import Bucket, DirectoryBucket
 from cellq_worker.storage.catalog import Catalog, Row
+
+_DOWNLOADS_AT_ONCE = 8
+_LOCAL_FAULTS = "no space", "too large", "quota", "too many open files", "permission denied", "input/output"
 
 
 class DamagedReplica(Exception):
@@ -33,21 +39,46 @@ class Restorer:
     def __init__(self, binary: str, bucket: Bucket) -> None:
         self._binary, self._bucket = binary, bucket
 
-    async def fetch(self, prefix: str, txid: int | None, path: Path, size_bytes: int | None = None) -> None:
+    async def fetch(self, prefix: str, txid: int | None, path: Path) -> None:
         """Raises `DamagedReplica`, or an `OSError` if the fault is the bucket's or the disk's."""
         with _removed_on_failure(path):
+            path.parent.mkdir(parents=True)
+            await asyncio.to_thread(self._restore, prefix, txid, path)
+
+    def _restore(self, prefix: str, txid: int | None, path: Path) -> None:
+        with self._on_disk(prefix, txid, path.parent) as source:
             try:
-                patience_bytes = 2**28 if size_bytes is None else size_bytes
-                await litestream.restore(self._binary, self._bucket, prefix, txid, path, patience_bytes)
+                litestream.restore(self._binary, source, prefix, txid, path)
             except litestream.LitestreamError as error:
-                await asyncio.to_thread(self._bucket.objects, prefix)
-                if any(cause in str(error) for cause in ("timed out", "no space", "too large")):
+                source.objects(prefix)
+                if any(cause in str(error) for cause in _LOCAL_FAULTS):
                     raise
                 raise DamagedReplica(str(error)) from None
 
+    @contextmanager
+    def _on_disk(self, prefix: str, txid: int | None, scratch: Path) -> Iterator[DirectoryBucket]:
+        """The replica in a directory. Restoring from S3 itself costs 42 listings, and hangs for minutes."""
+        if isinstance(self._bucket, DirectoryBucket):
+            yield self._bucket
+            return
+
+        def download(name: str) -> None:
+            # Litestream calls a level `0000` on S3, and `ltx/0` in a directory.
+            level, _, file_name = name.removeprefix(prefix).partition("/")
+            target = Path(folder, prefix, "ltx", level.lstrip("0") or "0", file_name)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            with target.open("wb") as file:
+                file.writelines(self._bucket.read(name))
+
+        names = [n for n in self._bucket.objects(prefix) if 0 < litestream.last_txid(n) <= (txid or math.inf)]
+        with tempfile.TemporaryDirectory(dir=scratch) as folder:
+            with ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as threads:
+                list(threads.map(download, names))
+            yield DirectoryBucket(Path(folder))
+
     async def cell(self, row: Row, path: Path) -> int:
         """Restore a cell into a new directory, and return its position."""
-        await self.fetch(row.prefix, row.txid, path, row.file_bytes)
+        await self.fetch(row.prefix, row.txid, path)
         with _removed_on_failure(path):
             try:
                 position = await asyncio.to_thread(check_file, path, row.workspace, row.id)
@@ -62,7 +93,7 @@ class Restorer:
         founded = self._bucket.exists(layout.founded(shard))
         for prefix in reversed(self._bucket.prefixes(layout.shard_root(shard))):
             if layout.last_part(prefix).isdecimal() and any(
-                path.endswith(".ltx") for path in self._bucket.objects(prefix)
+                map(litestream.last_txid, self._bucket.objects(prefix))
             ):
                 return prefix
         if founded:
