@@ -203,7 +203,8 @@ def power_cut(trial):
     for worker in fleet.workers:
         worker.kill_with_disk()
     fleet.redis.start()
-    fleet.start()
+    for role in fleet.roles:
+        role.start()
 
 
 def back_up(trial):

@@ -9,9 +9,20 @@ from tests.faults.load import Load
 
 
 @pytest.fixture(scope="module")
-def fleet(tmp_path_factory):
+def shared(tmp_path_factory):
     with full_fleet(tmp_path_factory.mktemp("fleet")) as running:
-        yield running
+        yield running, []
+
+
+@pytest.fixture
+def fleet(shared, request):
+    """After one failure the rest fail at once, rather than each waiting minutes on a broken fleet."""
+    running, failed = shared
+    assert not failed, f"{failed[0]} may have left the fleet broken"
+    failures_before = request.session.testsfailed
+    yield running
+    if request.session.testsfailed > failures_before:
+        failed.append(request.node.name)
 
 
 @pytest.fixture(scope="module")
