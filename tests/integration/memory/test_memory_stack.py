@@ -1,7 +1,11 @@
 """What takes a stack of its own: keys, models that fail or change, summaries, erasure and lost disks."""
 
 import asyncio
+import os
 import shutil
+from contextlib import suppress
+from itertools import chain
+from pathlib import Path
 from types import SimpleNamespace
 from uuid import uuid4
 
@@ -62,13 +66,13 @@ def waiting(site, workspace, space):
 
 
 def files_holding(site, *texts):
-    found = []
-    for path in site.stack.data.rglob("*"):
-        try:
-            data = path.read_bytes() if path.is_file() else b""
-        except FileNotFoundError:
-            continue
-        found += [path] if any(text.encode() in data for text in texts) else []
+    """Files come and go meanwhile, so it looks twice: one that was being replaced could be missed once."""
+    found = set()
+    for folder, _, names in chain(os.walk(site.stack.data), os.walk(site.stack.data)):
+        for path in (Path(folder, name) for name in names):
+            with suppress(FileNotFoundError):
+                data = path.read_bytes() if path.is_file() else b""
+                found |= {path for text in texts if text.encode() in data}
     return found
 
 
