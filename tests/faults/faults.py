@@ -203,8 +203,7 @@ def power_cut(trial):
     for worker in fleet.workers:
         worker.kill_with_disk()
     fleet.redis.start()
-    for role in fleet.roles:
-        role.start()
+    fleet.start()
 
 
 def back_up(trial):

@@ -21,6 +21,14 @@ def is_listening(port):
     return False
 
 
+def remove_seaweed_sockets(ports):
+    """SeaweedFS leaves a Unix socket behind for each port that it listened on."""
+    for port in ports:
+        for number in (port, port + 10_000):
+            for path in Path("/tmp").glob(f"seaweedfs-*-{number}.sock"):
+                path.unlink(missing_ok=True)
+
+
 class FileBucket:
     def __init__(self, folder):
         folder.mkdir(parents=True)
@@ -57,8 +65,7 @@ class SeaweedFS:
         for process in filter(None, (self._relay, self.process)):
             process.kill()
             process.wait()
-        for name in ("filer", "s3"):
-            Path(f"/tmp/seaweedfs-{name}-{self._ports[f'{name}.port']}.sock").unlink(missing_ok=True)
+        remove_seaweed_sockets(self._ports.values())
 
     def bucket(self, prefix, relayed=False):
         """Only a `relayed` bucket can be taken away."""

@@ -136,14 +136,8 @@ class Fleet:
                 role.kill()
 
     def start(self):
-        # SeaweedFS takes many seconds to settle a race to found the cluster, so one worker goes first.
-        later = self.workers[1:]
         for role in self.roles:
-            if role not in later:
-                role.start()
-        wait_until(lambda: not later or is_ready(self.url), self.workers[0].describe, 90)
-        for worker in later:
-            worker.start()
+            role.start()
         self.wait_ready()
 
     def stop(self):

@@ -8,11 +8,11 @@ import json
 import re
 import subprocess
 from contextlib import ExitStack
-from pathlib import Path
 
 import httpx
 import pytest
 
+from tests.support.buckets import remove_seaweed_sockets
 from tests.support.fleet import read_status
 from tests.support.programs import ROOT, clean_env, find_program, free_port, run_cellq, spawn, wait_until
 
@@ -101,8 +101,7 @@ def test_the_services_run_as_plain_processes_and_serve_the_first_key(services, t
     ports = {port: free_port(twin=10_000) for port in ("6379", "8333", "9333", "8081", "8888", "8080")}
     running = {}
     with ExitStack() as stack:
-        for name, port in (("s3", "8333"), ("filer", "8888")):
-            stack.callback(Path(f"/tmp/seaweedfs-{name}-{ports[port]}.sock").unlink, missing_ok=True)
+        stack.callback(remove_seaweed_sockets, ports.values())
         for name in ("redis", "seaweedfs", "worker", "worker.2", "jobs", "gateway"):
             service = services[name.partition(".")[0]]
             for needed in service.get("depends_on", {}):
