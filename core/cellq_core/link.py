@@ -125,6 +125,10 @@ class Link(asyncio.Protocol):
             self._transport.write(hiredis.pack_command(arguments))  # type: ignore[arg-type]
         return future
 
+    def tell(self, *arguments: Argument) -> None:
+        """Make a call whose outcome does not matter."""
+        self.call(*arguments).add_done_callback(asyncio.Future.exception)
+
     def script(self, script: Script, keys: list[str], *arguments: Argument) -> "asyncio.Future[Any]":
         if script in self._loaded:
             return self.call("EVALSHA", script.sha, len(keys), *keys, *arguments)

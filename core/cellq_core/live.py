@@ -62,7 +62,7 @@ class LiveChannels:
             if not self._listeners[channel]:
                 del self._listeners[channel]
                 if link := self._subscribed.pop(channel, None):
-                    link.call("UNSUBSCRIBE", channel).add_done_callback(asyncio.Future.exception)
+                    link.tell("UNSUBSCRIBE", channel)
 
     async def subscribe(self, listener: Listener, deadline: float) -> None:
         """Make sure that the current connection carries the listener's channel."""

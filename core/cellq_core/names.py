@@ -1,5 +1,7 @@
 """Every Redis key and channel."""
 
+from functools import cache
+
 # A hash: the cluster's id, its number of shards, its signing secret, and the run in which they were loaded.
 CLUSTER = "cellq:cluster"
 # A hash of API keys by id, and the set of revoked ids. Both only grow.
@@ -11,11 +13,13 @@ WORKERS = "cellq:workers"
 PROBLEMS = "cellq:problems"
 
 
+@cache
 def log(shard: int) -> str:
     """The stream of commands. An entry has one field, named after its workspace."""
     return f"cellq:{{{shard}}}:log"
 
 
+@cache
 def state(shard: int) -> str:
     """A hash: the lease, the run in which the log was opened, its last and trimmed IDs, and its backlog."""
     return f"cellq:{{{shard}}}:state"

@@ -1,6 +1,6 @@
 """What travels through Redis, in msgpack. `Envelope` is also stored, in the log and in catalogs."""
 
-from hashlib import blake2b
+from hashlib import sha256
 
 import msgspec
 from msgspec import Raw, Struct
@@ -67,4 +67,4 @@ decode_live = msgspec.msgpack.Decoder(LiveEvents).decode
 
 def digest_of(write: Write) -> bytes:
     """Tells a repeat of a request from another request with the same key. Raises if its JSON is bad."""
-    return blake2b(encode(write.request()), digest_size=12).digest()
+    return sha256(encode(write.request())).digest()[:12]

@@ -16,6 +16,9 @@ DURABLE_OPTIONS = {
     "save": "",
     # A write that a crash cut short was never acknowledged.
     "aof-load-truncated": "yes",
+    # A rewrite copies the whole backlog, so it should be rare, and not spend time compressing.
+    "auto-aof-rewrite-min-size": "512mb",
+    "rdbcompression": "no",
 }
 
 

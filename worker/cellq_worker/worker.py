@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections import deque
 from contextlib import suppress
 
 import msgspec
@@ -27,7 +28,8 @@ log = logging.getLogger(__name__)
 _ENTRIES_A_READ = 256
 # A read of the logs names its shards, so it has to end now and then for a new one to join.
 _BLOCK_MS = 200
-_BYTES_A_TURN = 256 * 2**10
+_BYTES_A_TURN = 128 * 2**10
+_MESSAGES_A_TURN = 8
 _decode_op = op_decoder().decode
 
 
@@ -37,6 +39,7 @@ class Worker:
         self._inbox = services.channels.inbox(services.worker).encode()
         self._shard_of = {services.channels.requests(n).encode(): n for n in range(services.shards)}
         self._log_keys = [names.log(shard).encode() for shard in range(services.shards)]
+        self._messages: deque[tuple[bytes, bytes]] = deque()
         self._controls: set[tuple[str, int]] = set()
 
     async def run(self) -> None:
@@ -158,6 +161,20 @@ class Worker:
         metrics.APPLY_SECONDS.observe(time.time() - ms_of(position_of(batch[0][1][0][0])) / 1000)
 
     def _on_message(self, channel: bytes, data: bytes) -> None:
+        if not self._messages:
+            asyncio.get_running_loop().call_soon(self._take_messages)
+        self._messages.append((channel, data))
+
+    def _take_messages(self) -> None:
+        """A few at a turn, so that their answers leave while the next are worked on."""
+        messages = [self._messages.popleft() for _ in range(min(len(self._messages), _MESSAGES_A_TURN))]
+        if self._messages:
+            asyncio.get_running_loop().call_soon(self._take_messages)
+        for message in messages:
+            self._take_message(*message)
+        self._services.outbox.flush()
+
+    def _take_message(self, channel: bytes, data: bytes) -> None:
         services = self._services
         try:
             if channel == self._inbox:

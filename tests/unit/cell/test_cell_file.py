@@ -72,6 +72,7 @@ def test_expired_receipts_are_swept_away_behind_live_ones(world, cell):
         cell.write(NOTE, f"a{n}")
         if n % 10 == 0:
             cell.reopen()
+    cell.file.commit()
     assert cell.file._db.execute("SELECT count(*), max(key) < 'b' FROM receipts").get == (200, 1)
 
 

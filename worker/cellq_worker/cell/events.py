@@ -11,10 +11,16 @@ from cellq_core.commands.history import NewEvent
 from cellq_core.shapes import Event
 from cellq_worker.cell import tree
 from cellq_worker.cell.chunks import encode
-from cellq_worker.cell.state import ROW_BYTES, Cell
+from cellq_worker.cell.state import ROW_BYTES, Cell, Row
 
 # What `render` takes.
 COLUMNS = "sequence, id, turn_id, event_type, payload, created_at, parent_sequence"
+# The same JSON as `render` gives, made by SQLite, which is twice as fast for a page. ?3 is the cell's id.
+RENDERED = """CAST(concat(
+    '{"sequence":', sequence, ',"id":', json_quote(id), ',"cell_id":', json_quote(?3),
+    ',"turn_id":', json_quote(turn_id), ',"event_type":', json_quote(event_type), ',"payload":', payload,
+    ',"created_at":', json_quote(created_at), ',"parent_sequence":', ifnull(parent_sequence, 'null'), '}'
+) AS BLOB)"""
 INSERT = "INSERT INTO events VALUES (?, ?, ?, ?, ?, ?, ?, ?)"
 
 
@@ -32,10 +38,11 @@ def add(cell: Cell, events: Sequence[NewEvent], parent: int, size_bytes: int) ->
     """Append events, the first after `parent`, and return them as JSON. The caller has checked for room."""
     sequence, now = cell.header.event_sequence, cell.now
     previous = parent or None
-    rows, rendered = [], []
-    for event in events:
+    rows: list[Row] = []
+    rendered = []
+    for event, event_id in zip(events, cell.new_ids(len(events)), strict=True):
         sequence += 1
-        event_id, event_type, turn_id, payload = cell.new_id(), event.event_type, event.turn_id, event.payload
+        event_type, turn_id, payload = event.event_type, event.turn_id, event.payload
         rows.append((sequence, previous, event_id, event_type, turn_id, event.key, now, payload))
         data = encode(Event(sequence, event_id, cell.id, turn_id, event_type, Raw(payload), now, previous))
         rendered.append(data)
@@ -43,10 +50,7 @@ def add(cell: Cell, events: Sequence[NewEvent], parent: int, size_bytes: int) ->
         if event_type in tree.LANDMARKS:
             tree.add_landmark(cell, event_type, sequence)
         previous = sequence
-    if len(rows) == 1:
-        cell.run(INSERT, rows[0])
-    else:
-        cell.db.executemany(INSERT, rows)
+    cell.insert_later(INSERT, rows, size_bytes)
     cell.header.event_sequence = sequence
     cell.grow(size_bytes)
     return rendered

@@ -169,6 +169,14 @@ class CellFile:
         self._stored_description = cell.description
         self._uncommitted = 0
 
+    def end_on_first_page(self) -> None:
+        """Make page 1 the WAL's last frame. The cell is committed.
+
+        Every second, Litestream decodes its last upload as far as the page of that frame.
+        """
+        with suppress(apsw.BusyError):
+            self._db.pragma("user_version", schema.FORMAT_VERSION)
+
     def checkpoint(self) -> None:
         """Move the WAL into the file, as far as readers allow. Never while Litestream has the file."""
         with suppress(apsw.BusyError):

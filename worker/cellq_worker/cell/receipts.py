@@ -13,7 +13,7 @@ from cellq_core.commands.base import Write
 from cellq_core.errors import IdempotencyMismatch, error_for
 from cellq_core.positions import ms_of, position_at
 from cellq_worker.cell.registry import REPEATERS, Answer
-from cellq_worker.cell.state import SWEEP_PART, Cell, read_part, write_part
+from cellq_worker.cell.state import ROW_BYTES, SWEEP_PART, Cell, read_part, write_part
 
 _KEEP = "INSERT OR REPLACE INTO receipts VALUES (?, ?, ?, ?, ?, ?, ?)"
 _SWEEP_ROWS = 64
@@ -34,6 +34,11 @@ def oldest_position(ms: int) -> int:
 
 
 def find(cell: Cell, key: str, ms: int) -> Receipt | None:
+    if cell.highest_key is None:
+        cell.highest_key = cell.run("SELECT max(key) FROM receipts").get or ""
+    # The keys that cellq makes rise with time, so most commands need no look.
+    if key > cell.highest_key:
+        return None
     row = cell.run(
         "SELECT position, digest, code, form, erased, body FROM receipts WHERE key = ?", (key,)
     ).get
@@ -52,7 +57,10 @@ def repeat(cell: Cell, receipt: Receipt, digest: bytes, op: Write | None) -> byt
 
 def keep(cell: Cell, key: str, digest: bytes, answer: Answer, code: str | None = None) -> None:
     body = answer.memo if answer.form else answer.body
-    cell.run(_KEEP, (key, cell.header.position, digest, code, answer.form, answer.erased, body))
+    row = key, cell.header.position, digest, code, answer.form, answer.erased, body
+    cell.insert_later(_KEEP, [row], ROW_BYTES + len(body))
+    if cell.highest_key is not None and key > cell.highest_key:
+        cell.highest_key = key
 
 
 def scrub(cell: Cell) -> None:

@@ -45,9 +45,13 @@ CREATE TABLE records (key BLOB PRIMARY KEY, version INTEGER, value BLOB);
 CREATE TABLE receipts (
   key TEXT PRIMARY KEY, position INTEGER, digest BLOB, code TEXT, form TEXT, erased BLOB, body BLOB
 ) WITHOUT ROWID;
+-- Litestream would add these at its first sync, with a commit and an fsync for each.
+CREATE TABLE _litestream_seq (id INTEGER PRIMARY KEY, seq INTEGER);
+CREATE TABLE _litestream_lock (id INTEGER);
 """
 
-_CACHE = "PRAGMA cache_size = -256"
+# Pages that spill into the WAL before their commit would be read again by Litestream every second.
+_CACHE = "PRAGMA cache_size = -256; PRAGMA cache_spill = 2048"
 
 
 class BadCellFile(Exception):

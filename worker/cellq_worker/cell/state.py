@@ -4,6 +4,7 @@ The header lives in memory and is written at commit, so a command pays only for 
 two parts, since the counters change with every command and the description, which may be large, seldom does.
 """
 
+from collections.abc import Callable
 from pathlib import Path
 
 import apsw
@@ -12,12 +13,15 @@ from msgspec import Raw, Struct
 
 from cellq_core import limits, shapes
 from cellq_core.errors import CellClosed, CellNotFound, SequenceConflict, TooLarge
-from cellq_core.identity import cell_name, uuid7
+from cellq_core.identity import cell_name
 from cellq_core.positions import ms_of, position_at, rfc3339
 from cellq_worker.cell.schema import BadCellFile
 
 # What each event, change, checkpoint and record adds to a cell's size, beside the user's own bytes.
 ROW_BYTES = 100
+_DEFERRED_BYTES = 64 * 2**10
+
+Row = tuple[bytes | str | int | None, ...]
 
 NOT_FOUND = "There is no cell with this id."
 
@@ -95,9 +99,11 @@ class Cell:
     """One cell, as a handler sees it. `ms` is the time of the command or read at hand."""
 
     def __init__(self, db: apsw.Connection, path: Path, workspace: str, cell_id: str) -> None:
-        self.db = db
-        # For statements that are run to their end at once. It saves making a cursor for each.
-        self.run = db.cursor().execute
+        self._db, self._run = db, db.cursor().execute
+        self._deferred: dict[str, list[Row]] = {}
+        self._deferred_bytes = 0
+        # No receipt has a higher key. None until one is looked for.
+        self.highest_key: str | None = None
         self.path = path
         self.id = cell_id
         header, self.description = read_header(db)
@@ -111,25 +117,59 @@ class Cell:
         self.seed: Path | None = None
         self.ids_made = 0
         self.appended: list[tuple[int, str, bytes]] = []
-        # With bit 61 clear, what `id_at` adds cannot carry into a UUID's variant.
-        self._salt = int(cell_name(workspace, cell_id)[-20:], 16) & ~(1 << 61)
+        # What sets this cell's UUIDs apart. The low half starts with the variant, and leaves room to count.
+        name = cell_name(workspace, cell_id)
+        self._id_middle, self._id_base = f"-7{name[-19:-16]}-", 1 << 63 | int(name[-16:], 16) >> 3
+
+    @property
+    def db(self) -> apsw.Connection:
+        if self._deferred:
+            self._insert_deferred()
+        return self._db
+
+    @property
+    def run(self) -> Callable[..., apsw.Cursor]:
+        """For statements that are run to their end at once. It saves making a cursor for each."""
+        if self._deferred:
+            self._insert_deferred()
+        return self._run
+
+    def insert_later(self, statement: str, rows: list[Row], size_bytes: int) -> None:
+        """Insert rows before the next use of `db` or `run`.
+
+        A worker goes round hundreds of files, and SQLite is far quicker with many rows for one file at once.
+        """
+        self._deferred.setdefault(statement, []).extend(rows)
+        self._deferred_bytes += size_bytes
+        if self._deferred_bytes > _DEFERRED_BYTES:
+            self._insert_deferred()
+
+    def _insert_deferred(self) -> None:
+        for statement, rows in self._deferred.items():
+            self._db.executemany(statement, rows)
+        self._deferred, self._deferred_bytes = {}, 0
 
     def begin_command(self, position: int, seed: Path | None) -> None:
         self.header.position = position
-        self.ms = ms_of(position)
-        self.now = rfc3339(self.ms)
+        self.ms = ms = ms_of(position)
+        self.now = rfc3339(ms)
         self.seed = seed
         self.ids_made = 0
         self.appended = []
 
     def new_id(self) -> str:
-        self.ids_made += 1
-        return self.id_at(self.header.position, self.ids_made)
+        return self.new_ids(1)[0]
 
-    def id_at(self, position: int, ordinal: int) -> str:
-        """The id that the command at `position` made as its `ordinal`th. A cell's ids rise."""
+    def new_ids(self, count: int) -> list[str]:
+        self.ids_made += count
+        return self.ids_at(self.header.position, self.ids_made - count + 1, count)
+
+    def ids_at(self, position: int, ordinal: int, count: int) -> list[str]:
+        """The version 7 UUIDs of the command at `position`, from its `ordinal`th on. A cell's ids rise."""
         ms = ms_of(position)
-        return uuid7(ms, (self._salt + ((position - position_at(ms)) << 32 | ordinal)).to_bytes(10))
+        start = ms.to_bytes(6).hex("-", -4) + self._id_middle
+        first = self._id_base + (position - position_at(ms) << 32) + ordinal
+        return [start + low.to_bytes(8).hex("-", 6) for low in range(first, first + count)]
 
     @property
     def expired(self) -> bool:

@@ -123,6 +123,9 @@ class Reads:
         except apsw.BusyError:
             asyncio.get_running_loop().call_later(0.002, self.take, 0, envelope, op)
         except Exception as error:
+            if isinstance(error, apsw.Error):
+                # SQLite may have rolled back the open transaction.
+                slot.reopen(error)
             self._shard.refuse(envelope, as_refusal(error))
 
     def _beside(self, envelope: Envelope, work: Coroutine[Any, Any, bytes | Spooled | None]) -> None:

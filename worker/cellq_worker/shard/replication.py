@@ -1,7 +1,7 @@
 """The I/O of a confirm round: cells go to their replicas, and then the catalog goes to its own.
 
 Registering a file uploads all of it, and staying registered costs memory and some CPU. So a cell is
-registered just for its sync, unless it is large and has changed in two rounds running.
+registered just for its sync, unless it changes round after round, or is large and busy.
 """
 
 import asyncio
@@ -15,7 +15,7 @@ from itertools import count
 
 import apsw
 
-from cellq_core.positions import now_ms
+from cellq_core.positions import ms_of, now_ms
 from cellq_worker.cell import BadCellFile, Summary
 from cellq_worker.litestream import LitestreamError, Registration
 from cellq_worker.protocol.tenure import Round
@@ -28,7 +28,7 @@ from cellq_worker.storage.restores import DamagedReplica
 
 log = logging.getLogger(__name__)
 
-_STAY_REGISTERED_BYTES = 128 * 2**10
+_LARGE_BYTES = 192 * 2**10
 _IDLE_ROUNDS = 3
 # A restore reads every file of a prefix, so a long one is replaced by a single upload to a new prefix.
 _FILES_A_CATALOG = 256
@@ -105,6 +105,8 @@ class Replication:
             return
         position, scrubbed, scrub_ms = slot.position, slot.scrubbed, self._scrub_ms(slot, summary)
         del self._shard.ahead[slot.name]
+        if slot.file:
+            slot.file.end_on_first_page()
         if (registration := slot.registration) is None:
             epoch, serial = self._shard.tenure.epoch, next(self._serials)
             prefix = layout.replica(self._shard.number, slot.name, epoch, serial)
@@ -157,11 +159,13 @@ class Replication:
             await slot.open()
 
     async def _keep_or_unregister(self, slot: Slot, size_bytes: int) -> None:
-        pool = self._services.pool
-        busy = not self._is_idle(slot)
+        pool, large = self._services.pool, size_bytes >= _LARGE_BYTES
+        just_written = now_ms() - ms_of(slot.position) < self._services.settings.round_seconds * 1000 / 2
+        busy = not self._is_idle(slot) or (large and just_written)
         slot.synced_at = time.monotonic()
-        has_room = slot in pool.registered or len(pool.registered) < pool.most_registered
-        if busy and has_room and size_bytes >= _STAY_REGISTERED_BYTES:
+        # The last places are kept for large cells, which save the most.
+        places = pool.most_registered if large else pool.most_registered * 7 // 8
+        if slot in pool.registered or (busy and len(pool.registered) < places):
             pool.registered.add(slot)
             if slot not in self._kept:
                 self._kept.append(slot)

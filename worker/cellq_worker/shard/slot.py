@@ -11,6 +11,7 @@ skipped.
 
 import asyncio
 import logging
+import math
 import shutil
 from bisect import bisect_right
 from collections import deque
@@ -92,7 +93,7 @@ class Slot:
         # The local file holds no byte that was erased at or below this position.
         self.scrubbed = row.scrubbed if row else 0
         self.registration: Registration | None = None
-        self.synced_at = 0.0
+        self.synced_at = -math.inf
         # Litestream needs the write lock during a sync, so meanwhile each command commits at once.
         self.syncing = False
         self.needs_new_prefix = False
@@ -174,11 +175,15 @@ class Slot:
             try:
                 self.file.commit()
             except Exception as error:
-                self._fail(error, 0)
-                self.wake()
+                self.reopen(error)
                 return False
             self.committed, self._summary = self.position, self.file.summary()
         return True
+
+    def reopen(self, error: Exception) -> None:
+        """Drop what is uncommitted, and apply it again."""
+        self._fail(error, 0)
+        self.wake()
 
     def shelve(self) -> None:
         if not self.in_use and self.commit():

@@ -88,7 +88,7 @@ def _stamps(cell: Cell, position: int, memo: _Memo) -> Iterator[_Stamp]:
             yield memo.known[index]
             continue
         added += 1
-        event_id = cell.id_at(position, memo.ids_made + added)
+        (event_id,) = cell.ids_at(position, memo.ids_made + added, 1)
         yield _Stamp(memo.sequence + added, event_id, rfc3339(ms_of(position)), parent)
         parent = memo.sequence + added
 

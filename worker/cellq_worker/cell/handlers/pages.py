@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from itertools import islice
+from operator import itemgetter
 
 from msgspec import Raw
 
@@ -15,7 +16,7 @@ from cellq_worker.cell.state import Cell, Header
 
 STREAM_PAGE_BYTES = 200 * 2**10
 
-_FILTERS = "(?3 IS NULL OR event_type = ?3) AND (?4 IS NULL OR turn_id = ?4)"
+_FILTERS = "(?4 IS NULL OR event_type = ?4) AND (?5 IS NULL OR turn_id = ?5)"
 
 
 def _is_filtered(op: ReadEvents) -> bool:
@@ -30,14 +31,15 @@ def _scanned(header: Header, op: ReadEvents) -> int:
 def read_events(cell: Cell, op: ReadEvents) -> Iterator[bytes]:
     rows = events.scan(
         cell,
+        events.RENDERED,
         first=min(max(op.since, 0), cell.header.event_sequence) + 1,
         last=limits.INTEGER if op.before is None else op.before - 1,
         where=_FILTERS if _is_filtered(op) else "1",
-        values=(op.event_type, op.turn_id) if _is_filtered(op) else (),
+        values=(cell.id, op.event_type, op.turn_id) if _is_filtered(op) else (cell.id,),
         descending=op.descending,
         all_branches=op.all_branches,
     )
-    page = (events.render(cell.id, row) for row in islice(rows, None if op.limit < 0 else op.limit))
+    page = map(itemgetter(0), islice(rows, None if op.limit < 0 else op.limit))
     yield from joined(b'{"events":[', page, b'],"has_more":')
     yield b"true}" if next(rows, None) else b"false}"
 
