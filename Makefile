@@ -19,7 +19,7 @@ up: .venv/.server
 
 test: .venv/.dev
 	@$(PROGRAMS) $(TEST_PROGRAMS)
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 3 --dist loadfile $(ARGS)
 
 soak: .venv/.dev
 	@$(PROGRAMS) $(TEST_PROGRAMS)

@@ -51,6 +51,8 @@ def free_port(twin=0):
     """
     while True:
         port = _ports.randrange(10_000, 32_000 - twin)
+        # Tests run in several processes, and each draws from its own tenth of the ports.
+        port += int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:]) % 10 - port % 10
         wanted = {port, port + twin}
         if not wanted & _given_ports:
             _given_ports.update(wanted)

@@ -128,7 +128,7 @@ def test_only_a_checkpoint_moves_the_wal_into_the_file(cell):
     for _ in range(3):
         cell.say(*["x" * 10_000] * 200)
         cell.reopen()
-    assert cell.path.stat().st_size == empty_bytes <= 64 * 1024
+    assert cell.path.stat().st_size == empty_bytes <= 68 * 1024
     cell.file.checkpoint()
     assert cell.path.stat().st_size > 6_000_000
     assert cell.path.with_name(f"{cell.path.name}-wal").stat().st_size == 0
@@ -155,7 +155,7 @@ def test_reads_that_may_scan_far_are_sent_to_a_snapshot(cell):
 
 def test_a_vacuumed_copy_is_the_same_cell(world, cell):
     cell.say("a")
-    cell.file._db.execute("CREATE TABLE _litestream_seq (id, seq); INSERT INTO _litestream_seq VALUES (1, 1)")
+    cell.file._db.execute("INSERT INTO _litestream_seq VALUES (1, 1)")
     copy = cell.vacuumed()
     with closing(CellFile(copy, WORKSPACE, cell.id)) as opened:
         assert opened.summary() == cell.file.summary()

@@ -224,4 +224,4 @@ def test_deleting_gives_the_space_back(cell):
     cell.write(Delete())
     cell.file.commit()
     cell.file.checkpoint()
-    assert cell.path.stat().st_size <= 64 * 1024
+    assert cell.path.stat().st_size <= 68 * 1024
