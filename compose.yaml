@@ -8,8 +8,17 @@ name: cellq
 
 x-store-password: &store-password ${STORE_PASSWORD:-${CELLQ_BOOTSTRAP_KEY:-}}
 
-x-redis-settings: &redis-settings
+# Every cellq service gets these. An empty value means the default.
+x-settings: &settings
   CELLQ_REDIS_URL: redis://:${STORE_PASSWORD:-${CELLQ_BOOTSTRAP_KEY:-}}@redis:6379
+  CELLQ_CORS_ORIGINS: ${CELLQ_CORS_ORIGINS:-}
+  CELLQ_ERASE_SECONDS: ${CELLQ_ERASE_SECONDS:-}
+  CELLQ_EMBEDDING_MODEL: ${CELLQ_EMBEDDING_MODEL:-}
+  CELLQ_EMBEDDING_URL: ${CELLQ_EMBEDDING_URL:-}
+  CELLQ_EMBEDDING_API_KEY: ${CELLQ_EMBEDDING_API_KEY:-}
+  CELLQ_SUMMARY_MODEL: ${CELLQ_SUMMARY_MODEL:-}
+  CELLQ_SUMMARY_URL: ${CELLQ_SUMMARY_URL:-}
+  CELLQ_SUMMARY_API_KEY: ${CELLQ_SUMMARY_API_KEY:-}
 
 x-bucket-keys: &bucket-keys
   AWS_ACCESS_KEY_ID: cellq
@@ -33,7 +42,7 @@ x-cellq: &cellq
 x-bucket-user: &bucket-user
   <<: *cellq
   environment:
-    <<: [*redis-settings, *bucket-keys]
+    <<: [*settings, *bucket-keys]
     CELLQ_BUCKET_URL: s3://cellq/cellq?endpoint=http://seaweedfs:8333&region=us-east-1
     AWS_EC2_METADATA_DISABLED: "true"
     CELLQ_METRICS_HOST: 0.0.0.0

@@ -4,7 +4,8 @@ A result is the JSON of the HTTP response, as bytes. A refusal is raised.
 """
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
+from functools import partial
 from types import TracebackType
 from typing import Self
 
@@ -72,10 +73,16 @@ class Sender:
         if not self._courier.shards:
             await self.link(seconds)
         deadline = self._deadline(seconds)
-        result = await self._post(workspace, cell, None, op, key, deadline)
+        post = partial(self._post, workspace, cell, None, op, key, deadline)
+        result = await post()
         if isinstance(result, bytes):
             return result
-        return await self._collect(result, workspace, cell, None, op, key, deadline)
+        try:
+            return await self._collect(result, post, deadline)
+        except (Unavailable, BacklogFull) as error:
+            if isinstance(op, Write) and key:
+                raise OutcomeUnknown(f"The write's result was lost on its way. {error}", key) from None
+            raise
 
     async def enqueue(self, workspace: str, cell: str, op: Write, key: str | None = None) -> str:
         """Return a write's key once the log holds it. Writes keep the order in which their calls began."""
@@ -88,11 +95,10 @@ class Sender:
         """Run a read whose result may be of any size, and yield it in pieces. A refusal comes first."""
         await self.shards()
         deadline = self._deadline(10 * self.request_seconds if op.slow else None)
-        result = await self._post(workspace, cell, None, op, None, deadline)
-        if isinstance(result, bytes):
-            yield result
-        elif result.size_bytes <= _WHOLE_BYTES:
-            yield await self._collect(result, workspace, cell, None, op, None, deadline)
+        post = partial(self._post, workspace, cell, None, op, None, deadline)
+        result = await post()
+        if isinstance(result, bytes) or result.size_bytes <= _WHOLE_BYTES:
+            yield await self._collect(result, post, deadline)
         else:
             async for piece in self._fetch(result):
                 yield piece
@@ -100,10 +106,8 @@ class Sender:
     async def ask(self, shard: int, workspace: str, op: ShardOp, seconds: float | None = None) -> bytes:
         """Put a request to a shard's owner."""
         deadline = self._deadline(seconds)
-        result = await self._post(workspace, "", shard, op, None, deadline)
-        if isinstance(result, bytes):
-            return result
-        return await self._collect(result, workspace, "", shard, op, None, deadline)
+        post = partial(self._post, workspace, "", shard, op, None, deadline)
+        return await self._collect(await post(), post, deadline)
 
     def _deadline(self, seconds: float | None) -> float:
         return self._loop.time() + (seconds or self.request_seconds)
@@ -143,28 +147,16 @@ class Sender:
         return future
 
     async def _collect(
-        self,
-        result: bytes | Spooled,
-        workspace: str,
-        cell: str,
-        shard: int | None,
-        op: Op,
-        key: str | None,
-        deadline: float,
+        self, result: bytes | Spooled, post: Callable[[], Awaitable[bytes | Spooled]], deadline: float
     ) -> bytes:
-        """Fetch a spooled result whole. If its worker has lost it, run the command again."""
-        try:
-            while isinstance(result, Spooled):
-                try:
-                    return b"".join([piece async for piece in self._fetch(result)])
-                except Unavailable:
-                    if self._loop.time() >= deadline:
-                        raise
-                result = await self._post(workspace, cell, shard, op, key, deadline)
-        except (Unavailable, BacklogFull) as error:
-            if isinstance(op, Write) and key:
-                raise OutcomeUnknown(f"The write's result was lost on its way. {error}", key) from None
-            raise
+        """A result's bytes, fetched if it was spooled. If its worker has lost it, `post` asks again."""
+        while isinstance(result, Spooled):
+            try:
+                return b"".join([piece async for piece in self._fetch(result)])
+            except Unavailable:
+                if self._loop.time() >= deadline:
+                    raise
+            result = await post()
         return result
 
     async def _fetch(self, spooled: Spooled) -> AsyncIterator[bytes]:

@@ -148,7 +148,7 @@ class Daemon:
             [self._binary, "replicate", "-config", str(path), "-no-expand-env"],
             cwd=self._bucket.directory,
             # Its heap is small and its garbage plentiful, so by default Go would collect all the time.
-            env={"GOGC": "300", **os.environ},
+            env={"GOGC": "150", **os.environ},
             stdout=subprocess.DEVNULL,
             preexec_fn=die_with_parent,
             # Ctrl-C must not reach it: the worker needs it for its last round.

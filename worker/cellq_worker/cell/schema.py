@@ -51,7 +51,7 @@ CREATE TABLE _litestream_lock (id INTEGER);
 """
 
 # Pages that spill into the WAL before their commit would be read again by Litestream every second.
-_CACHE = "PRAGMA cache_size = -256; PRAGMA cache_spill = 2048"
+_CACHE = "PRAGMA cache_size = -96; PRAGMA cache_spill = 2048"
 
 
 class BadCellFile(Exception):

@@ -1,6 +1,7 @@
 """A shard's catalog: the SQLite file that says where each cell's replica is. `catalog.sql` has the tables."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from importlib.resources import files
 from pathlib import Path
@@ -56,7 +57,7 @@ class Catalog:
             db.set_busy_timeout(1000)
             db.execute(
                 "PRAGMA synchronous = OFF; PRAGMA journal_mode = WAL; PRAGMA wal_autocheckpoint = 0;"
-                "PRAGMA temp_store = MEMORY; PRAGMA cache_size = -1024"
+                "PRAGMA temp_store = MEMORY; PRAGMA cache_size = -512"
             ).fetchall()
             if new:
                 with db:
@@ -161,6 +162,9 @@ class Catalog:
         finally:
             if db.in_transaction:
                 db.execute("ROLLBACK")
+        # This ends the WAL on page 1, for the reason that `CellFile.end_on_first_page` gives.
+        with suppress(apsw.BusyError):
+            db.pragma("user_version", CATALOG_VERSION)
 
     def _write_row(self, row: Row, summary: Summary, now_ms: int) -> None:
         db, old = self._db, self.row(row.name)

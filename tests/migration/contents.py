@@ -1,0 +1,96 @@
+"""One of everything that users can store, and a way to see all of it again."""
+
+import asyncio
+import io
+import json
+
+from langchain_core.messages import AIMessage
+from langgraph.graph import START, MessagesState, StateGraph
+
+from cellq import NewEvent, ops
+from cellq.adapters.claude import CellqSessionStore
+from cellq.adapters.langgraph import CellqSaver, CellqStore
+from cellq.adapters.openai_agents import CellqSession
+from tests.support.programs import wait_until
+
+PARTS = "replicated", "queued"
+
+
+def graph(saver):
+    builder = StateGraph(MessagesState).add_node("reply", lambda _: {"messages": [AIMessage("Hello")]})
+    return builder.add_edge(START, "reply").compile(checkpointer=saver)
+
+
+def thread(part):
+    return {"configurable": {"thread_id": part}}
+
+
+def transcript(part):
+    return {"project_key": "project", "session_id": part}
+
+
+def fill(client, part):
+    cell = client.create(f"{part}/会话", name="Name", metadata={"b": 1, "a": 2}, caller_id="caller")
+    cell.append("user_message", {"content": "a\0b \udc88", "big": 2**64}, turn_id="turn", key="first")
+    cell.set("plan", ["look", "fix"])
+    cell.set("gone", 1)
+    cell.unset("gone")
+    checkpoint = cell.checkpoint("before")
+    cell.append_batch([NewEvent("agent_message", {"content": "Abandoned"}), NewEvent("note", "secret")])
+    cell.redact(sequences=[3])
+    cell.restore(checkpoint_id=checkpoint.id)
+    cell.append("compaction", {"summary": "So far"})
+    cell.commit([ops.append("note", 1.0), ops.put_record(b"\0key", b"\xffvalue")])
+    cell.update(name="Renamed")
+    child = cell.fork(f"{part}/child")
+    child.close("failure")
+    child.reopen()
+    document = io.BytesIO()
+    cell.export_to(document)
+    document.seek(0)
+    client.import_cell(document, f"{part}/imported")
+    client.create(f"{part}/deleted").delete()
+
+    memory = client.memory("agent")
+    edited, forgotten = (memory.remember(f"{part} {text}", tags=["tag"]) for text in ("edit", "forget"))
+    branch = memory.create_branch(part)
+    memory.on(branch).update(edited, f"{part} prefers dark mode")
+    memory.forget(forgotten)
+    memory.merge(branch)
+    memory.delete_branch(memory.create_branch("deleted"))
+    with memory.transaction() as transaction:
+        transaction.remember(f"{part} was staged")
+    cell.close("success", summary=f"{part} is done")
+    wait_until(lambda: memory.memories(session_id=cell.id), "the summary's memory")
+
+    graph(CellqSaver(client)).invoke({"messages": [("user", "Hi")]}, thread(part))
+    CellqStore(client).put(("users", part), "seat", {"text": "Window"})
+    asyncio.run(CellqSession(part, client).add_items([{"role": "user", "content": "Hi"}]))
+    asyncio.run(CellqSessionStore(client).append(transcript(part), [{"type": "user", "uuid": "u1"}]))
+
+
+def observe(client):
+    memory, saver = client.memory("agent"), CellqSaver(client)
+
+    def export(cell):
+        document = io.BytesIO()
+        client.cell(cell.id).export_to(document)
+        return json.loads(document.getvalue())
+
+    def memories(branch):
+        found = memory.on(branch).search("dark mode", semantic=False)
+        listed = memory.on(branch).memories()
+        return [[[each.id, each.content, each.tags] for each in some] for some in (found, listed)]
+
+    def history(part):
+        states = graph(saver).get_state_history(thread(part))
+        return [[message.content for message in state.values["messages"]] for state in states]
+
+    return {
+        "cells": {cell.id: export(cell) for cell in client.list_cells(kind="*")},
+        "memories": {branch.name: memories(branch) for branch in memory.branches()},
+        "threads": [history(part) for part in PARTS],
+        "store": [[list(item.namespace), item.value] for item in CellqStore(client).search(("users",))],
+        "sessions": [asyncio.run(CellqSession(part, client).get_items()) for part in PARTS],
+        "transcripts": [asyncio.run(CellqSessionStore(client).load(transcript(part))) for part in PARTS],
+    }
