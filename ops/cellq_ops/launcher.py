@@ -96,7 +96,7 @@ class _Launcher:
             self._start()
             while not self._signals:
                 self._keep_running([self._redis, *self._workers, self._gateway, self._jobs])
-                time.sleep(0.05)
+                time.sleep(0.2)
         finally:
             # A second signal ends the wait. That is safe: the log holds all that the bucket does not.
             for group in ([self._gateway], self._workers, [self._jobs], [self._redis]):

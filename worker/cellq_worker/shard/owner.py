@@ -76,7 +76,7 @@ class Owner:
     def cursor_moved(self) -> None:
         self.reads.cursor_moved()
         grown = self.shard.unconfirmed_bytes > self._services.backlog_bytes // _EARLY_ROUND_PART
-        if grown or not self.tenure.answering:
+        if grown or not self.tenure.answering or self._round_at == math.inf:
             self._round_wanted |= grown
             self.wake()
 
@@ -164,16 +164,18 @@ class Owner:
             if self._round_at == math.inf and (
                 self.tenure.cursor > self.watermark or self._has_cells_to_sync()
             ):
+                self._upkeep_at = min(self._upkeep_at, now + _UPKEEP_SECONDS)
                 # Each shard has its own phase, which spreads a worker's rounds over the period.
                 self._round_at = (
                     now + period - (now + period * self.shard.number / self._services.shards) % period
                 )
             if now >= self._upkeep_at:
-                self._upkeep_at = now + _UPKEEP_SECONDS
+                idle = now_ms() - self.confirmed_ms > period * 1000 and self._round_at == math.inf
+                self._upkeep_at = now + (max(period / 3, _UPKEEP_SECONDS) if idle else _UPKEEP_SECONDS)
                 with _setbacks():
                     if await self.upkeep.run():
                         return
-            await self.pause(min(self._round_at, self._upkeep_at, now + period / 2) - time.monotonic())
+            await self.pause(min(self._round_at, self._upkeep_at) - time.monotonic())
 
     def _has_cells_to_sync(self) -> bool:
         return bool(self.shard.ahead or self.replication.changes.rows)
