@@ -182,3 +182,26 @@ async def test_a_tombstone_leaves_the_bucket_a_day_after_its_last_command(new_st
 
         await status_when(sender, lambda _: len(replicated()) == 2)
         await status_when(sender, lambda _: replicated() == {cell_name("w", "recent")})
+
+
+async def test_rounds_go_on_while_no_job_can_be_queued_and_garbage_goes_while_rounds_never_pause(
+    stack, sender
+):
+    link, replicas = await sender.link(), stack.data / "bucket" / "cells" / "0"
+
+    async def back_up_until(holds):
+        async with asyncio.timeout(60):
+            while not holds((await cluster.read_status(sender))[0]):
+                await sender.send("w", "restless", note(1))
+                await sender.send("w", "restless", Backup(evict=True))
+
+    await link.call("ACL", "SETUSER", "default", "-rpush")
+    try:
+        await back_up_until(lambda status: "upkeep failed" in str(status.problems))
+        garbage = sorted(replicas.glob(f"{cell_name('w', 'restless')}.*"))
+        await back_up_until(
+            lambda _: len(list(replicas.glob(f"{cell_name('w', 'restless')}.*"))) > len(garbage) + 3
+        )
+    finally:
+        await link.call("ACL", "SETUSER", "default", "+rpush")
+    await back_up_until(lambda _: not any(prefix.exists() for prefix in garbage))

@@ -60,7 +60,8 @@ async def _status(owner: Owner) -> ShardStatus:
     backlog = await shard.services.link.call("HGET", shard.state_key, "bytes")
     status = ShardStatus(shard.number, _state(owner), shard.services.worker, owner.tenure.epoch)
     status.backlog_bytes = int(backlog or 0)
-    status.problems = [cause for cause in (owner.stopped, owner.setback, owner.replication.failure) if cause]
+    causes = owner.stopped, owner.setback, owner.replication.failure, owner.upkeep_failure
+    status.problems = [cause for cause in causes if cause]
     if not owner.has_catalog:
         return status
     status.replication_lag_seconds = lag_seconds(owner)

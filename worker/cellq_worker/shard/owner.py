@@ -54,7 +54,7 @@ class Owner:
         self.upkeep = Upkeep(self.shard, self.replication)
         self.has_catalog = False
         self.deposed = False
-        self.setback = ""
+        self.setback = self.upkeep_failure = ""
         self.stopped = ""
         self.confirmed_ms = 0
         self.watermark = 0
@@ -157,25 +157,34 @@ class Owner:
 
     async def wait_for_round(self) -> None:
         period = self._services.settings.round_seconds
-        while self.tenure.run is not None and not self.tenure.leaving and not self._round_wanted:
+        while self.tenure.run is not None and not self.tenure.leaving:
             now = time.monotonic()
-            if now >= self._round_at:
-                return
-            if self._round_at == math.inf and (
-                self.tenure.cursor > self.watermark or self._has_cells_to_sync()
-            ):
-                self._upkeep_at = min(self._upkeep_at, now + _UPKEEP_SECONDS)
+            changed = self.tenure.cursor > self.watermark or self._has_cells_to_sync()
+            if changed and self._round_at == math.inf:
                 # Each shard has its own phase, which spreads a worker's rounds over the period.
-                self._round_at = (
-                    now + period - (now + period * self.shard.number / self._services.shards) % period
-                )
+                phase = period * self.shard.number / self._services.shards
+                self._round_at = now + period - (now + phase) % period
+                self._upkeep_at = min(self._upkeep_at, now + _UPKEEP_SECONDS)
+            # Upkeep comes first, or rounds that follow each other without a pause would starve it.
             if now >= self._upkeep_at:
-                idle = now_ms() - self.confirmed_ms > period * 1000 and self._round_at == math.inf
-                self._upkeep_at = now + (max(period / 3, _UPKEEP_SECONDS) if idle else _UPKEEP_SECONDS)
-                with _setbacks():
-                    if await self.upkeep.run():
-                        return
+                await self._keep_up()
+                idle = not changed and now_ms() - self.confirmed_ms > period * 1000
+                self._upkeep_at = time.monotonic() + max(period / 3 if idle else 0, _UPKEEP_SECONDS)
+            if self._round_wanted or time.monotonic() >= self._round_at:
+                return
             await self.pause(min(self._round_at, self._upkeep_at) - time.monotonic())
+
+    async def _keep_up(self) -> None:
+        """A failure here must not stop rounds: trimming is what frees a Redis too full to take a job."""
+        try:
+            with _setbacks():
+                if await self.upkeep.run():
+                    self._round_wanted = True
+            self.upkeep_failure = ""
+        except Setback as setback:
+            if str(setback) not in self.upkeep_failure:
+                log.warning("upkeep failed", extra={"shard": self.shard.number, "cause": str(setback)})
+            self.upkeep_failure = f"upkeep failed: {setback}"
 
     def _has_cells_to_sync(self) -> bool:
         return bool(self.shard.ahead or self.replication.changes.rows)

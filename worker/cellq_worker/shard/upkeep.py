@@ -43,6 +43,9 @@ class Retries:
             self._handed[work] = now + seconds, min(2 * seconds, self._longest_seconds)
         return now >= due_at
 
+    def forget_all(self) -> None:
+        self._handed.clear()
+
     def forget_old(self) -> None:
         cutoff = time.monotonic() - self._first_seconds
         self._handed = {work: times for work, times in self._handed.items() if times[0] > cutoff}
@@ -83,8 +86,13 @@ class Upkeep:
         self._shard.forget_old_watches()
         self._retries.forget_old()
         await self._replication.unregister_idle()
-        await self._hand_over_chores()
-        await self._hand_over_garbage()
+        try:
+            await self._hand_over_chores()
+            await self._hand_over_garbage()
+        except OSError:
+            # What was about to be handed over must not wait as if it had been.
+            self._retries.forget_all()
+            raise
         wanted = self._start_scrubs()
         scrubbed_cells, since_ms = self._shard.catalog.scrubbed()
         purge = scrubbed_cells and now_ms() >= since_ms + self._services.settings.erase_step_seconds * 1000
