@@ -77,6 +77,11 @@ async def trim(link: Link, shard: int, holder: str, watermark: int) -> bool:
     return bool(await link.script(_TRIM, _shard_keys(shard), link.run, holder, *positions))
 
 
+async def trimmed_to(link: Link, shard: int) -> int:
+    stream_id = await link.call("HGET", names.state(shard), "trimmed")
+    return position_of(stream_id) if stream_id else 0
+
+
 async def tick(link: Link, shard: int, holder: str) -> int:
     """Returns the tick's position, or 0 if the log is not open."""
     stream_id = await link.script(_TICK, _shard_keys(shard), link.run, holder)

@@ -205,3 +205,24 @@ async def test_rounds_go_on_while_no_job_can_be_queued_and_garbage_goes_while_ro
     finally:
         await link.call("ACL", "SETUSER", "default", "+rpush")
     await back_up_until(lambda _: not any(prefix.exists() for prefix in garbage))
+
+
+async def test_a_catalog_without_its_last_files_stops_the_shard_until_they_are_put_back(new_stack):
+    stack = new_stack(CELLQ_SHARDS="1", CELLQ_LEASE_SECONDS="1")
+    async with Sender(stack.redis_url) as sender:
+        await sender.send("w", "first", note(1))
+        await sender.send("w", "first", Backup())
+        catalog = stack.data / "bucket" / "shards" / "0" / "0000000001"
+        earlier = set(catalog.rglob("*.ltx"))
+        await sender.send("w", "second", note(2))
+        await sender.send("w", "second", Backup())
+        last = {path: path.read_bytes() for path in set(catalog.rglob("*.ltx")) - earlier}
+        for path in last:
+            path.unlink()
+        stack.kill_worker()
+        status = await status_when(sender, lambda status: status.state == "stopped")
+        assert "its log was trimmed" in status.problems[0]
+        for path, data in last.items():
+            path.write_bytes(data)
+        await cluster.repair_shard(sender, 0, accept_loss=False)
+        assert await payloads(sender, "second") == [2]

@@ -2,7 +2,10 @@
 
 import asyncio
 import logging
+import shutil
 import tempfile
+import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +17,24 @@ from cellq_worker.storage.restores import DamagedReplica, Restorer
 
 log = logging.getLogger(__name__)
 
+_SCRATCH = "cellq-drill-"
+_LEFTOVER_SECONDS = 600
+
+
+def _remove_leftovers() -> None:
+    """A drill that was killed leaves a copy of its cell, which erasure knows nothing of."""
+    for folder in Path(tempfile.gettempdir()).glob(f"{_SCRATCH}*"):
+        with suppress(OSError):
+            if time.time() - folder.stat().st_mtime > _LEFTOVER_SECONDS:
+                shutil.rmtree(folder)
+
 
 def drill(fields: list[Any]) -> None:
     """Report a failure under the replica's prefix. The shard's owner knows whether that is still in use."""
+    _remove_leftovers()
     row = Row(*fields)
     restorer = Restorer(find_binary(context.settings().litestream), context.bucket())
-    with tempfile.TemporaryDirectory(prefix="cellq-drill-") as scratch:
+    with tempfile.TemporaryDirectory(prefix=_SCRATCH) as scratch:
         try:
             asyncio.run(restorer.cell(row, Path(scratch, "cell", "db")))
         except DamagedReplica as cause:

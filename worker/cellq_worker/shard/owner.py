@@ -37,6 +37,10 @@ def highest_claim(bucket: Bucket, shard: int, above: int = 0) -> int:
     return max((int(part) for part in map(layout.last_part, paths) if part.isdecimal()), default=0)
 
 
+def _short_catalog(watermark: int, trimmed: int) -> Stopped:
+    return Stopped(f"its catalog ends at position {watermark}, but its log was trimmed to {trimmed}")
+
+
 @contextmanager
 def _setbacks() -> Iterator[None]:
     try:
@@ -118,16 +122,20 @@ class Owner:
         services, shard = self._services, self.shard
         with _setbacks():
             shard.directory.mkdir(exist_ok=True)
-            path = shard.new_path("catalog")
+            path, trimmed = shard.new_path("catalog"), await scripts.trimmed_to(services.link, shard.number)
             if self._accept_loss:
                 catalog = await rebuild_catalog(
-                    services.restorer, services.bucket, services.link, shard.number, path
+                    services.restorer, services.bucket, shard.number, trimmed, path
                 )
             else:
                 catalog = await services.restorer.catalog(shard.number, path)
             shard.use_catalog(catalog)
             self.has_catalog = True
-            return catalog.restored()
+            restored = catalog.restored()
+        # Opening the log checks this too, but by then the short catalog would hide one that is put back.
+        if restored.watermark < trimmed:
+            raise _short_catalog(restored.watermark, trimmed)
+        return restored
 
     def needs_epoch(self) -> bool:
         return self.replication.needs_epoch()
@@ -141,7 +149,7 @@ class Owner:
                 link, self.shard.number, self.shard.holder, cursor, floor, limit_bytes, share_bytes
             )
         if outcome == "trimmed":
-            raise Stopped(f"its catalog ends at position {cursor}, but its log was trimmed to {position}")
+            raise _short_catalog(cursor, position)
         if outcome == "lost":
             raise Setback("the lease is not held")
         self.reads.forget_early()

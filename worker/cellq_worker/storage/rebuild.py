@@ -8,10 +8,8 @@ import logging
 import shutil
 from pathlib import Path
 
-from cellq_core import names
 from cellq_core.identity import cell_name
-from cellq_core.link import Link
-from cellq_core.positions import now_ms, position_of
+from cellq_core.positions import now_ms
 from cellq_worker.cell import BadCellFile, CellFile, Summary, check_file, read_identity
 from cellq_worker.litestream import last_txid
 from cellq_worker.protocol.tenure import Round
@@ -54,7 +52,9 @@ async def salvage(
     return None
 
 
-async def rebuild_catalog(restorer: Restorer, bucket: Bucket, link: Link, shard: int, path: Path) -> Catalog:
+async def rebuild_catalog(
+    restorer: Restorer, bucket: Bucket, shard: int, watermark: int, path: Path
+) -> Catalog:
     by_cell: dict[str, list[str]] = {}
     for prefix in await asyncio.to_thread(bucket.prefixes, layout.replicas(shard)):
         if replica := layout.parse_replica(prefix):
@@ -66,8 +66,6 @@ async def rebuild_catalog(restorer: Restorer, bucket: Bucket, link: Link, shard:
         else:
             log.warning("a cell is given up: none of its replicas restores", extra={"cell": name})
         shutil.rmtree(scratch.parent, ignore_errors=True)
-    trimmed = await link.call("HGET", names.state(shard), "trimmed")
-    watermark = position_of(trimmed) if trimmed else 0
     highest = max([watermark, *(row.position for row, _ in changes.rows.values())])
     path.parent.mkdir(exist_ok=True)
     catalog = Catalog(path, shard)
