@@ -58,6 +58,9 @@ async def read_access(link: Link) -> Access:
     """Raises `Unavailable` unless a worker has loaded the keys in this run of Redis."""
     try:
         found = await link.script(_READ_ACCESS, [names.CLUSTER, names.KEYS, names.REVOKED], link.run)
+        if not found:
+            # The keys may be current, and this link's idea of the run out of date.
+            await link.verify()
     except LinkError as error:
         raise Unavailable(f"The API keys cannot be read: {error}.") from None
     if not found:

@@ -3,11 +3,14 @@
 import asyncio
 import json
 import shutil
+import socket
 
+import httpx
 import pytest
 from msgspec import Raw
 
 from cellq_core import cluster, names
+from cellq_core.address import parse_address
 from cellq_core.commands.cells import Backup, Create, Delete, GetCell
 from cellq_core.commands.history import Append, NewEvent, ReadEvents
 from cellq_core.errors import BacklogFull, CellNotFound, Conflict, Unavailable
@@ -226,3 +229,17 @@ async def test_a_catalog_without_its_last_files_stops_the_shard_until_they_are_p
             path.write_bytes(data)
         await cluster.repair_shard(sender, 0, accept_loss=False)
         assert await payloads(sender, "second") == [2]
+
+
+async def test_an_idle_gateway_follows_redis_when_its_first_replica_attaches(stack, sender):
+    link = await sender.link()
+    # This makes Redis start a replication backlog, under a new replication id, with no connection broken.
+    with socket.socket(socket.AF_UNIX) as replica:
+        replica.connect(parse_address(stack.redis_url).path)
+        replica.sendall(b"PSYNC ? -1\r\n")
+        async with asyncio.timeout(30):
+            while await link.call("HGET", names.CLUSTER, "run") == link.run.encode():
+                await asyncio.sleep(0.1)
+    # Until the gateway's reading of the keys is too old to use.
+    await asyncio.sleep(3.5)
+    assert httpx.get(f"{stack.url}/api/v1/cells", trust_env=False, timeout=30).status_code == 200
