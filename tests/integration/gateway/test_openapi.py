@@ -11,6 +11,7 @@ def test_the_document_describes_the_routes(client):
     append = document["paths"]["/api/v1/cells/{id}/events"]["post"]
     assert append["responses"].keys() == {"201", "202", "default"}
     body = append["requestBody"]["content"]["application/json"]["schema"]["$ref"].rpartition("/")[2]
+    assert {"/v1/branches/by-name/{branch}", "/v1/tx/{tx_id}/memories/typed"} < document["paths"].keys()
     assert document["components"]["schemas"][body]["required"] == ["event_type", "payload"]
 
 

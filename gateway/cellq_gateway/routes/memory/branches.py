@@ -45,10 +45,15 @@ async def list_memory_branches(call: Call) -> list[MemoryBranch]:
     return await branches_of(call).all()
 
 
-@session_route("GET", "/branches/by-name/{branch}", "branch:read", answers=MemoryBranch, documented=False)
+@session_route("GET", "/branches/by-name/{branch}", "branch:read", answers=MemoryBranch)
+async def get_memory_branch_by_name(call: Call) -> MemoryBranch:
+    """Describe the branch of this name."""
+    return await get_memory_branch(call)
+
+
 @session_route("GET", _BRANCH, "branch:read", answers=MemoryBranch)
 async def get_memory_branch(call: Call) -> MemoryBranch:
-    """Describe a branch. `/branches/by-name/{name}` does the same."""
+    """Describe a branch, given its id or name. `/branches/trunk` is the trunk."""
     return await branches_of(call).find(call.params["branch"])
 
 

@@ -33,12 +33,17 @@ async def begin_transaction(call: Call, query: OnBranch) -> bytes:
     return await call.write(Begin(idle_ms, transaction=str(uuid4()), agent_id=call.checked.agent_id))
 
 
-@session_route("POST", "/tx/{tx_id}/memories/typed", "memory:write", answers=Staged, documented=False)
 @session_route("POST", "/tx/{tx_id}/memories", "memory:write", answers=Staged)
 async def stage_memory(call: Call, query: OnBranch, body: MemoryBody) -> bytes:
-    """Stage a memory, which nobody sees until the commit. With `/typed` after it, the path does the same."""
+    """Stage a memory, which nobody sees until the commit."""
     memory = await new_memory(call, query, body)
     return await call.write(Stage(memory, transaction=call.params["tx_id"], agent_id=call.checked.agent_id))
+
+
+@session_route("POST", "/tx/{tx_id}/memories/typed", "memory:write", answers=Staged)
+async def stage_typed_memory(call: Call, query: OnBranch, body: MemoryBody) -> bytes:
+    """Stage a memory, as the path without `/typed` does."""
+    return await stage_memory(call, query, body)
 
 
 @session_route("POST", "/tx/{tx_id}/commit", "memory:write", answers=Committed)
