@@ -121,7 +121,7 @@ services:
     <<: *cellq
     command: [gateway, --host, 0.0.0.0, --port, "8080"]
     environment:
-      <<: *redis-settings
+      <<: *settings
       CELLQ_BOOTSTRAP_KEY: ${CELLQ_BOOTSTRAP_KEY:?set it to a long random secret, which becomes the first API key}
     ports:
       - 127.0.0.1:${GATEWAY_PORT:-8080}:8080

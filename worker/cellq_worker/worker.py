@@ -17,6 +17,7 @@ from cellq_core.link import Link, LinkError
 from cellq_core.positions import ms_of, position_of, stream_id_of
 from cellq_core.wire import decode_envelope, decode_fetch
 from cellq_worker import cluster, metrics
+from cellq_worker.heap import Heap
 from cellq_worker.leases import Leases
 from cellq_worker.protocol.lease import BEATS_PER_LEASE, Watch
 from cellq_worker.shard import control
@@ -40,6 +41,7 @@ class Worker:
         self._shard_of = {services.channels.requests(n).encode(): n for n in range(services.shards)}
         self._log_keys = [names.log(shard).encode() for shard in range(services.shards)]
         self._messages: deque[tuple[bytes, bytes]] = deque()
+        self._heap = Heap()
         self._controls: set[tuple[str, int]] = set()
 
     async def run(self) -> None:
@@ -101,6 +103,7 @@ class Worker:
                 subscribed ^= {shard}
             self._services.spool.drop_idle()
             self._services.pool.trim_disk()
+            self._heap.note_backlog(sum(owner.shard.unconfirmed_bytes for owner in leases.owners.values()))
             with suppress(TimeoutError):
                 async with asyncio.timeout(lease_seconds / BEATS_PER_LEASE):
                     await leases.hurry.wait()

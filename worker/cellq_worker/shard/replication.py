@@ -163,8 +163,8 @@ class Replication:
         just_written = now_ms() - ms_of(slot.position) < self._services.settings.round_seconds * 1000 / 2
         busy = not self._is_idle(slot) or (large and just_written)
         slot.synced_at = time.monotonic()
-        # Half of the places are kept for large cells, which save the most.
-        places = pool.most_registered if large else pool.most_registered // 2
+        # The last places are kept for large cells, which save the most.
+        places = pool.most_registered if large else pool.most_registered * 7 // 8
         if slot in pool.registered or (busy and len(pool.registered) < places):
             pool.registered.add(slot)
             if slot not in self._kept:
