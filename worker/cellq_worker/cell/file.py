@@ -175,7 +175,7 @@ class CellFile:
         Every second, Litestream decodes its last upload as far as the page of that frame.
         """
         with suppress(apsw.BusyError):
-            self._db.pragma("user_version", schema.FORMAT_VERSION)
+            self._db.pragma("user_version", self._db.pragma("user_version"))
 
     def checkpoint(self) -> None:
         """Move the WAL into the file, as far as readers allow. Never while Litestream has the file."""

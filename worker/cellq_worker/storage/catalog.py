@@ -164,7 +164,7 @@ class Catalog:
                 db.execute("ROLLBACK")
         # This ends the WAL on page 1, for the reason that `CellFile.end_on_first_page` gives.
         with suppress(apsw.BusyError):
-            db.pragma("user_version", CATALOG_VERSION)
+            db.pragma("user_version", db.pragma("user_version"))
 
     def _write_row(self, row: Row, summary: Summary, now_ms: int) -> None:
         db, old = self._db, self.row(row.name)
