@@ -18,7 +18,7 @@ Ts = TypeVarTuple("Ts")
 _lock = threading.Lock()
 _loop: asyncio.AbstractEventLoop | None = None
 # A child keeps its parent's loop from the garbage collector, which would wind up the parent's work.
-_inherited: list[asyncio.AbstractEventLoop | None] = []
+_inherited: list[asyncio.AbstractEventLoop] = []
 
 
 class _Loop(asyncio.SelectorEventLoop):
@@ -60,7 +60,12 @@ def _start() -> asyncio.AbstractEventLoop:
 
 def _forget() -> None:
     global _lock, _loop
-    _inherited.append(_loop)
+    if _loop is not None:
+        # A loop holds its tasks only weakly. This handler keeps them for as long as the loop lives, and
+        # stops a child that ends from reporting them as its own unfinished work.
+        tasks = asyncio.all_tasks(_loop)
+        _loop.set_exception_handler(lambda *_: tasks)
+        _inherited.append(_loop)
     _lock, _loop = threading.Lock(), None
 
 
