@@ -8,7 +8,6 @@ import msgspec
 
 from cellq_core import names
 from cellq_core.commands.shard import AddKey, Control, ParkedCell, ReadStatus, Repair, RevokeKey, ShardStatus
-from cellq_core.errors import CellNotFound, Conflict, Unavailable
 from cellq_core.identity import cell_name
 from cellq_core.positions import ms_of, now_ms, rfc3339
 from cellq_core.wire import Envelope, Reply, encode
@@ -17,11 +16,8 @@ from cellq_worker.jobs.garbage import AOF
 from cellq_worker.shard.loop import DEAD_LETTERS
 from cellq_worker.shard.owner import Owner
 from cellq_worker.shard.reads import as_refusal
-from cellq_worker.shard.slot import Slot
+from cellq_worker.shard.repair import repair_cell, repair_shard
 from cellq_worker.shard.upkeep import read_problems
-from cellq_worker.storage import layout
-from cellq_worker.storage.rebuild import salvage
-from cellq_worker.storage.restores import DamagedReplica
 
 _PARKED_COMMANDS = 10_000
 _PARKED_BYTES = 16 * 2**20
@@ -80,93 +76,15 @@ async def _status(owner: Owner) -> ShardStatus:
     return status
 
 
-def _repair_shard(owner: Owner, accept_loss: bool, restart: Callable[[bool], None]) -> str:
-    shard = owner.shard
-    if owner.stopped:
-        restart(accept_loss)
-        if not accept_loss:
-            return f"Shard {shard.number} is starting again."
-        return (
-            f"Shard {shard.number} is rebuilding its catalog from its cells' replicas. Commands that only "
-            "the catalog held, and cells with no sound replica, are given up."
-        )
-    if accept_loss and (letters := owner.tenure.held.pop(DEAD_LETTERS, None)):
-        owner.replication.changes.dropped_commands |= {position for position, _ in letters}
-        owner.want_round()
-        return f"Shard {shard.number} has given up {len(letters)} dead letters."
-    for slot in shard.parked.values():
-        slot.retry()
-    return f"Shard {shard.number} is not stopped; its {len(shard.parked)} parked cells are being retried."
-
-
-async def _settled(slot: Slot) -> bool:
-    """Retry the cell, and say whether it has caught up."""
-    outcome: asyncio.Future[object] = asyncio.get_running_loop().create_future()
-    slot.retry()
-    slot.when_ready(outcome.set_result)
-    return not isinstance(await outcome, Unavailable)
-
-
-async def _repair_cell(owner: Owner, name: str, accept_loss: bool) -> str:
-    if not owner.tenure.answering:
-        raise Unavailable("The cell's shard is not being served; see `cellq status`.")
-    if (slot := owner.shard.known_slot(name)) is None:
-        raise CellNotFound("There is no such cell.")
-    if await _settled(slot):
-        return "The cell is not parked."
-    if not accept_loss:
-        raise Conflict(f"The cell is still parked ({slot.failure}); fix the cause, or accept a loss.")
-    async with slot.paused():
-        if isinstance(slot.failure, DamagedReplica):
-            loss = await _salvage_replica(owner, slot)
-        elif slot.failed_at:
-            loss = _drop_command(owner, slot)
-        else:
-            raise Conflict(f"The cell is parked by nothing that could be given up ({slot.failure}).")
-        # The loss is in the bucket before any later command builds on it.
-        rounds = owner.rounds
-        while owner.rounds < rounds + 2:  # The first may have begun before the loss.
-            owner.want_round()
-            await asyncio.sleep(0.05)
-            if not owner.has_catalog:
-                raise Unavailable("The shard has moved to another worker; try again.")
-    return loss if await _settled(slot) else f"{loss} The cell is parked again: {slot.failure}."
-
-
-def _drop_command(owner: Owner, slot: Slot) -> str:
-    held = owner.shard.held(slot.name)
-    held[:] = [command for command in held if command[0] != slot.failed_at]
-    owner.replication.changes.dropped_commands.add(slot.failed_at)
-    return f"The command logged at {rfc3339(ms_of(slot.failed_at))} is given up."
-
-
-async def _salvage_replica(owner: Owner, slot: Slot) -> str:
-    shard, services = owner.shard, owner.shard.services
-    prefixes = await asyncio.to_thread(services.bucket.prefixes, layout.replicas(shard.number))
-    path = shard.new_path(slot.name)
-    lost_to = rfc3339(ms_of(slot.position))
-    own = [slot.row.prefix] if slot.row and slot.row.prefix in prefixes else []
-    if found := await salvage(services.restorer, services.bucket, own, path):
-        slot.row = found[0]
-        owner.replication.changes.rows[slot.name] = found
-        slot.adopt(path, slot.row.position)
-        slot.scrubbed = 0
-        return f"The cell's writes from {rfc3339(ms_of(slot.position))} to {lost_to} are given up."
-    slot.row = slot.confirmed_row = None
-    slot.discard()
-    owner.replication.changes.forgotten.add(slot.name)
-    return f"All that the cell held up to {lost_to} is given up."
-
-
 async def _carry_out(owner: Owner, envelope: Envelope, op: Control, restart: Callable[[bool], None]) -> bytes:
     services = owner.shard.services
     match op:
         case ReadStatus():
             return msgspec.json.encode(await _status(owner))
         case Repair(None, accept_loss):
-            return _repair_shard(owner, accept_loss, restart).encode()
+            return repair_shard(owner, accept_loss, restart).encode()
         case Repair(str(cell), accept_loss):
-            return (await _repair_cell(owner, cell_name(envelope.workspace, cell), accept_loss)).encode()
+            return (await repair_cell(owner, cell_name(envelope.workspace, cell), accept_loss)).encode()
         case AddKey(key):
             stored = await asyncio.to_thread(cluster.store_key, services.bucket, key)
             await services.link.call("HSET", names.KEYS, stored.id, encode(stored))
