@@ -18,7 +18,7 @@ from cellq.calls import check
 from cellq.connection import Channel
 from cellq.handle import Handle
 from cellq.models import Event, RawEvent, reader
-from cellq_core.commands.history import ReadStream
+from cellq_core.commands.streams import ReadStream
 from cellq_core.errors import BacklogFull, Unavailable
 
 _EVENT = reader(Event)

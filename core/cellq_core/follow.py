@@ -12,7 +12,7 @@ import msgspec
 from msgspec import Raw
 
 from cellq_core import jsontext
-from cellq_core.commands.history import ReadStream
+from cellq_core.commands.streams import ReadStream
 from cellq_core.errors import SequenceConflict, Unavailable
 from cellq_core.identity import cell_name
 from cellq_core.live import Listener

@@ -15,7 +15,7 @@ import msgspec
 from starlette.types import Receive, Scope, Send
 
 from cellq_core import jsontext
-from cellq_core.commands.history import ReadStream
+from cellq_core.commands.streams import ReadStream
 from cellq_core.errors import CellqError, Forbidden, InvalidRequest, NotFound, Refused, Unauthorized
 from cellq_core.identity import check_id
 from cellq_core.shapes import StreamPage

@@ -70,18 +70,6 @@ class ReadEvents(Read, tag="read_events"):
         check_text("turn_id", self.turn_id or "", limits.TEXT_BYTES)
 
 
-class ReadStream(Read, tag="read_stream"):
-    """Answers a `StreamPage` of bounded size, also for a missing cell, and asks for live events for a while.
-
-    With no `since`, the page has no events.
-    """
-
-    since: int | None = None
-
-    def check(self) -> None:
-        check_count("since", self.since)
-
-
 class ReadMessages(Read, tag="read_messages"):
     """Answers `MessagesResult`."""
 

@@ -11,8 +11,9 @@ from msgspec import UNSET, Raw, Struct, UnsetType
 from cellq_core import limits, operations
 from cellq_core.commands.base import check_count
 from cellq_core.commands.cells import Backup, Close, Create, Delete, GetCell, Patch, Point, Reopen
-from cellq_core.commands.history import ReadStream, Redact
+from cellq_core.commands.history import Redact
 from cellq_core.commands.shard import CellFilter
+from cellq_core.commands.streams import ReadStream
 from cellq_core.errors import CellNotFound, InvalidRequest
 from cellq_core.identity import check_id, default_cell_id
 from cellq_core.listing import list_cells

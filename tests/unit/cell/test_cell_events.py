@@ -16,10 +16,10 @@ from cellq_core.commands.history import (
     ReadEvents,
     ReadKv,
     ReadMessages,
-    ReadStream,
     Restore,
     SetKv,
 )
+from cellq_core.commands.streams import ReadStream
 from cellq_core.errors import (
     CellNotFound,
     EntryNotFound,

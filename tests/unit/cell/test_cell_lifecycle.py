@@ -27,11 +27,11 @@ from cellq_core.commands.history import (
     ReadEvents,
     ReadKv,
     ReadMessages,
-    ReadStream,
     Redact,
     Restore,
     SetKv,
 )
+from cellq_core.commands.streams import ReadStream
 from cellq_core.errors import CellClosed, CellExists, CellNotFound, EntryNotFound, KeyNotFound
 from cellq_core.wire import digest_of
 from cellq_worker.cell import read_missing

@@ -45,6 +45,8 @@ class Header(Struct, omit_defaults=True):
     # The position that created the cell; 0 while it is missing or deleted.
     incarnation: int = 0
     event_sequence: int = 0
+    # The highest sequence that a deleted cell with this id reached.
+    earlier_sequence: int = 0
     # The last change on the active branch, and the last on any.
     head_version: int = 0
     last_version: int = 0

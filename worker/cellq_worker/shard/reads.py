@@ -16,8 +16,8 @@ import msgspec
 
 from cellq_core.commands.base import Op, Read, SeedRead
 from cellq_core.commands.cells import Backup, GetCell
-from cellq_core.commands.history import ReadStream
 from cellq_core.commands.shard import ListCells, Ping, SealSeed, StagePart
+from cellq_core.commands.streams import ReadStream
 from cellq_core.errors import CellqError, Unavailable
 from cellq_core.identity import cell_name
 from cellq_core.positions import now_ms
@@ -98,6 +98,7 @@ class Reads:
         name = cell_name(envelope.workspace, envelope.cell)
         if type(op) is ReadStream:
             shard.watch(name)
+            op.lost_ms = shard.lost_ms
         if (slot := shard.known_slot(name)) is None:
             asked = GetCell() if isinstance(op, Backup) else op
             shard.reply(envelope, read_missing(envelope.workspace, envelope.cell, asked))

@@ -33,7 +33,10 @@ def erase(cell: Cell) -> None:
     receipts.scrub(cell)
     position = cell.header.position
     had_summary = cell.description.summary is not None or cell.header.summary_changed
-    cell.header = Header(cell.header.workspace, cell.id, position, erased_position=position)
+    reached = max(cell.header.event_sequence, cell.header.earlier_sequence)
+    cell.header = Header(
+        cell.header.workspace, cell.id, position, erased_position=position, earlier_sequence=reached
+    )
     # The summary's copy among the memories has to go too.
     cell.header.summary_changed = position if had_summary else 0
     cell.description = Description()
