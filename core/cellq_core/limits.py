@@ -2,6 +2,10 @@
 
 REQUEST_BYTES = 16 * 2**20
 BATCH_EVENTS = 10_000
+# Labels, vectors, names and keys in the lists of one request. Each takes ten times the bytes that it came in.
+REQUEST_ITEMS = 1_000_000
+# The payloads of earlier events that one write's result shows, for events whose key was taken.
+ECHO_BYTES = 2 * REQUEST_BYTES
 NESTING_LEVELS = 200
 CELL_BYTES = 4 * 2**30
 ID_BYTES = 512

@@ -9,7 +9,7 @@ from typing import ClassVar
 from msgspec import Struct
 
 from cellq_core import limits
-from cellq_core.errors import InvalidRequest
+from cellq_core.errors import InvalidRequest, TooLarge
 
 
 class Op(Struct, tag_field="op", omit_defaults=True, forbid_unknown_fields=True):
@@ -58,6 +58,11 @@ class SeededWrite(Write, kw_only=True):
     """A write that carries a seed. It applies beside the shard loop, while its cell waits."""
 
     seed: Seed
+
+
+def check_items(what: str, count: int) -> None:
+    if count > limits.REQUEST_ITEMS:
+        raise TooLarge(f"A request holds at most {limits.REQUEST_ITEMS} {what}.")
 
 
 def check_count(what: str, number: int | None, least: int = 0, most: int = limits.INTEGER) -> None:

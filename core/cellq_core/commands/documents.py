@@ -10,11 +10,13 @@ from msgspec import Raw, Struct
 from msgspec.structs import replace
 
 from cellq_core import jsontext, limits
-from cellq_core.commands.base import Read, Write, check_count
+from cellq_core.commands.base import Read, Write, check_count, check_items
 from cellq_core.commands.records import KEY_BYTES, MOST_OPS, MOST_QUERIES
 from cellq_core.errors import InvalidRequest, TooLarge
 
 OPERATORS = ("$eq", "$ne", "$gt", "$gte", "$lt", "$lte")
+FILTER_BYTES = 2**20
+MOST_PATTERNS = 1000
 _NAME_BYTES = KEY_BYTES - 96
 
 
@@ -69,7 +71,10 @@ class WriteDocuments(Write, tag="write_documents"):
     def check(self) -> None:
         if len(self.refresh) + len(self.delete) + len(self.put) > MOST_OPS:
             raise TooLarge(f"A write names at most {MOST_OPS} documents.")
-        for name in (*self.refresh, *self.delete, *self.put):
+        names = (*self.refresh, *self.delete, *self.put)
+        vectors = sum(len(document.vectors) for document in self.put)
+        check_items("labels and vectors", sum(len(name.namespace) for name in names) + vectors)
+        for name in names:
             _check_name(name.namespace, name.key)
         for document in self.put:
             _check_object("document's value", document.value)
@@ -109,6 +114,8 @@ class SearchDocuments(_Paged, tag="search"):
         super().check()
         _check_name(self.namespace)
         _check_vectors([] if self.vector is None else [self.vector])
+        if len(self.filter) > FILTER_BYTES:
+            raise TooLarge(f"A filter is over {FILTER_BYTES // 2**20} MiB.")
         _check_object("filter", self.filter)
         jsontext.check_nesting(self.filter)
         _check_operators(list(jsontext.loads(self.filter).values()))
@@ -124,11 +131,19 @@ class ListNamespaces(_Paged, tag="namespaces"):
     def check(self) -> None:
         super().check()
         check_count("depth", self.depth)
+        if len(self.prefixes) + len(self.suffixes) > MOST_PATTERNS:
+            raise TooLarge(f"A query holds at most {MOST_PATTERNS} prefixes and suffixes.")
         for pattern in (*self.prefixes, *self.suffixes):
             _check_name(pattern)
 
 
 DocumentQuery = GetDocument | SearchDocuments | ListNamespaces
+
+
+def _items_in(query: DocumentQuery) -> int:
+    if isinstance(query, ListNamespaces):
+        return sum(1 + len(pattern) for pattern in (*query.prefixes, *query.suffixes))
+    return len(query.namespace)
 
 
 class ReadDocuments(Read, tag="read_documents"):
@@ -139,6 +154,7 @@ class ReadDocuments(Read, tag="read_documents"):
     def check(self) -> None:
         if len(self.queries) > MOST_QUERIES:
             raise TooLarge(f"A read holds at most {MOST_QUERIES} queries.")
+        check_items("labels and patterns", sum(map(_items_in, self.queries)))
         for query in self.queries:
             query.check()
 

@@ -10,7 +10,7 @@ from typing import Any
 from msgspec import Struct
 
 from cellq_core import limits
-from cellq_core.commands.base import Read, Write, check_count
+from cellq_core.commands.base import Read, Write, check_count, check_items
 from cellq_core.commands.cells import Create, Patch
 from cellq_core.commands.history import Append, DeleteKv, Redact, SetKv
 from cellq_core.errors import InvalidRequest, TooLarge
@@ -154,6 +154,8 @@ class ReadRecords(Read, tag="read_records"):
     def check(self) -> None:
         if len(self.queries) > MOST_QUERIES:
             raise TooLarge(f"A read holds at most {MOST_QUERIES} queries.")
+        names = sum(len(query.lineage or ()) for query in self.queries)
+        check_items("known keys and lineage names", len(self.known) + names)
         for query in self.queries:
             query.check()
 

@@ -1,5 +1,6 @@
 """Cells driven as a shard loop would drive them, with a log and a clock of the test's own."""
 
+from contextlib import suppress
 from itertools import count
 
 from cellq_core import jsontext
@@ -9,7 +10,7 @@ from cellq_core.commands.history import Append, NewEvent, ReadContext, ReadEvent
 from cellq_core.errors import error_for
 from cellq_core.positions import ms_of, position_at
 from cellq_core.wire import digest_of
-from cellq_worker.cell import CellFile, read_snapshot
+from cellq_worker.cell import CellFile, Costly, read_snapshot
 
 WORKSPACE = "team"
 START_MS = 1_800_000_000_000
@@ -52,6 +53,8 @@ class Driver:
     def __init__(self, world, cell_id):
         self.world, self.id, self.path = world, cell_id, world.new_path()
         self.file = CellFile(self.path, WORKSPACE, cell_id)
+        # How many writes were too much for a quick try.
+        self.costly = 0
 
     def apply(self, op, key=None, seed=None):
         op.check()
@@ -62,6 +65,10 @@ class Driver:
             self.file.commit()
             seed_path = self.world.new_path()
             seed_path.write_bytes(seed)
+        if seed_path is None:
+            with suppress(Costly):
+                return self.file.apply(position, key, digest_of(op), op, quick=True)
+        self.costly += 1
         return self.file.apply(position, key, digest_of(op), op, seed_path)
 
     def write(self, op, key=None, seed=None):

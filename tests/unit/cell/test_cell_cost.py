@@ -2,6 +2,7 @@
 
 import tracemalloc
 from contextlib import closing
+from functools import partial
 
 import pytest
 
@@ -77,6 +78,27 @@ def test_100_000_events_cost_at_most_twice_what_1_000_do(world, build):
     # A commit sweeps a fixed number of receipts, which is more than the short cell has.
     assert long.pop("commit") < 2000
     assert {name: (short[name], cost) for name, cost in long.items() if not 0 < cost <= 2 * short[name]} == {}
+
+
+@pytest.mark.parametrize("branches", [2, 5])
+def test_writing_to_branches_in_turn_has_a_flat_cost(cell, branches):
+    tips = [cell.say("a")[0]["sequence"]] * branches
+    cell.set("shared", 1)
+
+    def write(turn):
+        at = turn % branches
+        cell.append(
+            "system_message" if turn % 3 else "compaction", {"summary": "s"}, parent_sequence=tips[at]
+        )
+        cell.set(f"k{turn % 7}", turn)
+        tips[at] = cell.append()["sequence"]
+        assert cell.sequences(limit=5, descending=True)[0] == tips[at]
+        assert cell.read(GetKv(f"k{turn % 7}"))["value"] == turn
+        assert turn in cell.kv().values()
+
+    costs = [steps(cell, partial(write, turn)) for turn in range(400)]
+    assert max(costs[-30:]) <= 1.1 * max(costs[120:150]) < 5000
+    assert len(cell.sequences()) == 1 + 2 * 400 // branches
 
 
 @pytest.fixture(scope="module")

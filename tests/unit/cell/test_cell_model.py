@@ -1,11 +1,14 @@
 """Cells against a plain model, in which every place in the history carries a full copy of its state."""
 
+import random
 import shutil
 import tempfile
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
+import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
@@ -19,6 +22,7 @@ from cellq_core.commands.history import (
     ReadCheckpoints,
     Restore,
 )
+from cellq_worker.cell import tree
 from tests.unit.cell.harness import World, anonymous, event
 
 
@@ -223,3 +227,35 @@ TestCellsAgreeWithAPlainModel = Cells.TestCase
 TestCellsAgreeWithAPlainModel.settings = settings(
     derandomize=True, deadline=None, database=None, max_examples=60, stateful_step_count=50
 )
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_branches_that_are_written_in_turn_agree_with_the_model(seed, monkeypatch):
+    monkeypatch.setattr(tree, "_LONG_ROUTE", 1 + seed % 2)
+    chance, cells, on_tails = random.Random(seed), Cells(), 0
+    cells.create()
+    for _ in range(120):
+        model, number = cells.model, chance.randrange(1000)
+        kinds = [(chance.choice(["user_message", "system_message", "compaction"]), None)] * chance.randint(
+            1, 2
+        )
+        leaves = set(model.after) - {parent or 0 for _, parent, _, _ in model.events.values()}
+        steps = {
+            partial(cells.add, kinds, pick(sorted(leaves), number)): 20,
+            partial(cells.add, kinds, pick(sorted(model.after)[-6:], number)): 2,
+            partial(cells.append_sibling, kinds, number): 1,
+            partial(cells.set_kv, chance.choice("xyz"), number): 10,
+            partial(cells.delete_kv, number): 2 * bool(model.head.kv),
+            partial(cells.restore, "checkpoint_id", number): 2,
+            cells.checkpoint: 3,
+            cells.evict: 1,
+            cells.export_and_import: 0.3,
+            partial(cells.fork, "head", number): 0.2,
+        }
+        chance.choices(list(steps), steps.values())[0]()
+        cells.agrees()
+        on_tails += cells.cell.file._cell.header.tail is not None
+    cells.export_and_import()
+    cells.agrees()
+    cells.teardown()
+    assert on_tails > 10

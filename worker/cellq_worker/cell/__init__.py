@@ -4,6 +4,7 @@
 topic. No code here reads a clock, a setting or a source of randomness.
 """
 
+from cellq_worker.cell.costs import Costly
 from cellq_worker.cell.file import Applied, CellFile, Summary
 from cellq_worker.cell.schema import BadCellFile
 from cellq_worker.cell.snapshots import check_file, content_digest, read_identity, read_missing, read_snapshot
@@ -12,6 +13,7 @@ __all__ = [
     "Applied",
     "BadCellFile",
     "CellFile",
+    "Costly",
     "Summary",
     "check_file",
     "content_digest",

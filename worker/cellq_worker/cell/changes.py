@@ -4,38 +4,63 @@ KV is one `kind` of it. Versions are counted over the whole cell and every branc
 """
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
+from cellq_worker.cell import costs, paths
 from cellq_worker.cell.state import ROW_BYTES, Cell
 
 KV = "kv"
 
-_LATEST = "(SELECT max(entry) FROM on_path WHERE kind = ?1 AND key = {key})"
-_GET = f"SELECT version, value FROM changes WHERE version = {_LATEST.format(key='?2')} AND value IS NOT NULL"
-_VERSION = _GET.replace("version, value", "version")
-# Steps from key to key, so that the cost does not grow with the number of their versions.
-_ALL = f"""
-WITH RECURSIVE keys (name) AS (
-  SELECT min(key) FROM on_path WHERE kind = ?1
-  UNION ALL
-  SELECT (SELECT min(key) FROM on_path WHERE kind = ?1 AND key > name) FROM keys WHERE name IS NOT NULL)
-SELECT name, version, value FROM keys CROSS JOIN changes ON version = {_LATEST.format(key="name")}
-WHERE value IS NOT NULL"""
+
+class _Queries(NamedTuple):
+    get: str
+    version: str
+    all: str
+
+
+def _queries(*tables: str) -> _Queries:
+    """For a branch whose changes are listed in these tables."""
+
+    def across(best: str, column: str, where: str) -> str:
+        each = [f"SELECT {best}({column}) AS found FROM {table} WHERE kind = ?1 {where}" for table in tables]
+        return f"(SELECT {best}(found) FROM ({' UNION ALL '.join(each)}))" if each[1:] else f"({each[0]})"
+
+    live = f"FROM changes WHERE version = {across('max', 'entry', 'AND key = ?2')} AND value IS NOT NULL"
+    # Steps from key to key, so that the cost does not grow with the number of their versions.
+    every = f"""
+        WITH RECURSIVE keys (name) AS (
+          SELECT {across("min", "key", "")}
+          UNION ALL
+          SELECT {across("min", "key", "AND key > name")} FROM keys WHERE name IS NOT NULL)
+        SELECT name, version, value FROM keys
+        CROSS JOIN changes ON version = {across("max", "entry", "AND key = name")}"""
+    return _Queries(f"SELECT version, value {live}", f"SELECT version {live}", every)
+
+
+_ON_PATH, _ON_TAIL = _queries("on_path"), _queries("on_path", paths.TAIL_ENTRIES)
+
+
+def _sql(cell: Cell) -> _Queries:
+    return _ON_PATH if cell.header.tail is None else _ON_TAIL
 
 
 def get(cell: Cell, kind: str, key: str) -> tuple[int, bytes] | None:
     """The key's version and value."""
-    found: tuple[int, bytes] | None = cell.run(_GET, (kind, key)).get
+    found: tuple[int, bytes] | None = cell.run(_sql(cell).get, (kind, key)).get
     return found
 
 
 def version_of(cell: Cell, kind: str, key: str) -> int:
     """0 for a key that is absent."""
-    return int(cell.run(_VERSION, (kind, key)).get or 0)
+    return int(cell.run(_sql(cell).version, (kind, key)).get or 0)
 
 
 def items(cell: Cell, kind: str) -> Iterator[tuple[str, int, bytes]]:
     """Every key in order, with its version and value."""
-    yield from cell.db.execute(_ALL, (kind,))
+    for row in cell.db.execute(_sql(cell).all, (kind,)):
+        cell.spend(costs.ROW_READ)
+        if row[2] is not None:
+            yield row
 
 
 def size_of(key: str, value: bytes | None) -> int:
@@ -50,6 +75,6 @@ def put(cell: Cell, kind: str, key: str, value: bytes | None) -> int:
         "INSERT INTO changes VALUES (?, ?, ?, ?, ?, ?)",
         (version, header.event_sequence, kind, key, cell.now, value),
     )
-    cell.run("INSERT INTO on_path VALUES (?, ?, ?)", (kind, key, version))
+    paths.of_head(cell).add_entry(kind, key, version)
     cell.grow(size_of(key, value))
     return version

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from functools import cache
+from itertools import chain
 from typing import Any
 
 from msgspec import Raw
@@ -9,7 +10,7 @@ from msgspec import Raw
 from cellq_core import limits
 from cellq_core.commands.history import NewEvent
 from cellq_core.shapes import Event
-from cellq_worker.cell import tree
+from cellq_worker.cell import paths, tree
 from cellq_worker.cell.chunks import encode
 from cellq_worker.cell.state import ROW_BYTES, Cell, Row
 
@@ -21,6 +22,7 @@ RENDERED = """CAST(concat(
     ',"turn_id":', json_quote(turn_id), ',"event_type":', json_quote(event_type), ',"payload":', payload,
     ',"created_at":', json_quote(created_at), ',"parent_sequence":', ifnull(parent_sequence, 'null'), '}'
 ) AS BLOB)"""
+OMITTED = b'{"omitted":true}'
 INSERT = "INSERT INTO events VALUES (?, ?, ?, ?, ?, ?, ?, ?)"
 
 
@@ -60,8 +62,21 @@ def by_sequence(cell: Cell, sequence: int, columns: str = COLUMNS) -> Any:
     return cell.run(f"SELECT {columns} FROM events WHERE sequence = ?", (sequence,)).get
 
 
-def by_key(cell: Cell, key: str) -> Any:
-    return cell.run(f"SELECT {COLUMNS} FROM events WHERE key = ?", (key,)).get
+def by_key(cell: Cell, key: str) -> tuple[int, int] | None:
+    """The sequence of the event with this key, and the length of its payload."""
+    found: tuple[int, int] | None = cell.run(
+        "SELECT sequence, length(payload) FROM events WHERE key = ?", (key,)
+    ).get
+    return found
+
+
+def echo(cell: Cell, sequence: int) -> Any:
+    """An earlier event, for a write's result. A key is a few bytes, so the payloads shown need a bound."""
+    size_bytes = by_sequence(cell, sequence, "length(payload)")
+    if cell.echoed_bytes + size_bytes > limits.ECHO_BYTES:
+        return by_sequence(cell, sequence, COLUMNS.replace("payload", f"x'{OMITTED.hex()}'"))
+    cell.echoed_bytes += size_bytes
+    return by_sequence(cell, sequence)
 
 
 def of_types(*event_types: str) -> str:
@@ -81,18 +96,25 @@ def scan(
     all_branches: bool = False,
 ) -> Iterator[Any]:
     """Rows with sequences from `first` to `last`, as they are asked for. `values` are bound from ?3 on."""
-    return cell.db.execute(_scan_sql(columns, where, descending, all_branches), (first, last, *values))
+    sql, tail = _scan_sql(columns, where, descending, None if all_branches else "path"), cell.header.tail
+    if all_branches or tail is None:
+        return cell.db.execute(sql, (first, last, *values))
+    parts = [
+        (sql, (first, min(last, tail - 1), *values)),
+        (_scan_sql(columns, where, descending, paths.TAIL_RUNS), (max(first, tail), last, *values)),
+    ]
+    return chain.from_iterable(cell.db.execute(*part) for part in (parts[::-1] if descending else parts))
 
 
 @cache
-def _scan_sql(columns: str, where: str, descending: bool, all_branches: bool) -> str:
+def _scan_sql(columns: str, where: str, descending: bool, runs: str | None) -> str:
     order = "DESC" if descending else "ASC"
-    if all_branches:
+    if runs is None:
         return f"""
             SELECT {columns} FROM events WHERE sequence BETWEEN ?1 AND ?2 AND {where}
             ORDER BY sequence {order}"""
     return f"""
-        SELECT {columns} FROM path
+        SELECT {columns} FROM {runs}
         CROSS JOIN events ON sequence BETWEEN max(first, ?1) AND min(last_sequence, ?2)
-        WHERE first BETWEEN (SELECT max(first) FROM path WHERE first <= ?1) AND ?2 AND {where}
+        WHERE first BETWEEN (SELECT max(first) FROM {runs} WHERE first <= ?1) AND ?2 AND {where}
         ORDER BY first {order}, sequence {order}"""

@@ -2,12 +2,13 @@
 
 Many commands share one transaction, which also stores the position of the last. A file that is closed
 without a commit has therefore simply not seen them, and is given them again. After any exception from
-`apply` other than `apsw.BusyError`, memory and file may disagree: close the cell, open it and replay.
+`apply` other than `apsw.BusyError` and `Costly`, memory and file may disagree: close the cell, open it and
+replay.
 """
 
+import math
 from collections.abc import Sequence
 from contextlib import suppress
-from copy import copy
 from pathlib import Path
 
 import apsw
@@ -17,7 +18,7 @@ from msgspec import Struct
 from cellq_core.commands.base import Read, SeededWrite, Write
 from cellq_core.errors import InvalidRequest, Refused, Unavailable
 from cellq_core.positions import ms_of
-from cellq_worker.cell import receipts, registry, schema
+from cellq_worker.cell import costs, receipts, registry, schema
 from cellq_worker.cell.handlers.lifecycle import erase
 from cellq_worker.cell.registry import Answer, Result
 from cellq_worker.cell.state import DESCRIPTION_PART, HEADER_PART, Cell, write_part
@@ -25,6 +26,8 @@ from cellq_worker.cell.state import DESCRIPTION_PART, HEADER_PART, Cell, write_p
 # A few free pages are kept for the next writes; more go back to the file system, a bounded number a commit.
 _SPARE_PAGES = 32
 _RELEASE_PAGES = 4096
+# Releasing a page searches the free ones. A quick commit leaves a long list of them to the next scrub.
+_QUICK_RELEASE_PAGES = 256
 _QUICK_SCAN_ENTRIES = 2000
 
 
@@ -54,6 +57,7 @@ class Summary(Struct):
     erased_position: int
     # Background work that the cell wants, and when it is due, in ms.
     chores: dict[str, int]
+    ancestors: tuple[str, ...] = ()
 
 
 class CellFile:
@@ -61,6 +65,7 @@ class CellFile:
 
     def __init__(self, path: Path, workspace: str, cell_id: str) -> None:
         registry.discover()
+        self.path = path
         self._db = schema.open_writer(path)
         try:
             self._cell = Cell(self._db, path, workspace, cell_id)
@@ -69,6 +74,11 @@ class CellFile:
             raise
         self._stored_description = self._cell.description
         self._uncommitted = 0
+
+    def reload(self) -> None:
+        """Take in what another process has committed. Nothing here is uncommitted."""
+        self._cell = Cell(self._db, self.path, self._cell.header.workspace, self._cell.id)
+        self._stored_description = self._cell.description
 
     @property
     def position(self) -> int:
@@ -85,8 +95,22 @@ class CellFile:
             position > self.position and ms <= op.seed.expires_ms and not receipts.find(self._cell, key, ms)
         )
 
-    def apply(self, position: int, key: str, digest: bytes, op: Write, seed: Path | None = None) -> Applied:
-        """Apply a command once. One that comes with a seed is also committed."""
+    def apply(
+        self, position: int, key: str, digest: bytes, op: Write, seed: Path | None = None, quick: bool = False
+    ) -> Applied:
+        """Apply a command once. One with a seed is also committed. A `quick` try may raise `Costly`."""
+        cell = self._cell
+        cell.allowance = costs.ALLOWANCE if quick else math.inf
+        before = cell.header.position, self._uncommitted
+        try:
+            return self._apply(position, key, digest, op, seed)
+        except costs.Costly:
+            cell.header.position, self._uncommitted = before
+            if not self._uncommitted and self._db.in_transaction:
+                cell.run("ROLLBACK")
+            raise
+
+    def _apply(self, position: int, key: str, digest: bytes, op: Write, seed: Path | None) -> Applied:
         cell = self._cell
         is_new = position > cell.header.position
         if is_new:
@@ -95,6 +119,8 @@ class CellFile:
             self._uncommitted += 1
             cell.begin_command(position, seed)
             if cell.expired:
+                # The erasure could not be undone if the command then turned out costly.
+                cell.spend(costs.ALLOWANCE + 1)
                 erase(cell)
         if receipt := receipts.find(cell, key, ms_of(position)):
             applied = self._repeat(receipt, digest, op)
@@ -119,11 +145,14 @@ class CellFile:
 
     def _handle(self, key: str, digest: bytes, op: Write) -> Applied:
         cell = self._cell
-        writer = registry.WRITERS[type(op)]
         try:
             if isinstance(op, SeededWrite) and cell.ms > op.seed.expires_ms:
                 raise InvalidRequest("The copy took too long to reach the log. Send it again with a new key.")
-            answer = writer.handle(cell, op) if writer.checks_first else self._handle_or_undo(op)
+            if registry.WRITERS[type(op)].checks_first:
+                answer = registry.write(cell, op)
+            else:
+                with cell.all_or_none():
+                    answer = registry.write(cell, op)
         except Refused as refusal:
             message = str(refusal).encode(errors="backslashreplace")
             receipts.keep(cell, key, digest, Answer(message), refusal.code)
@@ -133,21 +162,12 @@ class CellFile:
         events, cell.appended = cell.appended, []
         return Applied(answer.body, "", events)
 
-    def _handle_or_undo(self, op: Write) -> Answer:
-        cell = self._cell
-        before = copy(cell.header), cell.description
-        cell.run("SAVEPOINT command")
-        try:
-            answer = registry.write(cell, op)
-        except Refused:
-            cell.run("ROLLBACK TO command; RELEASE command")
-            cell.header, cell.description = before
-            raise
-        cell.run("RELEASE command")
-        return answer
+    def read(self, op: Read, now_ms: int, quick: bool = False) -> Result:
+        """Sees what is uncommitted. Finish or drop an iterator before the next call.
 
-    def read(self, op: Read, now_ms: int) -> Result:
-        """Sees what is uncommitted. Finish or drop an iterator before the next call."""
+        A `quick` try may raise `Costly`, and so may its iterator.
+        """
+        self._cell.allowance = costs.ALLOWANCE if quick else math.inf
         return registry.read(self._cell, op, now_ms)
 
     def is_slow(self, op: Read) -> bool:
@@ -155,7 +175,7 @@ class CellFile:
         scans = registry.READERS[type(op)].scans
         return op.slow or (scans is not None and scans(self._cell.header, op) > _QUICK_SCAN_ENTRIES)
 
-    def commit(self) -> None:
+    def commit(self, quick: bool = False) -> None:
         if not self._uncommitted:
             return
         cell = self._cell
@@ -163,8 +183,13 @@ class CellFile:
         if cell.description is not self._stored_description:
             write_part(self._db, DESCRIPTION_PART, cell.description)
         receipts.sweep(cell, self._uncommitted)
-        if cell.run("PRAGMA main.freelist_count").get > _SPARE_PAGES:
-            cell.run(f"PRAGMA main.incremental_vacuum({_RELEASE_PAGES})").fetchall()
+        if (
+            _SPARE_PAGES
+            < cell.run("PRAGMA main.freelist_count").get
+            < (_RELEASE_PAGES if quick else math.inf)
+        ):
+            pages = _QUICK_RELEASE_PAGES if quick else _RELEASE_PAGES
+            cell.run(f"PRAGMA main.incremental_vacuum({pages})").fetchall()
         cell.run("COMMIT")
         self._stored_description = cell.description
         self._uncommitted = 0
@@ -196,6 +221,7 @@ class CellFile:
             cell=msgspec.json.encode(cell.shape()) if header.incarnation else b"",
             erased_position=header.erased_position,
             chores={name: ms for name, due in registry.CHORES.items() if (ms := due(cell)) is not None},
+            ancestors=about.ancestors,
         )
 
     def vacuum_into(self, path: Path) -> None:

@@ -12,6 +12,7 @@ from cellq_core import limits
 from cellq_core.commands.base import Write
 from cellq_core.errors import IdempotencyMismatch, error_for
 from cellq_core.positions import ms_of, position_at
+from cellq_worker.cell import quotes
 from cellq_worker.cell.registry import REPEATERS, Answer
 from cellq_worker.cell.state import ROW_BYTES, SWEEP_PART, Cell, read_part, write_part
 
@@ -51,6 +52,7 @@ def repeat(cell: Cell, receipt: Receipt, digest: bytes, op: Write | None) -> byt
         raise IdempotencyMismatch("This idempotency key was already used for a different request.")
     if receipt.code:
         raise error_for(receipt.code, receipt.body.decode())
+    cell.echoed_bytes = 0
     body = receipt.erased if receipt.erased is not None and cell.expired else receipt.body
     return REPEATERS[receipt.form](cell, op, receipt.position, body) if receipt.form else body
 
@@ -59,6 +61,8 @@ def keep(cell: Cell, key: str, digest: bytes, answer: Answer, code: str | None =
     body = answer.memo if answer.form else answer.body
     row = key, cell.header.position, digest, code, answer.form, answer.erased, body
     cell.insert_later(_KEEP, [row], ROW_BYTES + len(body))
+    if answer.quotes:
+        quotes.keep(cell, answer.quotes, oldest_position(cell.ms))
     if cell.highest_key is not None and key > cell.highest_key:
         cell.highest_key = key
 
@@ -75,10 +79,12 @@ def sweep(cell: Cell, commands: int) -> None:
         "SELECT key FROM receipts WHERE key >= ? ORDER BY key LIMIT 1 OFFSET ?",
         (start, _SWEEP_ROWS + 4 * commands),
     ).get
+    oldest = oldest_position(ms_of(cell.header.position))
+    quotes.sweep(cell, oldest)
     # Any blob sorts after all text.
     cell.run(
         "DELETE FROM receipts WHERE key >= ? AND key < ifnull(?, x'') AND position < ?",
-        (start, end, oldest_position(ms_of(cell.header.position))),
+        (start, end, oldest),
     )
     if (end or "") != start:
         write_part(cell.db, SWEEP_PART, end or "")

@@ -1,12 +1,14 @@
 """Rows of `records`. Versions are counted over the whole cell, so none comes twice."""
 
 from collections.abc import Iterable, Iterator
+from itertools import chain
 
 import msgspec
 
 from cellq_core import limits
 from cellq_core.commands.records import Keys, Node
 from cellq_core.errors import TooLarge
+from cellq_worker.cell import costs
 from cellq_worker.cell.state import ROW_BYTES, Cell
 
 # A key, its version and its value.
@@ -36,21 +38,24 @@ def _where(span: Span) -> tuple[str, tuple[bytes, ...]]:
 
 def get(cell: Cell, key: bytes) -> Row | None:
     row: Row | None = cell.run("SELECT key, version, value FROM records WHERE key = ?", (key,)).get
+    cell.spend(costs.ROW_READ + (len(row[2]) if row else 0))
     return row
 
 
 def version_of(cell: Cell, key: bytes) -> int:
     """0 for a key that is absent."""
+    cell.spend(costs.ROW_READ)
     return int(cell.run("SELECT version FROM records WHERE key = ?", (key,)).get or 0)
 
 
 def scan(cell: Cell, span: Span, *, descending: bool = False, values: bool = True) -> Iterator[Row]:
     where, bounds = _where(span)
     value, order = "value" if values else "x''", "DESC" if descending else "ASC"
-    rows: Iterator[Row] = cell.db.execute(
-        f"SELECT key, version, {value} FROM records WHERE {where} ORDER BY key {order}", bounds
-    )
-    return rows
+    cell.spend(costs.ROW_READ)
+    sql = f"SELECT key, version, {value} FROM records WHERE {where} ORDER BY key {order}"
+    for row in cell.db.execute(sql, bounds):
+        cell.spend(costs.ROW_READ + len(row[2]))
+        yield row
 
 
 def first_key(cell: Cell, span: Span) -> bytes | None:
@@ -64,6 +69,7 @@ def put(cell: Cell, key: bytes, value: bytes, *, erase: bool = False) -> int:
     old_bytes = cell.run("SELECT length(value) FROM records WHERE key = ?", (key,)).get
     growth = len(value) + (ROW_BYTES + len(key) if old_bytes is None else -old_bytes)
     cell.require_room(growth)
+    cell.spend(costs.ROW_WRITTEN + len(value) + (old_bytes or 0))
     header = cell.header
     header.record_version += 1
     if old_bytes is None:
@@ -80,10 +86,15 @@ def put(cell: Cell, key: bytes, value: bytes, *, erase: bool = False) -> int:
 
 def delete(cell: Cell, span: Span, *, erase: bool = True) -> int:
     """Returns how many records there were."""
-    where, bounds = _where(span)
+    return _delete_where(cell, *_where(span), erase=erase)
+
+
+def _delete_where(cell: Cell, where: str, bounds: tuple[bytes, ...], *, erase: bool) -> int:
+    sizes = f"SELECT {ROW_BYTES} + length(key) + length(value) AS size FROM records WHERE {where} LIMIT ?"
     count, size_bytes = cell.run(
-        f"SELECT count(*), sum({ROW_BYTES} + length(key) + length(value)) FROM records WHERE {where}", bounds
+        f"SELECT count(*), sum(size) FROM ({sizes})", (*bounds, cell.rows_past_allowance(costs.ROW_READ))
     ).get
+    cell.spend(costs.ROW_WRITTEN + count * costs.ROW_READ + (size_bytes or 0))
     if count:
         cell.run(f"DELETE FROM records WHERE {where}", bounds)
         cell.grow(-size_bytes)
@@ -103,9 +114,42 @@ def node_in(value: bytes) -> Node | None:
         return None
 
 
-def links_in(value: bytes) -> list[bytes]:
+def links_of(node: Node) -> Iterator[bytes]:
+    return chain(node.links, node.named.values())
+
+
+def links_in(value: bytes) -> Iterator[bytes]:
     node = node_in(value)
-    return [*node.links, *node.named.values()] if node else []
+    return links_of(node) if node else iter(())
+
+
+def collect(cell: Cell, prefix: bytes) -> int:
+    """Delete the records with this prefix that no other leads to. Returns how many there were."""
+    cell.spend_on_file()
+    start, end = span = with_prefix(prefix)
+    # The keys reached may be as many as the cell's, so they wait in a table, in the order of their finding.
+    cell.run("CREATE TEMP TABLE reached (key BLOB UNIQUE)")
+    roots = chain(scan(cell, (b"", start)), scan(cell, (end, None)) if end else ())
+    for value in chain((row[2] for row in roots), _reached_values(cell)):
+        cell.db.executemany(
+            "INSERT OR IGNORE INTO reached SELECT key FROM records WHERE key = ?",
+            ((key,) for key in links_in(value) if key.startswith(prefix)),
+        )
+    where, bounds = _where(span)
+    count = _delete_where(cell, f"{where} AND key NOT IN reached", bounds, erase=True)
+    cell.run("DROP TABLE temp.reached")
+    return count
+
+
+def _reached_values(cell: Cell) -> Iterator[bytes]:
+    number = 0
+    while row := cell.run(
+        "SELECT reached.rowid, value FROM reached CROSS JOIN records USING (key)"
+        " WHERE reached.rowid > ? ORDER BY 1 LIMIT 1",
+        (number,),
+    ).get:
+        number = row[0]
+        yield row[1]
 
 
 def reach(cell: Cell, keys: list[bytes], seen: set[bytes]) -> Iterator[Row]:

@@ -3,6 +3,9 @@
 A write handler is a plain function of a cell and a command, so one handler can run others through `write`.
 It refuses by raising `Refused`, and all it did is undone. Refusals are kept in receipts and outlive the
 cell, so their messages hold none of a user's text.
+
+A handler may be tried on the worker's loop, under an allowance (see `costs`). A writer that is not `metered`
+is taken to go over its whole file. A reader pays for whatever it passes over without adding to its result.
 """
 
 import pkgutil
@@ -32,11 +35,14 @@ class Answer(Struct, gc=False):
     memo: bytes = b""
     # If what the receipt keeps has a user's bytes in it: what takes its place when the cell is deleted.
     erased: bytes | None = None
+    # Long values that the memo leaves out, by field, for `quotes` to keep.
+    quotes: dict[str, bytes] | None = None
 
 
 class Writer(Struct):
     handle: Callable[[Cell, Any], Answer]
     checks_first: bool
+    metered: bool
 
 
 class Reader(Struct):
@@ -56,12 +62,14 @@ SCRUBBERS: list[Callable[[Cell, Path], None]] = []
 
 
 def writes(
-    kind: type[W], *, checks_first: bool = False
+    kind: type[W], *, checks_first: bool = False, metered: bool = False
 ) -> Callable[[Callable[[Cell, W], Answer]], Callable[[Cell, W], Answer]]:
-    """A handler that `checks_first` never refuses after it has changed something, and needs no savepoint."""
+    """A handler that `checks_first` neither refuses nor pays after it has changed something, and so needs no
+    savepoint. One that is `metered` pays for all work beyond one pass over its command.
+    """
 
     def register(handle: Callable[[Cell, W], Answer]) -> Callable[[Cell, W], Answer]:
-        WRITERS[kind] = Writer(handle, checks_first)
+        WRITERS[kind] = Writer(handle, checks_first, metered)
         return handle
 
     return register
@@ -102,7 +110,10 @@ def discover() -> None:
 
 
 def write(cell: Cell, op: Write) -> Answer:
-    return WRITERS[type(op)].handle(cell, op)
+    writer = WRITERS[type(op)]
+    if not writer.metered:
+        cell.spend_on_file()
+    return writer.handle(cell, op)
 
 
 def read(cell: Cell, op: Read, now_ms: int) -> Result:

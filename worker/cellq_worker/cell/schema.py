@@ -11,14 +11,16 @@ from pathlib import Path
 
 import apsw
 
-FORMAT_VERSION = 1
+# A file starts in the first format, and takes the second when it gets its first tail (see `paths`).
+FORMAT_VERSION, TAILS_FORMAT_VERSION = 1, 2
+PAGE_BYTES = 4096
 APPLICATION_ID = int.from_bytes(b"celq")
 
 # The tables that hold what a user stored. Large values stand last in a row, so that scans do not read them.
 CONTENT_TABLES = ("events", "changes", "runs", "path", "on_path", "checkpoints", "records")
 
 _SCHEMA = f"""
-PRAGMA page_size = 4096;
+PRAGMA page_size = {PAGE_BYTES};
 PRAGMA auto_vacuum = INCREMENTAL;
 PRAGMA application_id = {APPLICATION_ID};
 PRAGMA user_version = {FORMAT_VERSION};
@@ -115,9 +117,9 @@ def check_format(db: apsw.Connection, schema: str) -> None:
         raise BadCellFile(f"The cell's file is damaged: {error}.") from None
     if application != APPLICATION_ID:
         raise BadCellFile("The cell's file is not one that cellq wrote.")
-    if version > FORMAT_VERSION:
+    if version > TAILS_FORMAT_VERSION:
         raise BadCellFile(
-            f"The cell's file has format {version}, and this cellq reads up to {FORMAT_VERSION}."
+            f"The cell's file has format {version}, and this cellq reads up to {TAILS_FORMAT_VERSION}."
         )
 
 

@@ -1,6 +1,6 @@
 """Looking at a cell's committed state from a connection that cannot write, in any thread."""
 
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager
 from hashlib import blake2b
 from pathlib import Path
@@ -16,7 +16,9 @@ from cellq_worker.cell.schema import BadCellFile
 from cellq_worker.cell.state import NOT_FOUND, SWEEP_PART, Cell, read_header
 
 
-def read_snapshot(path: Path, workspace: str, cell_id: str, op: Read, now_ms: int) -> Iterator[bytes]:
+def read_snapshot(
+    path: Path, workspace: str, cell_id: str, op: Read, now_ms: int
+) -> Generator[bytes, None, None]:
     registry.discover()
     with closing(schema.open_reader(path)) as db:
         yield from _chunks(registry.read(Cell(db, path, workspace, cell_id), op, now_ms))
@@ -70,6 +72,7 @@ def content_digest(path: Path) -> str:
         header, _ = read_header(db)
         oldest = receipts.oldest_position(ms_of(header.position if header else 0))
         conditions = {"header": f"part != {SWEEP_PART}", "receipts": f"position >= {oldest}"}
+        conditions["quotes"] = f"last >= {oldest}"
         for table in schema.table_names(db):
             keys = db.execute("SELECT name FROM pragma_table_info(?) WHERE pk ORDER BY pk", (table,))
             order = ", ".join(f'"{name}"' for (name,) in keys) or "rowid"

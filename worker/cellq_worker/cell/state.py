@@ -4,7 +4,10 @@ The header lives in memory and is written at commit, so a command pays only for 
 two parts, since the counters change with every command and the description, which may be large, seldom does.
 """
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from copy import copy
 from pathlib import Path
 
 import apsw
@@ -12,9 +15,10 @@ import msgspec
 from msgspec import Raw, Struct
 
 from cellq_core import limits, shapes
-from cellq_core.errors import CellClosed, CellNotFound, SequenceConflict, TooLarge
+from cellq_core.errors import CellClosed, CellNotFound, Refused, SequenceConflict, TooLarge
 from cellq_core.identity import cell_name
 from cellq_core.positions import ms_of, position_at, rfc3339
+from cellq_worker.cell import costs, schema
 from cellq_worker.cell.schema import BadCellFile
 
 # What each event, change, checkpoint and record adds to a cell's size, beside the user's own bytes.
@@ -60,6 +64,10 @@ class Header(Struct, omit_defaults=True):
     summary_wanted: int = 0
     summary_changed: int = 0
     summary_generated: bool = False
+    # Whether the file has the tables of `quotes`, and of `paths`; and the tail that the head is on, if any.
+    has_quotes: bool = False
+    has_tails: bool = False
+    tail: int | None = None
 
 
 class Description(Struct, frozen=True, omit_defaults=True):
@@ -74,6 +82,8 @@ class Description(Struct, frozen=True, omit_defaults=True):
     ended_at: str | None = None
     expires_ms: int | None = None
     forked_from: shapes.ForkOrigin | None = None
+    # The names of the cells that its parent descends from, nearest first. The parent may be deleted.
+    ancestors: tuple[str, ...] = ()
 
 
 def read_part(db: apsw.Connection, part: int, schema: str = "main") -> bytes | None:
@@ -113,6 +123,9 @@ class Cell:
         if (self.header.workspace, self.header.cell_id) != (workspace, cell_id):
             raise BadCellFile("The cell's file belongs to another cell.")
         self.ms = 0
+        self.allowance = math.inf
+        # How many bytes of earlier events' payloads the result at hand shows.
+        self.echoed_bytes = 0
         # The rest is set for writes only: `ms` as text, the seed of a seeded write, how many ids the
         # command has made, and the events that it has appended, as (sequence, type, JSON).
         self.now = ""
@@ -156,8 +169,37 @@ class Cell:
         self.ms = ms = ms_of(position)
         self.now = rfc3339(ms)
         self.seed = seed
-        self.ids_made = 0
+        self.ids_made = self.echoed_bytes = 0
         self.appended = []
+
+    def spend(self, cost: int) -> None:
+        """Pay for work, at the prices in `costs`."""
+        self.allowance -= cost
+        if self.allowance < 0:
+            raise costs.Costly
+
+    def spend_on_file(self) -> None:
+        """Pay for work that may go over the whole file."""
+        if self.allowance != math.inf:
+            pages = self.run("PRAGMA main.page_count").get
+            self.spend(pages * schema.PAGE_BYTES * costs.BYTE_EXAMINED)
+
+    def rows_past_allowance(self, cost: int) -> int:
+        """A LIMIT for counting rows of this price: one more than can be paid for."""
+        return -1 if self.allowance == math.inf else int(self.allowance) // cost + 1
+
+    @contextmanager
+    def all_or_none(self) -> Iterator[None]:
+        """Undo the block if it is refused, or turns out costly."""
+        before = copy(self.header), self.description
+        self.run("SAVEPOINT command")
+        try:
+            yield
+        except (Refused, costs.Costly):
+            self.run("ROLLBACK TO command; RELEASE command")
+            self.header, self.description = before
+            raise
+        self.run("RELEASE command")
 
     def new_id(self) -> str:
         return self.new_ids(1)[0]

@@ -13,27 +13,24 @@ before. Three small tables then keep reads independent of the history's length:
   open-ended, so appending touches neither table.
 - `on_path` lists the active branch's changes by key, and its *landmarks*: system messages and compactions.
 
-Moving the head costs as much as the two branches differ in runs, changes and landmarks.
+Moving the head costs as much as the two branches differ in runs, changes and landmarks. A branch that the
+head comes back to from far away gets a *tail*, which makes the next return cheap: see `paths`.
 """
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from cellq_core import limits
 from cellq_core.commands.cells import Point
 from cellq_core.errors import CheckpointNotFound, EntryNotFound
+from cellq_worker.cell import costs, paths
+from cellq_worker.cell.paths import Place, Stretch, Track
 from cellq_worker.cell.state import Cell
 
 SYSTEM_MESSAGE, COMPACTION = LANDMARKS = ("system_message", "compaction")
 
-_LANDMARKS_BETWEEN = """
-SELECT event_type, '', sequence FROM main.events INDEXED BY landmarks
-WHERE (event_type = 'system_message' OR event_type = 'compaction') AND sequence > ? AND sequence <= ?"""
-_CHANGES_BETWEEN = "SELECT kind, key, version FROM main.changes WHERE version > ? AND version <= ?"
-
-
-class Place(NamedTuple):
-    sequence: int
-    version: int
+# A move that brings more runs than this onto the active branch starts a tail.
+_LONG_ROUTE = 16
 
 
 class Run(NamedTuple):
@@ -83,6 +80,7 @@ def locate(cell: Cell, point: Point) -> Place:
         return place_at(cell, point.sequence)
     if point.event_id is not None:
         # A scan: an index by id would slow every append for the sake of a few forks.
+        cell.spend_on_file()
         sequence = cell.run("SELECT sequence FROM events WHERE id = ? LIMIT 1", (point.event_id,)).get
         if sequence is None:
             raise EntryNotFound("The cell has no event with this id.")
@@ -109,17 +107,21 @@ def activate(cell: Cell) -> None:
     newest = place_at(cell, header.event_sequence, later_changes=True)
     cell.run("INSERT OR REPLACE INTO path VALUES (0, 0, 0, 0)")
     _move_path(cell, newest)
-    _end_path(cell, _OPEN_END)
+    Track(cell).end_at(_OPEN_END)
+    _note_head(cell, newest)
 
 
 def branch_from(cell: Cell, place: Place) -> None:
     """Make `place` the parent of the next event, which the caller must append at once."""
     if place == head(cell):
         return
-    header = cell.header
-    cell.run("UPDATE runs SET tip = ? WHERE first = (SELECT max(first) FROM runs)", (header.event_sequence,))
-    _end_path(cell, head(cell))
-    _move_path(cell, place)
+    with cell.all_or_none():
+        header = cell.header
+        cell.run(
+            "UPDATE runs SET tip = ? WHERE first = (SELECT max(first) FROM runs)", (header.event_sequence,)
+        )
+        paths.of_head(cell).end_at(head(cell))
+        _move_head(cell, place)
     parent = run_of(cell, place.sequence)
     branch_id = parent.branch_id
     if branch_id is not None and parent.tip == place.sequence:
@@ -129,57 +131,56 @@ def branch_from(cell: Cell, place: Place) -> None:
         branch_id = cell.new_id()
     first = header.event_sequence + 1
     cell.run("INSERT INTO runs VALUES (?, ?, ?, ?, NULL, ?)", (first, *place, header.last_version, branch_id))
-    _put_on_path(cell, first, header.last_version, _OPEN_END)
+    paths.of_head(cell).put(Stretch(first, header.last_version, _OPEN_END))
+    _note_head(cell, place)
 
 
 def add_landmark(cell: Cell, event_type: str, sequence: int) -> None:
-    cell.run("INSERT INTO on_path VALUES (?, '', ?)", (event_type, sequence))
+    paths.of_head(cell).add_entry(event_type, "", sequence)
     if event_type == COMPACTION:
         cell.header.compaction_boundary = sequence
 
 
-def _end_path(cell: Cell, end: Place) -> None:
-    cell.run(
-        "UPDATE path SET last_sequence = ?, last_version = ? WHERE first = (SELECT max(first) FROM path)", end
-    )
+def _note_head(cell: Cell, place: Place) -> None:
+    cell.header.head_version = place.version
+    cell.header.compaction_boundary = paths.last_landmark(cell, COMPACTION)
 
 
-def _put_on_path(cell: Cell, first: int, base_version: int, end: Place) -> None:
-    cell.run(
-        "INSERT OR REPLACE INTO path VALUES (?, ?, ?, ?)", (first, end.sequence, base_version, end.version)
-    )
+def _climb(cell: Cell, place: Place) -> Iterator[Stretch]:
+    """The stretches from a place up to the root."""
+    while True:
+        cell.spend(4 * costs.ROW_WRITTEN)
+        run = run_of(cell, place.sequence)
+        yield Stretch(run.first, run.base_version, place)
+        place = Place(run.parent_sequence, run.parent_version)
 
 
 def _move_path(cell: Cell, target: Place) -> None:
-    # Climb from the target, bringing each run onto the path, until one is on it already.
-    joining: list[tuple[int, int, Place]] = []
-    place = target
-    while True:
-        run = run_of(cell, place.sequence)
-        end = cell.run("SELECT last_sequence, last_version FROM path WHERE first = ?", (run.first,)).get
-        joining.append((run.first, run.base_version, place))
-        _shift(cell, run.base_version, Place(*end) if end else Place(run.first - 1, 0), place)
-        if end:
+    path, route = Track(cell), []
+    for stretch in _climb(cell, target):
+        route.append(stretch)
+        if path.end_of(stretch.first):
             break
-        place = Place(run.parent_sequence, run.parent_version)
-    for first, sequence, base, version in cell.db.execute("SELECT * FROM path WHERE first > ?", (run.first,)):
-        _shift(cell, base, Place(sequence, version), Place(first - 1, 0))
-    cell.run("DELETE FROM path WHERE first > ?", (run.first,))
-    for stretch in joining:
-        _put_on_path(cell, *stretch)
-    cell.header.head_version = target.version
-    cell.header.compaction_boundary = cell.run(
-        "SELECT max(entry) FROM on_path WHERE kind = ? AND key = ''", (COMPACTION,)
-    ).get
+    path.follow(route)
 
 
-def _shift(cell: Cell, base_version: int, old: Place, new: Place) -> None:
-    """Update `on_path` for a run that the path used to leave at `old` and now leaves at `new`."""
-    for entries, start, end in (
-        (_LANDMARKS_BETWEEN, old.sequence, new.sequence),
-        (_CHANGES_BETWEEN, max(old.version, base_version), max(new.version, base_version)),
-    ):
-        if start < end:
-            cell.run(f"INSERT INTO on_path {entries}", (start, end))
-        elif end < start:
-            cell.run(f"DELETE FROM on_path WHERE (kind, key, entry) IN ({entries})", (end, start))
+def _move_head(cell: Cell, target: Place) -> None:
+    """Make the path lead to `target`, by itself or through a tail."""
+    path, route = Track(cell), []
+    for stretch in _climb(cell, target):
+        route.append(stretch)
+        end, tail = path.end_of(stretch.first), paths.tail_with(cell, stretch.first)
+        if end or tail is not None:
+            break
+    if len(route) > _LONG_ROUTE:
+        # The run in which the branches part joins the tail too if this branch goes further along it.
+        own = route if tail is None and end and stretch.end > end else route[:-1]
+        track = paths.start_tail(cell, own[-1].first)
+        track.follow(own)
+    else:
+        track = path if end else Track(cell, tail)
+        track.follow(route)
+    cell.header.tail = track.tail
+    if track.tail is not None:
+        first = run_of(cell, track.tail)
+        _move_path(cell, track.last_on_path() or Place(first.parent_sequence, first.parent_version))

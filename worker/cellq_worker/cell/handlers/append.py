@@ -13,7 +13,7 @@ from msgspec import Struct
 from cellq_core.commands.history import Append, NewEvent
 from cellq_core.errors import CellNotFound
 from cellq_core.positions import ms_of, rfc3339
-from cellq_worker.cell import events, tree
+from cellq_worker.cell import costs, events, tree
 from cellq_worker.cell.handlers.lifecycle import bring_to_life
 from cellq_worker.cell.registry import Answer, repeats, writes
 from cellq_worker.cell.state import Cell
@@ -47,20 +47,23 @@ def _body(batch: bool, rendered: list[bytes]) -> bytes:
     return b'{"events":[%b]}' % b",".join(rendered) if batch else b'{"event":%b}' % rendered[0]
 
 
-@writes(Append, checks_first=True)
+@writes(Append, checks_first=True, metered=True)
 def append(cell: Cell, op: Append) -> Answer:
     cell.require_open()
     cell.require_sequence(op.expected_sequence)
     fresh: list[NewEvent] = []
-    taken: dict[int, str] = {}
-    keys = set()
+    # The sequence of each event whose key was taken; and each key's sequence and length of payload.
+    taken: dict[int, int] = {}
+    keys: dict[str, tuple[int, int]] = {}
     size_bytes = 0
+    cell.spend(costs.ROW_WRITTEN * len(op.events))
     for index, event in enumerate(op.events):
         if event.key is not None:
-            if event.key in keys or events.by_key(cell, event.key):
-                taken[index] = event.key
+            if earlier := keys.get(event.key) or events.by_key(cell, event.key):
+                taken[index] = earlier[0]
+                cell.spend(earlier[1])
                 continue
-            keys.add(event.key)
+            keys[event.key] = cell.header.event_sequence + len(fresh) + 1, len(event.payload)
         fresh.append(event)
         size_bytes += events.size_of(event)
     cell.require_room(size_bytes)
@@ -74,8 +77,8 @@ def append(cell: Cell, op: Append) -> Answer:
     parent = place.sequence if place else header.event_sequence
     memo = _Memo(op.batch, len(op.events), header.event_sequence, parent, cell.ids_made, {})
     rendered = events.add(cell, fresh, parent, size_bytes) if fresh else []
-    for index, key in taken.items():
-        row = events.by_key(cell, key)
+    for index, sequence in taken.items():
+        row = events.echo(cell, sequence)
         memo.known[index] = _Stamp(row[0], row[1], row[5], row[6])
         rendered.insert(index, events.render(cell.id, row))
     return Answer(_body(op.batch, rendered), "append", _pack(memo))
@@ -97,9 +100,13 @@ def _stamps(cell: Cell, position: int, memo: _Memo) -> Iterator[_Stamp]:
 def repeat_append(cell: Cell, op: Append | None, position: int, packed: bytes) -> bytes:
     memo = _unpack(packed)
     stamps = _stamps(cell, position, memo)
-    rows: list[Any]
+    cell.spend(costs.ROW_WRITTEN * memo.count)
+    rows: list[Any] = []
     if cell.exists and cell.header.incarnation <= position:
-        rows = [events.by_sequence(cell, stamp.sequence) for stamp in stamps]
+        for index, stamp in enumerate(stamps):
+            row = (events.echo if index in memo.known else events.by_sequence)(cell, stamp.sequence)
+            cell.spend(len(row[4]))
+            rows.append(row)
     elif op is not None:
         rows = [
             (

@@ -18,8 +18,11 @@ from cellq_worker.cell.chunks import encode, joined
 from cellq_worker.cell.registry import Answer, reads, writes
 from cellq_worker.cell.state import ROW_BYTES, Cell
 
+# SQLite passes over this many runs in the time that a scan takes for one entry.
+_RUNS_AN_ENTRY = 100
 
-@writes(MakeCheckpoint, checks_first=True)
+
+@writes(MakeCheckpoint, checks_first=True, metered=True)
 def make_checkpoint(cell: Cell, op: MakeCheckpoint) -> Answer:
     cell.require()
     size_bytes = ROW_BYTES + len(op.label.encode())
@@ -36,13 +39,15 @@ def make_checkpoint(cell: Cell, op: MakeCheckpoint) -> Answer:
 
 @reads(ReadCheckpoints, scans=lambda header, op: header.last_checkpoint)
 def read_checkpoints(cell: Cell, op: ReadCheckpoints) -> Iterator[bytes]:
+    # They are sorted before the first is given.
+    cell.spend(int(cell.run("SELECT total(octet_length(label)) FROM checkpoints").get))
     rows = cell.db.execute(
         "SELECT id, ?, sequence, label, created_at FROM checkpoints ORDER BY sequence, number", (cell.id,)
     )
     return joined(b'{"checkpoints":[', (encode(Checkpoint(*row)) for row in rows), b"]}")
 
 
-@writes(Restore, checks_first=True)
+@writes(Restore, checks_first=True, metered=True)
 def restore(cell: Cell, op: Restore) -> Answer:
     cell.require()
     cell.require_open()
@@ -63,6 +68,6 @@ def branches(cell: Cell) -> Iterator[bytes]:
     return (encode(Branch(name, newest if tip is None else tip, tip is None)) for name, tip in rows)
 
 
-@reads(ReadBranches)
+@reads(ReadBranches, scans=lambda header, op: header.event_sequence // _RUNS_AN_ENTRY)
 def read_branches(cell: Cell, op: ReadBranches) -> Iterator[bytes]:
     return joined(b'{"branches":[', branches(cell), b"]}")

@@ -3,8 +3,6 @@
 Its receipt keeps what each op's own receipt would, which is numbers and never a value.
 """
 
-from itertools import chain
-
 import msgspec
 
 from cellq_core.commands.base import Write
@@ -12,7 +10,7 @@ from cellq_core.commands.cells import Patch
 from cellq_core.commands.history import Redact
 from cellq_core.commands.records import CollectRecords, Commit, CommitOp, DeleteRecords, PutRecord
 from cellq_core.errors import InvalidRequest, KeyNotFound, Refused, SequenceConflict, VersionConflict
-from cellq_worker.cell import events, records, registry
+from cellq_worker.cell import costs, events, records, registry
 from cellq_worker.cell.handlers.lifecycle import DONE, bring_to_life
 from cellq_worker.cell.registry import REPEATERS, Answer, repeats, writes
 from cellq_worker.cell.state import Cell
@@ -40,7 +38,7 @@ def _put(cell: Cell, op: PutRecord) -> int:
         node = records.node_in(op.value)
         if node is None:
             raise InvalidRequest("A linked record's value is the msgpack array [data, links, named, parent].")
-        if not all(records.version_of(cell, key) for key in {*node.links, *node.named.values()}):
+        if not all(records.version_of(cell, key) for key in records.links_of(node)):
             raise KeyNotFound("The record links to one that the cell does not have.")
     if not cell.header.incarnation:
         bring_to_life(cell)
@@ -53,16 +51,6 @@ def _delete(cell: Cell, op: DeleteRecords) -> int:
     return records.delete(cell, records.span_of(op))
 
 
-def _collect(cell: Cell, op: CollectRecords) -> int:
-    start, end = span = records.with_prefix(op.prefix)
-    roots = chain(records.scan(cell, (b"", start)), records.scan(cell, (end, None)) if end else ())
-    reached: set[bytes] = set()
-    for _ in records.reach(cell, list({key for row in roots for key in records.links_in(row[2])}), reached):
-        pass
-    loose = [key for key, _, _ in records.scan(cell, span, values=False) if key not in reached]
-    return sum(records.delete_key(cell, key) for key in loose)
-
-
 def _apply(cell: Cell, op: CommitOp) -> tuple[bytes, _Kept]:
     if isinstance(op, PutRecord):
         version = _put(cell, op)
@@ -73,9 +61,11 @@ def _apply(cell: Cell, op: CommitOp) -> tuple[bytes, _Kept]:
     if isinstance(op, Write):
         answer = registry.write(cell, op)
         # A patch alone answers with the cell, which the receipt would then have to keep.
-        result = DONE if isinstance(op, Patch) else answer.body
-        return result, (answer.form, answer.memo) if answer.form else result
-    result = b'{"deleted":%d}' % (_delete(cell, op) if isinstance(op, DeleteRecords) else _collect(cell, op))
+        if isinstance(op, Patch):
+            return DONE, DONE
+        return answer.body, (answer.form, answer.memo) if answer.form else answer.body
+    count = records.collect(cell, op.prefix) if isinstance(op, CollectRecords) else _delete(cell, op)
+    result = b'{"deleted":%d}' % count
     return result, result
 
 
@@ -83,7 +73,7 @@ def _body(results: list[bytes], sequence: int) -> bytes:
     return b'{"results":[%b],"event_sequence":%d}' % (b",".join(results), sequence)
 
 
-@writes(Commit)
+@writes(Commit, metered=True)
 def commit(cell: Cell, op: Commit) -> Answer:
     cell.require_sequence(op.expected_sequence)
     expected_id = op.expected_event_id
@@ -91,6 +81,7 @@ def commit(cell: Cell, op: Commit) -> Answer:
         raise SequenceConflict("The cell's newest event is not the one that expected_event_id names.")
     if op.create and not cell.header.incarnation:
         registry.write(cell, op.create)
+    cell.spend(costs.ROW_WRITTEN * len(op.ops))
     answers = []
     for index, each in enumerate(op.ops):
         try:

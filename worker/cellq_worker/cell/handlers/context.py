@@ -6,14 +6,14 @@ sequences; the messages are then rendered from it, oldest first.
 """
 
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from heapq import merge
 from itertools import groupby
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from cellq_core import jsontext, limits
 from cellq_core.commands.history import ReadContext
-from cellq_worker.cell import chat, events, tree
+from cellq_worker.cell import chat, costs, events, paths, tree
 from cellq_worker.cell.chunks import joined
 from cellq_worker.cell.payloads import fields_of
 from cellq_worker.cell.registry import reads
@@ -29,16 +29,26 @@ class _Step(NamedTuple):
     results: tuple[int, ...] = ()
 
 
+def _paid(cell: Cell, rows: Iterable[Any]) -> Iterator[Any]:
+    """Rows that end in a payload, which is about to be taken apart."""
+    for row in rows:
+        cell.spend(costs.ROW_READ + costs.of_json(row[-1]))
+        yield row
+
+
 def _compaction(cell: Cell) -> tuple[int, bytes | None]:
     """The first sequence to keep, and the summary that stands for what came before."""
     boundary = cell.header.compaction_boundary
     if boundary is None:
         return 1, None
-    fields = fields_of(events.by_sequence(cell, boundary, "payload"))
+    payload = events.by_sequence(cell, boundary, "payload")
+    cell.spend(costs.of_json(payload))
+    fields = fields_of(payload)
     summary = chat.content_of(fields.summary)
     if summary is None:
         return 1, None
-    keep_from = jsontext.loads(bytes(fields.keep_from) or b"null")
+    written = bytes(fields.keep_from)
+    keep_from = jsontext.loads(written) if written.lstrip(b"-").isdigit() else None
     return max(1, min(keep_from, boundary)) if type(keep_from) is int else boundary, summary
 
 
@@ -47,7 +57,7 @@ def _steps_newest_first(cell: Cell, first: int) -> Iterator[_Step]:
     waiting: dict[str | None, int] = {}
     where = events.of_types(*chat.EVENT_TYPES)
     rows = events.scan(cell, "sequence, event_type, payload", first=first, where=where, descending=True)
-    for are_calls, group in groupby(rows, lambda row: row[1] == chat.TOOL_CALL):
+    for are_calls, group in groupby(_paid(cell, rows), lambda row: row[1] == chat.TOOL_CALL):
         if are_calls:
             pairs = [
                 (sequence, waiting.pop(call_id))
@@ -97,6 +107,8 @@ def _plan(cell: Cell, first: int, max_messages: int | None) -> Iterator[_Step]:
 
 def _render(cell: Cell, step: _Step) -> Iterator[bytes]:
     event_type, payload = events.by_sequence(cell, step.sequence, "event_type, payload")
+    if event_type == tree.SYSTEM_MESSAGE:
+        cell.spend(costs.ROW_READ + costs.of_json(payload))
     if event_type == chat.TOOL_CALL:
         calls = b",".join(chat.call(events.by_sequence(cell, sequence, "payload")) for sequence in step.calls)
         yield b'{"role":"assistant","content":null,"tool_calls":[%b]}' % calls
@@ -107,11 +119,7 @@ def _render(cell: Cell, step: _Step) -> Iterator[bytes]:
 
 
 def _system_steps(cell: Cell, first: int, last: int) -> Iterator[_Step]:
-    rows = cell.db.execute(
-        "SELECT entry FROM on_path WHERE kind = ? AND key = '' AND entry BETWEEN ? AND ? ORDER BY entry",
-        (tree.SYSTEM_MESSAGE, first, last),
-    )
-    return (_Step(sequence) for (sequence,) in rows)
+    return map(_Step, paths.landmarks(cell, tree.SYSTEM_MESSAGE, first, last))
 
 
 def _messages(cell: Cell, max_messages: int | None) -> Iterator[bytes]:

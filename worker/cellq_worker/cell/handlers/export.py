@@ -7,7 +7,7 @@ from msgspec import UNSET, Raw
 from cellq_core import exports
 from cellq_core.commands.cells import Export
 from cellq_core.exports import ExportedChange, ExportedCheckpoint, ExportedEvent, ExportedRecord
-from cellq_worker.cell import events
+from cellq_worker.cell import events, paths
 from cellq_worker.cell.changes import KV
 from cellq_worker.cell.chunks import encode, joined
 from cellq_worker.cell.handlers import branches, kv, messages
@@ -15,13 +15,17 @@ from cellq_worker.cell.registry import reads
 from cellq_worker.cell.state import Cell
 
 _EVENT_COLUMNS = f"{events.COLUMNS}, key, (SELECT parent_version FROM runs WHERE runs.first = sequence)"
-_STRETCH = "FROM path WHERE first <= sequence ORDER BY first DESC LIMIT 1"
-_EVENT_IS_ACTIVE = f"(SELECT sequence <= last_sequence {_STRETCH})"
-_CHECKPOINT_IS_ACTIVE = f"(SELECT sequence <= last_sequence AND version <= last_version {_STRETCH})"
+
+
+def _is_active(cell: Cell, within: str) -> str:
+    """SQL for whether a row is on the active branch, given that for lying `within` its run's stretch."""
+    stretch = f"(SELECT {within} FROM {{}} WHERE first <= sequence ORDER BY first DESC LIMIT 1)"
+    on_path = stretch.format("path")
+    return on_path if cell.header.tail is None else f"ifnull({stretch.format(paths.TAIL_RUNS)}, {on_path})"
 
 
 def _events(cell: Cell, *, active: bool) -> Iterator[bytes]:
-    where = "1" if active else f"NOT {_EVENT_IS_ACTIVE}"
+    where = "1" if active else f"NOT {_is_active(cell, 'sequence <= last_sequence')}"
     for row in events.scan(cell, _EVENT_COLUMNS, where=where, all_branches=not active):
         sequence, event_id, turn_id, event_type, payload, created_at, parent, key, version = row
         yield encode(
@@ -41,8 +45,9 @@ def _events(cell: Cell, *, active: bool) -> Iterator[bytes]:
 
 
 def _checkpoints(cell: Cell, *, active: bool) -> Iterator[bytes]:
+    is_active = _is_active(cell, "sequence <= last_sequence AND version <= last_version")
     rows = cell.db.execute(
-        f"SELECT * FROM checkpoints WHERE {_CHECKPOINT_IS_ACTIVE} = ? ORDER BY sequence, number", (active,)
+        f"SELECT * FROM checkpoints WHERE {is_active} = ? ORDER BY sequence, number", (active,)
     )
     for checkpoint_id, number, sequence, version, created_at, label in rows:
         yield encode(

@@ -7,13 +7,18 @@ statement, during which other threads run. In the child, the path is the whole t
 from collections.abc import Iterator
 
 from cellq_core.commands.cells import Fork, ReadForkSeed
+from cellq_core.identity import cell_name
 from cellq_core.shapes import ForkOrigin
 from cellq_worker.cell import schema, tree
-from cellq_worker.cell.handlers.lifecycle import answer_with_cell, bring_to_life
+from cellq_worker.cell.handlers.lifecycle import bring_to_life
 from cellq_worker.cell.registry import Answer, reads, writes
 from cellq_worker.cell.schema import BadCellFile
 from cellq_worker.cell.seed_files import finish_seed, seed_file
+from cellq_worker.cell.shown import answer_with_cell
 from cellq_worker.cell.state import Cell, Description, Header, read_header
+
+# A redaction finds the forks of its forks by their ancestors, across this many deleted ones in a row.
+_MOST_ANCESTORS = 64
 
 # The runs from the place (?1, ?2) up to the root, in the form of `path`.
 _ROUTE = """
@@ -47,7 +52,11 @@ def read_fork_seed(cell: Cell, op: ReadForkSeed) -> Iterator[bytes]:
         event_sequence=place.sequence,
         record_version=cell.header.record_version,
     )
-    inherited = Description(metadata=about.metadata, kind=about.kind, caller_id=about.caller_id)
+    parent = (cell_name(cell.header.workspace, about.forked_from.cell_id),) if about.forked_from else ()
+    ancestors = (*parent, *about.ancestors)[:_MOST_ANCESTORS]
+    inherited = Description(
+        metadata=about.metadata, kind=about.kind, caller_id=about.caller_id, ancestors=ancestors
+    )
     with seed_file(cell) as file:
         cell.db.execute(_ROUTE, place)
         cell.db.execute(_COPY_OUT)
@@ -75,6 +84,7 @@ def fork(cell: Cell, op: Fork) -> Answer:
         kind=inherited.kind,
         caller_id=inherited.caller_id,
         forked_from=ForkOrigin(op.source, counters.event_sequence),
+        ancestors=inherited.ancestors,
     )
     for table in ("events", "changes", "checkpoints", "records"):
         cell.run(f"INSERT INTO main.{table} SELECT * FROM seed.{table}")

@@ -17,7 +17,7 @@ from cellq_worker.cell.state import Cell
 _NO_KEY = "The cell has no such KV key."
 
 
-@writes(SetKv, checks_first=True)
+@writes(SetKv, checks_first=True, metered=True)
 def set_kv(cell: Cell, op: SetKv) -> Answer:
     cell.require_open()
     if op.expected_version is not None:
@@ -31,7 +31,7 @@ def set_kv(cell: Cell, op: SetKv) -> Answer:
     return Answer(encode(KvWritten("ok", changes.put(cell, KV, op.key, op.value))))
 
 
-@writes(DeleteKv, checks_first=True)
+@writes(DeleteKv, checks_first=True, metered=True)
 def delete_kv(cell: Cell, op: DeleteKv) -> Answer:
     cell.require()
     cell.require_open()

@@ -2,7 +2,7 @@
 
 from typing import Any, cast
 
-from msgspec import UNSET, Raw
+from msgspec import UNSET
 from msgspec.structs import replace
 
 from cellq_core.commands.cells import Close, Create, Delete, Expire, FindReceipt, GetCell, Patch, Reopen
@@ -11,9 +11,9 @@ from cellq_core.shapes import CellResult, Done, Outcome
 from cellq_worker.cell import receipts, schema, tree
 from cellq_worker.cell.chunks import encode
 from cellq_worker.cell.registry import Answer, chore, reads, writes
+from cellq_worker.cell.shown import answer_with_cell
 from cellq_worker.cell.state import Cell, Description, Header
 
-REDACTED = b'{"redacted":true}'
 DONE = encode(Done("ok"))
 
 
@@ -42,14 +42,6 @@ def erase(cell: Cell) -> None:
     cell.description = Description()
 
 
-def answer_with_cell(cell: Cell) -> Answer:
-    shape = cell.shape()
-    erased = replace(
-        shape, name=cell.id, metadata=Raw(REDACTED), kind="session", caller_id=None, summary=None
-    )
-    return Answer(encode(CellResult(shape)), erased=encode(CellResult(erased)))
-
-
 def _describe(cell: Cell, **changed: Any) -> Answer:
     cell.description = replace(cell.description, **changed)
     cell.grow(0)
@@ -68,7 +60,7 @@ def _expiry_ms(cell: Cell, ttl_seconds: int | None) -> int | None:
     return None if ttl_seconds is None else cell.ms + 1000 * ttl_seconds
 
 
-@writes(Create, checks_first=True)
+@writes(Create, checks_first=True, metered=True)
 def create(cell: Cell, op: Create) -> Answer:
     bring_to_life(
         cell,
@@ -81,7 +73,7 @@ def create(cell: Cell, op: Create) -> Answer:
     return answer_with_cell(cell)
 
 
-@writes(Patch, checks_first=True)
+@writes(Patch, checks_first=True, metered=True)
 def patch(cell: Cell, op: Patch) -> Answer:
     cell.require()
     about = cell.description
@@ -96,7 +88,7 @@ def patch(cell: Cell, op: Patch) -> Answer:
     )
 
 
-@writes(Close, checks_first=True)
+@writes(Close, checks_first=True, metered=True)
 def close(cell: Cell, op: Close) -> Answer:
     cell.require()
     about = cell.description
@@ -114,7 +106,7 @@ def close(cell: Cell, op: Close) -> Answer:
     )
 
 
-@writes(Reopen, checks_first=True)
+@writes(Reopen, checks_first=True, metered=True)
 def reopen(cell: Cell, op: Reopen) -> Answer:
     cell.require()
     cell.header.summary_wanted = 0
@@ -128,7 +120,7 @@ def delete(cell: Cell, op: Delete) -> Answer:
     return Answer(DONE)
 
 
-@writes(Expire, checks_first=True)
+@writes(Expire, checks_first=True, metered=True)
 def expire(cell: Cell, op: Expire) -> Answer:
     """Every write begins by erasing a cell whose time is up, so nothing is left to do."""
     return Answer(DONE)

@@ -18,6 +18,7 @@ _NO_CONTENT = Raw(b'""')
 def messages(cell: Cell) -> Iterator[bytes]:
     rows = events.scan(cell, "id, event_type, created_at, payload", where=events.of_types(*ROLES))
     for event_id, event_type, created_at, payload in rows:
+        cell.spend(len(payload))
         fields = fields_of(payload)
         content, name, call_id = (
             fields.content or _NO_CONTENT,

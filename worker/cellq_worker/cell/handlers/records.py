@@ -1,17 +1,17 @@
 """Reading records: several queries, and then what their records link to, all from one state of the cell."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import islice
 
 from cellq_core.commands.records import ReadRecords, Record, RecordQuery
-from cellq_worker.cell import records
+from cellq_worker.cell import costs, records
 from cellq_worker.cell.chunks import encode, joined
 from cellq_worker.cell.records import Row
 from cellq_worker.cell.registry import reads
 from cellq_worker.cell.state import ROW_BYTES, Cell, Header
 
 # A record, and the links that a query would follow from it.
-_Hit = tuple[Row, list[bytes]]
+_Hit = tuple[Row, Iterable[bytes]]
 
 
 def _joined_to(cell: Cell, query: RecordQuery, key: bytes) -> Iterator[Row]:
@@ -24,6 +24,7 @@ def _named_links(row: Row, names: set[str]) -> dict[str, bytes]:
 
 
 def _lineage(cell: Cell, query: RecordQuery, row: Row) -> Iterator[_Hit]:
+    cell.spend(costs.BYTE_EXAMINED * len(query.lineage or ()))
     sought, seen = set(query.lineage or ()), {row[0]}
     yield row, []
     while sought and (node := records.node_in(row[2])) and node.parent is not None:
@@ -49,7 +50,7 @@ def _hits(cell: Cell, query: RecordQuery, row: Row) -> Iterator[_Hit]:
         yield other, records.links_in(other[2]) if query.follow else []
 
 
-def _page(cell: Cell, query: RecordQuery, to_follow: list[bytes]) -> Iterator[bytes]:
+def _page(cell: Cell, query: RecordQuery, to_follow: dict[bytes, None]) -> Iterator[bytes]:
     needs_values = query.values or query.follow or query.lineage is not None
     rows = records.scan(cell, records.span_of(query), descending=query.descending, values=needs_values)
 
@@ -57,7 +58,7 @@ def _page(cell: Cell, query: RecordQuery, to_follow: list[bytes]) -> Iterator[by
         for row in islice(rows, query.limit):
             for (key, version, value), links in _hits(cell, query, row):
                 if query.follow:
-                    to_follow.extend(links)
+                    to_follow.update(dict.fromkeys(links))
                 yield encode(Record(key, version, value if query.values else b""))
 
     yield from joined(b'{"records":[', rendered(), b'],"has_more":')
@@ -72,8 +73,8 @@ def _scanned(header: Header, op: ReadRecords) -> int:
 
 @reads(ReadRecords, scans=_scanned)
 def read_records(cell: Cell, op: ReadRecords) -> Iterator[bytes]:
-    to_follow: list[bytes] = []
+    to_follow: dict[bytes, None] = {}
     yield b'{"results":['
     yield from records.answer_each(cell, (_page(cell, query, to_follow) for query in op.queries))
-    linked = records.reach(cell, to_follow, set(op.known))
+    linked = records.reach(cell, list(to_follow), set(op.known))
     yield from joined(b'],"linked":[', (encode(Record(*row)) for row in linked), b"]}")

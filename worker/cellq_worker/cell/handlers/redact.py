@@ -1,26 +1,28 @@
 """Redaction: the one change to entries that already exist. It reaches every branch.
 
 A client that keeps something worked out from the history in the cell's metadata puts it in the member
-`derived`. That may quote what is being redacted, so it goes too.
+`derived`. That may quote what is being redacted, so it goes too: from the cell, and from the receipts that
+show the cell.
 """
 
 from io import BytesIO
-
-from msgspec.structs import replace
 
 from cellq_core import jsontext
 from cellq_core.commands.history import Redact
 from cellq_core.errors import EntryNotFound, KeyNotFound
 from cellq_core.jsonstream import JsonStream
+from cellq_worker.cell import costs
 from cellq_worker.cell.changes import KV
-from cellq_worker.cell.handlers.lifecycle import DONE, REDACTED
+from cellq_worker.cell.handlers.lifecycle import DONE
 from cellq_worker.cell.registry import Answer, writes
+from cellq_worker.cell.shown import REDACTED, rewrite_metadata
 from cellq_worker.cell.state import Cell
 
 
 @writes(Redact)
 def redact(cell: Cell, op: Redact) -> Answer:
     cell.require()
+    cell.spend(costs.ROW_WRITTEN * (len(op.sequences) + len(op.keys)))
     for sequence in op.sequences:
         if not cell.run("SELECT 1 FROM events WHERE sequence = ?", (sequence,)).get:
             raise EntryNotFound(f"The cell has no event with sequence {sequence}; nothing was redacted.")
@@ -39,17 +41,19 @@ def redact(cell: Cell, op: Redact) -> Answer:
                 )
         _blank(cell, "changes", "value", named, (KV, *op.keys))
     if cell.header.erased_position == cell.header.position:
-        _drop_derived(cell)
+        rewrite_metadata(cell, _without_derived)
     return Answer(DONE)
 
 
-def _drop_derived(cell: Cell) -> None:
-    metadata = cell.description.metadata
-    if b'"derived"' in metadata and (stream := JsonStream(BytesIO(metadata))).peek() == b"{":
+def _without_derived(metadata: bytes) -> bytes:
+    # The name may be spelled with escapes.
+    may_have = b'"derived"' in metadata or rb"\u00" in metadata
+    if may_have and (stream := JsonStream(BytesIO(metadata))).peek() == b"{":
         members = [(name, stream.value()) for name in stream.keys()]  # noqa: SIM118
         kept = [b"%b:%b" % (jsontext.dumps(name), value) for name, value in members if name != "derived"]
         if len(kept) < len(members):
-            cell.description = replace(cell.description, metadata=b"{%b}" % b",".join(kept))
+            return b"{%b}" % b",".join(kept)
+    return metadata
 
 
 def _blank(cell: Cell, table: str, column: str, where: str, values: tuple[int | str, ...]) -> None:

@@ -19,7 +19,7 @@ from cellq_core.commands.documents import (
     SearchDocuments,
 )
 from cellq_core.positions import rfc3339
-from cellq_worker.cell import records
+from cellq_worker.cell import costs, records
 from cellq_worker.cell.chunks import encode, joined
 from cellq_worker.cell.handlers.documents import filters, layout
 from cellq_worker.cell.handlers.documents.layout import NAMESPACE, Stored
@@ -27,6 +27,7 @@ from cellq_worker.cell.registry import reads
 from cellq_worker.cell.state import ROW_BYTES, Cell, Header
 
 _SCORE_AT_ONCE = 256
+_SCORE_BYTES = 2**20
 
 # A document's name, and its score if it has one.
 _Ranked = tuple[bytes, float | None]
@@ -40,10 +41,12 @@ def _render(name: bytes, stored: Stored, score: float | None = None) -> bytes:
 
 def _passing(cell: Cell, query: SearchDocuments) -> Iterator[bytes]:
     """The names of the documents that pass, by the age of their namespaces and then by their own."""
+    cell.spend(cost := costs.of_json(query.filter))
     wanted = jsontext.loads(query.filter)
     namespaces = records.scan(cell, records.with_prefix(NAMESPACE + layout.path_of(query.namespace)))
     for key, _, _ in sorted(namespaces, key=lambda row: row[1]):
         for name, stored in layout.live_in(cell, key.removeprefix(NAMESPACE)):
+            cell.spend(cost)
             if not wanted or filters.passes(jsontext.loads(stored.value), wanted):
                 yield name
 
@@ -63,11 +66,23 @@ def _cosines(vectors: list[bytes], query: bytes) -> list[float]:
 
 def _scored(cell: Cell, names: Iterator[bytes], query: bytes) -> Iterator[_Ranked]:
     """A document scores as its best vector. Vectors of another size were made by another model."""
-    while batch := list(islice(names, _SCORE_AT_ONCE)):
-        owned = [[v for v in layout.load_vectors(cell, name) if len(v) == len(query)] for name in batch]
-        scores = iter(_cosines([vector for vectors in owned for vector in vectors], query))
-        for name, vectors in zip(batch, owned, strict=True):
+    while batch := _with_vectors(cell, names, len(query)):
+        found = [vector for _, vectors in batch for vector in vectors]
+        step = max(_SCORE_BYTES // len(query), 1)
+        scores = (s for at in range(0, len(found), step) for s in _cosines(found[at : at + step], query))
+        for name, vectors in batch:
             yield name, max(islice(scores, len(vectors)), default=None)
+
+
+def _with_vectors(cell: Cell, names: Iterator[bytes], size_bytes: int) -> list[tuple[bytes, list[bytes]]]:
+    """The next few documents, each with its vectors of this size."""
+    batch, room_bytes = [], _SCORE_BYTES
+    for name in islice(names, _SCORE_AT_ONCE):
+        vectors = [vector for vector in layout.load_vectors(cell, name) if len(vector) == size_bytes]
+        batch.append((name, vectors))
+        if (room_bytes := room_bytes - size_bytes * len(vectors)) < 0:
+            break
+    return batch
 
 
 def _search(cell: Cell, query: SearchDocuments) -> Iterator[bytes]:
@@ -90,10 +105,12 @@ def _starts_like(labels: list[bytes], pattern: list[bytes]) -> bool:
 
 
 def _namespaces(cell: Cell, query: ListNamespaces) -> Iterator[list[bytes]]:
+    cell.spend(costs.ROW_READ * len(query.prefixes))
     stem = max((layout.path_of(each).partition(b"*")[0] for each in query.prefixes), key=len, default=b"")
     for key, _, _ in records.scan(cell, records.with_prefix(NAMESPACE + stem)):
         path = key.removeprefix(NAMESPACE)
         labels = layout.labels_of(path)
+        cell.spend((costs.ROW_READ + len(path)) * (len(query.prefixes) + len(query.suffixes)))
         if (
             all(_starts_like(labels, pattern) for pattern in query.prefixes)
             and all(_starts_like(labels[::-1], pattern[::-1]) for pattern in query.suffixes)

@@ -14,6 +14,7 @@ from cellq_worker.cell.registry import Answer, chore, writes
 from cellq_worker.cell.state import Cell
 
 _EXPIRE_AT_ONCE = 200
+_VERSIONS_A_REFRESH = 2
 
 
 def _save(cell: Cell, name: bytes, stored: Stored) -> None:
@@ -56,18 +57,28 @@ def _put(cell: Cell, new: NewDocument) -> None:
         records.delete_key(cell, VECTORS + name, erase=False)
 
 
-@writes(WriteDocuments)
+def _refresh(cell: Cell, names: list[bytes]) -> None:
+    """Only the first and last mention of a name rewrite its document. Those between just use up versions."""
+    last = {name: index for index, name in enumerate(names)}
+    running: dict[bytes, bool] = {}
+    for index, name in enumerate(names):
+        if name in running and index < last[name]:
+            cell.header.record_version += _VERSIONS_A_REFRESH * running[name]
+        elif (stored := layout.load(cell, name)) and stored.ttl_ms is not None and stored.is_live(cell.ms):
+            _save(cell, name, stored)
+            running[name] = stored.is_live(cell.ms)
+        else:
+            running[name] = False
+
+
+@writes(WriteDocuments, metered=True)
 def write_documents(cell: Cell, op: WriteDocuments) -> Answer:
     if op.put:
         cell.require_open()
         if not cell.header.incarnation:
             bring_to_life(cell, kind="documents")
-    for each in op.refresh:
-        name = layout.name_of(each.namespace, each.key)
-        if (stored := layout.load(cell, name)) and stored.ttl_ms is not None and stored.is_live(cell.ms):
-            _save(cell, name, stored)
-    for each in op.delete:
-        name = layout.name_of(each.namespace, each.key)
+    _refresh(cell, [layout.name_of(each.namespace, each.key) for each in op.refresh])
+    for name in dict.fromkeys(layout.name_of(each.namespace, each.key) for each in op.delete):
         if stored := layout.load(cell, name):
             _remove(cell, name, stored)
     for new in op.put:
@@ -75,7 +86,7 @@ def write_documents(cell: Cell, op: WriteDocuments) -> Answer:
     return Answer(DONE)
 
 
-@writes(ExpireDocuments, checks_first=True)
+@writes(ExpireDocuments, metered=True)
 def expire_documents(cell: Cell, op: ExpireDocuments) -> Answer:
     span = EXPIRY, layout.expiry_key(b"", cell.ms + 1)
     for key, _, _ in list(islice(records.scan(cell, span, values=False), _EXPIRE_AT_ONCE)):

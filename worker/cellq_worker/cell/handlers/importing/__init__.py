@@ -9,8 +9,9 @@ from cellq_core.commands.cells import Import
 from cellq_core.jsonstream import JsonStream
 from cellq_worker.cell.handlers.importing import linking
 from cellq_worker.cell.handlers.importing.entries import Loader
-from cellq_worker.cell.handlers.lifecycle import answer_with_cell, bring_to_life
+from cellq_worker.cell.handlers.lifecycle import bring_to_life
 from cellq_worker.cell.registry import Answer, writes
+from cellq_worker.cell.shown import answer_with_cell
 from cellq_worker.cell.state import Cell
 
 _SCRATCH = """

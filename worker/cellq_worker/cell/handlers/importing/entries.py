@@ -1,5 +1,6 @@
 """The first pass of an import: each entry is held to the limits of the command that would have made it."""
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
@@ -28,6 +29,7 @@ _EPOCH = datetime.fromtimestamp(0, UTC)
 _Time = Annotated[datetime, msgspec.Meta(tz=True)]
 
 _META = msgspec.json.Decoder(ExportedMeta)
+_QUOTED_VALUE = re.compile(r"(?<=Invalid enum value) .*(?= - at `)", re.DOTALL)
 _INTEGER = msgspec.json.Decoder(int)
 
 
@@ -62,8 +64,9 @@ def _naming(where: Callable[[], str]) -> Iterator[None]:
     try:
         yield
     except Refused as refusal:
-        # A decoder's message may quote a value of any length.
-        raise type(refusal)(f"The export cannot be imported, at {where()}: {refusal!s:.300}") from None
+        # A decoder's message may quote a value, which the refusal's receipt must not keep.
+        cause = _QUOTED_VALUE.sub("", str(refusal), 1)
+        raise type(refusal)(f"The export cannot be imported, at {where()}: {cause:.300}") from None
     except apsw.ConstraintError:
         raise InvalidRequest(
             f"The export cannot be imported, at {where()}: its number, id or key is that of an earlier entry."

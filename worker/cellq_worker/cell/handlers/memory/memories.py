@@ -31,7 +31,7 @@ def _shape(row: Row) -> Memory:
     return Memory(row.id, row.content, row.type, msgspec.json.decode(row.tags), Raw(row.metadata), *about)
 
 
-@writes(Remember)
+@writes(Remember, metered=True)
 def remember(cell: Cell, op: Remember) -> Answer:
     memory = op.memory
     with store.writing(cell) as branch:
@@ -40,7 +40,7 @@ def remember(cell: Cell, op: Remember) -> Answer:
     return Answer(encode(Remembered(memory.id, memory.id, memory.embedding is not None)))
 
 
-@writes(EditMemory)
+@writes(EditMemory, metered=True)
 def edit_memory(cell: Cell, op: EditMemory) -> Answer:
     with store.writing(cell) as branch:
         if (found := branch.find(op.id)) is None:

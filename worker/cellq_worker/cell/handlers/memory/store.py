@@ -22,6 +22,7 @@ from cellq_core.commands.memory import Embedding, Filter, NewMemory
 from cellq_core.memory.errors import BranchNotFound
 from cellq_core.memory.names import BRANCH_PREFIX, TRUNK
 from cellq_core.shapes import ForkOrigin
+from cellq_worker.cell import costs
 from cellq_worker.cell.chunks import encode
 from cellq_worker.cell.handlers.lifecycle import bring_to_life
 from cellq_worker.cell.handlers.memory import words
@@ -83,6 +84,10 @@ class Row(NamedTuple):
     @property
     def size_bytes(self) -> int:
         return ROW_BYTES + len(self.tags) + len(self.metadata) + len(self.content.encode())
+
+    @property
+    def indexing_cost(self) -> int:
+        return costs.BYTE_EXAMINED * self.size_bytes + costs.ROW_WRITTEN * self.tags.count(b",")
 
 
 COLUMNS = ", ".join(Row._fields)
@@ -199,6 +204,7 @@ class Store:
         """Store a row, in place of any with its id. The caller sees to its revisions."""
         earlier = self.remove(row.id)
         self.cell.require_room(row.size_bytes + (len(vectors.data) if vectors else 0))
+        self.cell.spend(row.indexing_cost)
         spaced = words.spaced(row.content)
         number = self.run(
             f"INSERT INTO main.memories (number, space, spaced, {COLUMNS})"
@@ -218,6 +224,7 @@ class Store:
         if (found := self.find(memory_id)) is None:
             return None
         number, row = found
+        self.cell.spend(row.indexing_cost)
         self._remove_vectors(number)
         self.run(
             "INSERT INTO memory_words (memory_words, rowid, words)"

@@ -54,7 +54,7 @@ def _end(cell: Cell, transaction: str, *, erase: bool) -> None:
         cell.header.erased_position = cell.header.position
 
 
-@writes(Begin)
+@writes(Begin, metered=True)
 def begin(cell: Cell, op: Begin) -> Answer:
     with store.writing(cell):
         values = op.transaction, op.agent_id, op.idle_ms, cell.ms
@@ -62,7 +62,7 @@ def begin(cell: Cell, op: Begin) -> Answer:
     return Answer(encode(Begun(op.transaction)))
 
 
-@writes(Stage)
+@writes(Stage, metered=True)
 def stage(cell: Cell, op: Stage) -> Answer:
     with store.writing(cell) as branch:
         staged, memory = _find(cell, op), msgspec.msgpack.encode(op.memory)
