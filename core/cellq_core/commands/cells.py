@@ -82,7 +82,10 @@ class GetCell(Read, tag="get_cell"):
 
 
 class Backup(Read, tag="backup"):
-    """Answers `Done` once the bucket alone holds the cell; with `evict`, once the worker has let it go."""
+    """Answers `Done` once the bucket alone holds the cell.
+
+    With `evict` the worker then lets the cell go, unless it is in use. The status says whether it has.
+    """
 
     evict: bool = False
 

@@ -195,7 +195,7 @@ async def back_up_cell(call: Call) -> bytes:
 
 @route("POST", f"{CELL}/evict", needs="write", answers=Done)
 async def evict_cell(call: Call) -> bytes:
-    """Back a cell up and take it off its worker. Its next use restores it."""
+    """Back a cell up and take it off its worker, unless it is in use. Its next use restores it."""
     return await call.read(Backup(evict=True))
 
 

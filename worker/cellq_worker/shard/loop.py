@@ -3,6 +3,7 @@
 import time
 from itertools import count
 from pathlib import Path
+from typing import IO
 
 import msgspec
 
@@ -14,6 +15,7 @@ from cellq_core.positions import position_of
 from cellq_core.wire import Envelope, LiveEvents, Reply, Spooled, decode_envelope, encode
 from cellq_worker.cell import Applied
 from cellq_worker.protocol.tenure import Command, Tenure, World
+from cellq_worker.runners.work import LIVE_BYTES
 from cellq_worker.shard.services import Services
 from cellq_worker.shard.slot import Slot
 from cellq_worker.spool import INLINE_BYTES
@@ -21,7 +23,6 @@ from cellq_worker.storage.catalog import Catalog
 
 # Entries that name no cell of this shard are held under this name, and so carried in the catalog.
 DEAD_LETTERS = ""
-_LIVE_BYTES = 64 * 2**10
 
 
 class Shard:
@@ -41,6 +42,10 @@ class Shard:
         self.unconfirmed_bytes = 0
         # When the shard last went on after a possible loss of writes, or 0.
         self.lost_ms = 0
+        # The last command read before the shard first answered, and whether its last owner died. See `apart`.
+        self.inherited_to = 0
+        self.after_death = False
+        self._has_answered = False
         self._listed_ahead: dict[str, Slot] = {}
         self._watched_until: dict[str, float] = {}
         self._envelope: Envelope | None = None
@@ -66,17 +71,24 @@ class Shard:
     def apply(self, name: str, command: Command) -> None:
         # `take` has decoded the command already, unless it comes from the catalog.
         envelope, self._envelope = self._envelope, None
+        if not self._has_answered:
+            self._has_answered = self.tenure.answering
+            self.inherited_to = (
+                self.inherited_to if self._has_answered else max(self.inherited_to, command[0])
+            )
         if name != DEAD_LETTERS:
             envelope = envelope or decode_envelope(command[1])
             slot = self.slots.get(name) or self.slot(name, envelope.workspace, envelope.cell)
             slot.write(command[0], envelope)
 
-    def applied(self, slot: Slot, envelope: Envelope, applied: Applied) -> None:
+    def applied(self, slot: Slot, envelope: Envelope, applied: Applied, body: IO[bytes] | None) -> None:
+        """A result comes in `applied`, or as the file `body`."""
         self.ahead[slot.name] = self.unlisted[slot.name] = slot
-        if envelope.sender:
-            self.reply(envelope, applied.body, applied.code)
+        if envelope.sender and self.tenure.answering:
+            result = applied.body if body is None or applied.code else self.services.spool.offer(body)
+            self.reply(envelope, result, applied.code)
         if slot.name in self._watched_until and self.tenure.answering:
-            small = sum(len(data) for _, _, data in applied.events) <= _LIVE_BYTES
+            small = sum(len(data) for _, _, data in applied.events) <= LIVE_BYTES
             live = LiveEvents(applied.incarnation, applied.event_sequence, [*applied.events] if small else [])
             self.services.outbox.publish(self, self.services.channels.live(slot.name), encode(live))
 

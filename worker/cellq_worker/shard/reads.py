@@ -2,40 +2,56 @@
 
 A request carries the log's last position when it was sent. It waits until the shard has read that far, and
 then until its cell has applied what was held for it. So it sees every write queued before it.
+
+A read is tried on the loop, under an allowance. One that is slow, costly or large is read from a snapshot by
+a runner. So are those that senders repeat when a worker has died, since one of them may have killed it.
 """
 
 import asyncio
 import logging
+import time
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import closing
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import apsw
 import msgspec
 
 from cellq_core.commands.base import Op, Read, SeedRead
 from cellq_core.commands.cells import Backup, GetCell
+from cellq_core.commands.memory import SearchMemories
 from cellq_core.commands.shard import ListCells, Ping, SealSeed, StagePart
 from cellq_core.commands.streams import ReadStream
-from cellq_core.errors import CellqError, Unavailable
+from cellq_core.errors import CellqError, TooLarge, Unavailable
 from cellq_core.identity import cell_name
 from cellq_core.positions import now_ms
 from cellq_core.shapes import Done
 from cellq_core.wire import Envelope, Spooled
-from cellq_worker.cell import CellFile, read_missing, read_snapshot
+from cellq_worker.cell import CellFile, Costly, read_missing, read_snapshot
+from cellq_worker.cell.costs import QUICK_MESSAGE_BYTES
+from cellq_worker.runners.pool import Deadly, OutOfMemory
 from cellq_worker.shard.loop import Shard
 from cellq_worker.shard.slot import Slot
 from cellq_worker.spool import INLINE_BYTES
 
 log = logging.getLogger(__name__)
 
+# Senders repeat what is unanswered as soon as a new owner answers.
+_DOUBT_SECONDS = 2
+# A sender waits this many times the request time for a slow read.
+_SLOW_READ_PATIENCE = 10
+_EVICT_TRIES = 50
+_EVICT_PAUSE_SECONDS = 0.02
+
 
 def as_refusal(error: Exception) -> CellqError:
     """What to tell the sender of a request that changes no cell."""
     if isinstance(error, CellqError):
         return error
-    if isinstance(error, OSError | apsw.Error):
+    if isinstance(error, OutOfMemory):
+        return TooLarge(f"The read was stopped: {error}.")
+    if isinstance(error, OSError | apsw.Error | Deadly):
         return Unavailable(f"The worker could not answer: {error}.")
     log.error("a request failed", exc_info=error)
     return Unavailable(f"The worker could not answer: it logged a {type(error).__name__}.")
@@ -53,6 +69,15 @@ def _if_small(result: bytes | Iterator[bytes]) -> bytes | None:
     return b"".join(chunks)
 
 
+def _if_quick(file: CellFile, envelope: Envelope, op: Read) -> bytes | None:
+    if len(envelope.op) > QUICK_MESSAGE_BYTES or file.is_slow(op):
+        return None
+    try:
+        return _if_small(file.read(op, now_ms(), quick=True))
+    except Costly:
+        return None
+
+
 class Reads:
     def __init__(self, shard: Shard, want_round: Callable[[], None]) -> None:
         self._shard, self._services, self._want_round = shard, shard.services, want_round
@@ -60,6 +85,9 @@ class Reads:
         self._backups: list[tuple[Slot, int, Envelope, Backup, int]] = []
         # Requests under way, so that one sent again does not start the work again.
         self._started: set[tuple[str, int]] = set()
+        self._doubt_until: float | None = None
+        # The cells that have had a read kill a runner. All their reads are doubted.
+        self._deadly: set[str] = set()
 
     def take(self, position: int, envelope: Envelope, op: Op) -> None:
         if not self._shard.tenure.answering or (envelope.sender, envelope.token) in self._started:
@@ -99,16 +127,25 @@ class Reads:
         if type(op) is ReadStream:
             shard.watch(name)
             op.lost_ms = shard.lost_ms
+        doubted = self._doubts(name)
         if (slot := shard.known_slot(name)) is None:
             asked = GetCell() if isinstance(op, Backup) else op
             shard.reply(envelope, read_missing(envelope.workspace, envelope.cell, asked))
         elif file := slot.idle_file():
-            self._read_file(slot, envelope, op, file)
+            self._read_file(slot, envelope, op, file, doubted)
         else:
             self._started.add((envelope.sender, envelope.token))
-            slot.when_ready(lambda file: self._read_file(slot, envelope, op, file))
+            slot.when_ready(lambda file: self._read_file(slot, envelope, op, file, doubted))
 
-    def _read_file(self, slot: Slot, envelope: Envelope, op: Read, file: CellFile | Unavailable) -> None:
+    def _doubts(self, name: str) -> bool:
+        if not self._shard.after_death:
+            return name in self._deadly
+        self._doubt_until = self._doubt_until or time.monotonic() + _DOUBT_SECONDS
+        return time.monotonic() < self._doubt_until or name in self._deadly
+
+    def _read_file(
+        self, slot: Slot, envelope: Envelope, op: Read, file: CellFile | Unavailable, doubted: bool
+    ) -> None:
         self._started.discard((envelope.sender, envelope.token))
         try:
             if isinstance(file, Unavailable):
@@ -116,11 +153,11 @@ class Reads:
             if isinstance(op, Backup):
                 _if_small(file.read(GetCell(), now_ms()))
                 self._back_up(slot, slot.position, envelope, op, now_ms())
-            elif not file.is_slow(op) and (body := _if_small(file.read(op, now_ms()))) is not None:
+            elif not doubted and (body := _if_quick(file, envelope, op)) is not None:
                 self._shard.reply(envelope, body)
             elif slot.commit() and slot.path:
                 slot.readers += 1
-                self._beside(envelope, self._read_snapshot(slot, slot.path, envelope, op))
+                self._beside(envelope, self._read_snapshot(slot, slot.path, envelope, op, doubted))
         except apsw.BusyError:
             asyncio.get_running_loop().call_later(0.002, self.take, 0, envelope, op)
         except Exception as error:
@@ -143,14 +180,15 @@ class Reads:
         self._services.spawn(answer())
 
     async def _read_snapshot(
-        self, slot: Slot, path: Path, envelope: Envelope, op: Read
+        self, slot: Slot, path: Path, envelope: Envelope, op: Read, doubted: bool
     ) -> bytes | Spooled | None:
         services = self._services
         try:
             async with services.snapshots:
-                chunks = read_snapshot(path, slot.workspace, slot.id, op, now_ms())
-                file = await asyncio.to_thread(services.spool.fill, chunks)
+                file = await self._fill(path, slot, op, doubted)
         except Exception as error:
+            if isinstance(error, Deadly) and doubted:
+                self._deadly.add(slot.name)
             if slot.path == path and not isinstance(error, apsw.BusyError):
                 raise
             # The file was locked for a moment, or a scrub replaced it.
@@ -164,6 +202,17 @@ class Reads:
             seed = await asyncio.to_thread(services.seeds.store, cell_name(slot.workspace, op.target), file)
         return msgspec.json.encode(seed)
 
+    async def _fill(self, path: Path, slot: Slot, op: Read, doubted: bool) -> IO[bytes]:
+        services, arguments = self._services, (path, slot.workspace, slot.id, op, now_ms())
+        if isinstance(op, SearchMemories) and not doubted:
+            # The cache of vectors is in this process.
+            return await asyncio.to_thread(services.spool.fill, read_snapshot(*arguments))
+        try:
+            async with asyncio.timeout(_SLOW_READ_PATIENCE * services.settings.request_seconds):
+                return (await services.runners.run(services.spool.fill, read_snapshot, *arguments))[0]
+        except TimeoutError:
+            raise TooLarge("The read took longer than any sender waits; ask for less at once.") from None
+
     def _back_up(self, slot: Slot, position: int, envelope: Envelope, op: Backup, asked_ms: int) -> None:
         request = envelope.sender, envelope.token
         self._started.discard(request)
@@ -175,9 +224,19 @@ class Reads:
                 self._want_round()
             return
         if op.evict:
-            # The slot's own task may be the caller, and it has to end first.
-            asyncio.get_running_loop().call_soon(slot.evict)
-        self._shard.reply(envelope, msgspec.json.encode(Done("evicted" if op.evict else "backed_up")))
+            self._beside(envelope, self._evict(slot, position))
+        else:
+            self._shard.reply(envelope, msgspec.json.encode(Done("backed_up")))
+
+    async def _evict(self, slot: Slot, position: int) -> bytes:
+        """Wait a little for a read or a sync to let go of the file. A later write keeps the cell here."""
+        for _ in range(_EVICT_TRIES):
+            if slot.evict():
+                return msgspec.json.encode(Done("evicted"))
+            if slot.position > position or not slot.caught_up:
+                break
+            await asyncio.sleep(_EVICT_PAUSE_SECONDS)
+        return msgspec.json.encode(Done("backed_up"))
 
     def _ask_shard(self, envelope: Envelope, op: Op) -> None:
         seeds = self._services.seeds

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from cellq_core.errors import CellNotFound, Conflict, Unavailable
 from cellq_core.positions import ms_of, rfc3339
+from cellq_core.wire import decode_envelope
 from cellq_worker.shard.loop import DEAD_LETTERS
 from cellq_worker.shard.owner import Owner
 from cellq_worker.shard.slot import Slot
@@ -67,9 +68,17 @@ async def repair_cell(owner: Owner, name: str, accept_loss: bool) -> str:
 
 
 def _drop_command(owner: Owner, slot: Slot) -> str:
-    held = owner.shard.held(slot.name)
-    held[:] = [command for command in held if command[0] != slot.failed_at]
-    owner.replication.changes.dropped_commands.add(slot.failed_at)
+    """A sender that got no answer has logged the command again, so its later copies go with it."""
+    held, dropped = owner.shard.held(slot.name), {slot.failed_at}
+    envelopes = {
+        position: decode_envelope(message) for position, message in held if position >= slot.failed_at
+    }
+    if (first := envelopes.get(slot.failed_at)) and first.key:
+        dropped = {
+            at for at, each in envelopes.items() if (each.key, each.digest) == (first.key, first.digest)
+        }
+    held[:] = [command for command in held if command[0] not in dropped]
+    owner.replication.changes.dropped_commands |= dropped
     return f"The command logged at {rfc3339(ms_of(slot.failed_at))} is given up."
 
 

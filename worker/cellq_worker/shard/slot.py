@@ -1,7 +1,8 @@
 """A cell's place on its worker: its local file, and what waits for it.
 
-While the file is open and nothing waits, a command applies at once. Anything else (a restore, a seed, a lock
-that Litestream holds, a failure) starts the slot's own task, so other cells carry on.
+While the file is open and nothing waits, a command applies at once. Anything else (a restore, a command that
+has to apply `apart`, a lock that Litestream holds, a failure) starts the slot's own task, so other cells
+carry on.
 
 A slot keeps no queue of writes. The tenure holds every command above the cell's confirmed row, and the next
 one to apply is the first above the file's position. So recovering from any failure is closing the file, which
@@ -17,35 +18,35 @@ from bisect import bisect_right
 from collections import deque
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 from operator import itemgetter
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import IO, NamedTuple, Protocol, TypeVar
 
 import apsw
-import msgspec
 
-from cellq_core.commands import op_decoder
-from cellq_core.commands.base import SeededWrite, Write
 from cellq_core.errors import Unavailable
-from cellq_core.wire import COMMAND_VERSION, Envelope, decode_envelope
-from cellq_worker.cell import Applied, BadCellFile, CellFile, Summary
+from cellq_core.wire import Envelope, decode_envelope
+from cellq_worker.cell import Applied, BadCellFile, CellFile, Costly, Summary
 from cellq_worker.litestream import Registration
 from cellq_worker.protocol.tenure import Command
+from cellq_worker.runners.pool import Deadly
+from cellq_worker.runners.work import UnknownCommand, apply_quickly
+from cellq_worker.shard.apart import BATCH_COMMANDS, apply_apart
 from cellq_worker.shard.services import Services, in_thread
 from cellq_worker.storage.catalog import Row
 from cellq_worker.storage.restores import DamagedReplica
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
 _BUSY_SECONDS = 0.002
 _LONGEST_RETRY_SECONDS = 5
+_LONGEST_DEADLY_RETRY_SECONDS = 60
 _BYTES_A_TURN = 256 * 2**10
-_decode_op = op_decoder().decode
-
-
-class UnknownCommand(Exception):
-    def __str__(self) -> str:
-        return "a command is newer than this worker: upgrade cellq"
+_QUICK_WAL_BYTES = 2 * 2**20
+_EXPECTED = OSError, apsw.Error, DamagedReplica, BadCellFile, UnknownCommand, Deadly
 
 
 class Host(Protocol):
@@ -54,6 +55,8 @@ class Host(Protocol):
     services: Services
     slots: dict[str, "Slot"]
     parked: dict[str, "Slot"]
+    # Commands up to this position are inherited.
+    inherited_to: int
 
     def new_path(self, name: str) -> Path:
         """A file in a directory that does not exist yet, and never has."""
@@ -62,7 +65,7 @@ class Host(Protocol):
 
     def changed(self, slot: "Slot") -> None: ...
 
-    def applied(self, slot: "Slot", envelope: Envelope, applied: Applied) -> None: ...
+    def applied(self, slot: "Slot", envelope: Envelope, applied: Applied, body: IO[bytes] | None) -> None: ...
 
 
 class Waiter(NamedTuple):
@@ -70,16 +73,6 @@ class Waiter(NamedTuple):
 
     position: int
     then: Callable[[CellFile | Unavailable], None]
-
-
-def _write_in(envelope: Envelope) -> Write:
-    try:
-        op = _decode_op(envelope.op)
-    except msgspec.DecodeError:
-        raise UnknownCommand from None
-    if envelope.version > COMMAND_VERSION or not isinstance(op, Write):
-        raise UnknownCommand
-    return op
 
 
 class Slot:
@@ -102,6 +95,7 @@ class Slot:
         self.failed_at = 0
         self._host, self._services = host, host.services
         self._touch = host.services.pool.open.move_to_end
+        self._turns = host.services.turns
         self._summary: Summary | None = None
         self._failures = 0
         self._waiters: deque[Waiter] | None = None
@@ -111,7 +105,7 @@ class Slot:
 
     @property
     def in_use(self) -> bool:
-        """Whether a thread, or a restore, has the file."""
+        """Whether a runner, a thread or a restore has the file."""
         return self._lock.locked()
 
     @property
@@ -122,22 +116,17 @@ class Slot:
         return self.file.summary() if self.file and not self.in_use else self._summary
 
     def size_bytes(self) -> int:
-        size = 0
-        for path in (self.path, Path(f"{self.path}-wal")) if self.path else ():
-            with suppress(OSError):
-                size += path.stat().st_size
-        return size
+        return _size_of(self.path) + self._wal_bytes() if self.path else 0
 
     def write(self, position: int, envelope: Envelope) -> None:
         if (file := self.file) is not None and self._task is None and not self._lock.locked():
             if position <= self.position:
                 return
             try:
-                op = _write_in(envelope)
-                if not isinstance(op, SeededWrite):
-                    self._took(position, envelope, file.apply(position, envelope.key, envelope.digest, op))
+                if position > self._host.inherited_to and not self._turns.over():
+                    self._took(position, envelope, apply_quickly(file, position, envelope))
                     return
-            except apsw.BusyError:
+            except (apsw.BusyError, Costly):
                 pass
             except Exception as error:
                 self._fail(error, position)
@@ -145,7 +134,7 @@ class Slot:
 
     def idle_file(self) -> CellFile | None:
         """The file, if it can be read now."""
-        if self.file is None or self._task is not None or self._lock.locked():
+        if self.file is None or self._task is not None or self._lock.locked() or self._turns.over():
             return None
         self._touch(self)
         return self.file
@@ -173,12 +162,21 @@ class Slot:
         """Returns whether the file on disk now holds all that was applied."""
         if self.file is not None and self.position != self.committed:
             try:
-                self.file.commit()
+                self.file.commit(quick=True)
             except Exception as error:
                 self.reopen(error)
                 return False
             self.committed, self._summary = self.position, self.file.summary()
         return True
+
+    async def checkpoint(self) -> None:
+        """Move the WAL into the file, unless that is in use. Never while Litestream has the file."""
+        if self.in_use:
+            return
+        async with self._lock:
+            with suppress(apsw.Error):
+                if self.commit() and self.file:
+                    await self._beside_if_long(self.file.checkpoint)
 
     def reopen(self, error: Exception) -> None:
         """Drop what is uncommitted, and apply it again."""
@@ -190,6 +188,9 @@ class Slot:
             self._close()
 
     def evict(self) -> bool:
+        """Returns whether this slot is off the worker now."""
+        if self._host.slots.get(self.name) is not self:
+            return True
         unconfirmed = self.row is not self.confirmed_row or self.position != (
             self.row.position if self.row else 0
         )
@@ -235,7 +236,7 @@ class Slot:
                 path.parent.mkdir()
             self.path = path
         self._services.pool.make_room()
-        file = CellFile(self.path, self.workspace, self.id)
+        file = await self._beside_if_long(partial(CellFile, self.path, self.workspace, self.id))
         if file.position < self.committed:
             file.close()
             raise BadCellFile("the local file has lost what was committed to it")
@@ -259,14 +260,23 @@ class Slot:
                 file.close()
             self._services.pool.closed(self, self.size_bytes())
 
+    def _wal_bytes(self) -> int:
+        return _size_of(Path(f"{self.path}-wal"))
+
+    async def _beside_if_long(self, work: Callable[[], T]) -> T:
+        """Do work that goes over the whole WAL, in a thread if that is long."""
+        return work() if self._wal_bytes() <= _QUICK_WAL_BYTES else await in_thread(work)
+
     def _last_held(self) -> int:
         held = self._host.held(self.name)
         return held[-1][0] if held else 0
 
-    def _took(self, position: int, envelope: Envelope, applied: Applied) -> None:
+    def _took(
+        self, position: int, envelope: Envelope, applied: Applied, body: IO[bytes] | None = None
+    ) -> None:
         self.position = position
         self._touch(self)
-        self._host.applied(self, envelope, applied)
+        self._host.applied(self, envelope, applied, body)
         if self.syncing:
             self.commit()
 
@@ -274,10 +284,10 @@ class Slot:
         try:
             while not await self._try_to_catch_up():
                 self._retry = asyncio.Event()
+                deadly = isinstance(self.failure, Deadly)
+                longest_seconds = _LONGEST_DEADLY_RETRY_SECONDS if deadly else _LONGEST_RETRY_SECONDS
                 with suppress(TimeoutError):
-                    async with asyncio.timeout(
-                        min(0.05 * 2 ** min(self._failures, 10), _LONGEST_RETRY_SECONDS)
-                    ):
+                    async with asyncio.timeout(min(0.05 * 2 ** min(self._failures, 12), longest_seconds)):
                         await self._retry.wait()
                 if self._failures > 1 and self.caught_up:
                     return
@@ -289,6 +299,7 @@ class Slot:
     async def _try_to_catch_up(self) -> bool:
         while True:
             try:
+                await self._turns.wait()
                 async with self._lock:
                     await self.open()
                 if await self._apply_some():
@@ -306,6 +317,7 @@ class Slot:
         while (file := self.file) is not None and budget_bytes > 0:
             if self._waiters and self._waiters[0].position <= self.position:
                 self._waiters.popleft().then(file)
+                budget_bytes = 0 if self._turns.over() else budget_bytes
                 continue
             held = self._host.held(self.name)
             at = bisect_right(held, self.position, key=itemgetter(0))
@@ -315,39 +327,42 @@ class Slot:
             # What comes before a command that failed is kept, so that it need not be applied at every try.
             if position == self.failed_at and not self.commit():
                 raise self.failure or OSError("the commit failed")
-            await self._apply(file, position, decode_envelope(message))
-            budget_bytes -= len(message)
+            await self._apply(file, held, at)
+            budget_bytes = 0 if self._turns.over() else budget_bytes - len(message)
         if self.file is None and self.failure:
             raise self.failure
         return False
 
-    async def _apply(self, file: CellFile, position: int, envelope: Envelope) -> None:
+    async def _apply(self, file: CellFile, held: list[Command], at: int) -> None:
+        """Apply the command at this index, and perhaps some after it."""
+        position, message = held[at]
+        inherited = position <= self._host.inherited_to
         try:
-            op = _write_in(envelope)
-            if isinstance(op, SeededWrite) and file.needs_seed(position, envelope.key, op):
-                if self.commit():
-                    await self._apply_seeded(file, position, envelope, op)
-            else:
-                self._took(position, envelope, file.apply(position, envelope.key, envelope.digest, op))
+            with suppress(Costly):
+                if not inherited:
+                    envelope = decode_envelope(message)
+                    return self._took(position, envelope, apply_quickly(file, position, envelope))
+            if self.commit():
+                await self._apply_apart(file, inherited)
         except Exception:
             self.failed_at = position
             raise
 
-    async def _apply_seeded(self, file: CellFile, position: int, envelope: Envelope, op: SeededWrite) -> None:
-        assert self.path is not None
-        seed = self.path.with_name("seed")
+    async def _apply_apart(self, file: CellFile, inherited: bool) -> None:
         async with self._lock:
-            try:
-                await in_thread(self._services.seeds.fetch, self.name, op.seed, seed)
-                applied = await in_thread(file.apply, position, envelope.key, envelope.digest, op, seed)
-            finally:
-                seed.unlink(missing_ok=True)
-        self._took(position, envelope, applied)
+            # A scrub or a repair may have had the lock first.
+            held = self._host.held(self.name)
+            at = bisect_right(held, self.position, key=itemgetter(0))
+            if file is not self.file or not (commands := held[at : at + BATCH_COMMANDS]):
+                return
+            outcomes = await apply_apart(self._services, self.name, file, commands, inherited)
+        for outcome in outcomes:
+            self._took(*outcome)
         self.commit()
 
     def _fail(self, error: Exception, position: int) -> None:
         if repr(error) != repr(self.failure):
-            expected = isinstance(error, OSError | apsw.Error | DamagedReplica | BadCellFile | UnknownCommand)
+            expected = isinstance(error, _EXPECTED)
             details = {"cell": self.name, "cause": str(error) if expected else type(error).__name__}
             log.warning("cell parked", extra=details, exc_info=None if expected else error)
         self._close()
@@ -361,6 +376,13 @@ class Slot:
 
     def _unavailable(self) -> Unavailable:
         return Unavailable(f"The cell is parked ({self.failure}); see `cellq status`.")
+
+
+def _size_of(path: Path) -> int:
+    try:
+        return path.stat().st_size
+    except OSError:
+        return 0
 
 
 async def _remove(services: Services, path: Path, registration: Registration | None) -> None:
