@@ -86,7 +86,9 @@ class Leases:
             epoch = next_epoch(lease, claimed, watch.stood_still(shard, lease, time.monotonic()))
             holder = f"{services.worker}/{secrets.token_hex(4)}"
             if epoch and not self.stopping and await scripts.take(link, shard, lease, holder, epoch):
-                await self._hold(Owner(services, shard, holder, epoch, self._restarts.pop(shard, False)))
+                owner = Owner(services, shard, holder, epoch, self._restarts.pop(shard, False))
+                owner.shard.after_death = not lease.vacant
+                await self._hold(owner)
         except OSError as error:
             log.warning("cannot take a shard", extra={"shard": shard, "cause": str(error)})
             await asyncio.sleep(1)

@@ -26,6 +26,7 @@ from cellq_worker.leases import Leases
 from cellq_worker.litestream import Daemon, find_binary
 from cellq_worker.outbox import Outbox
 from cellq_worker.redis_check import check_redis
+from cellq_worker.runners.pool import Runners
 from cellq_worker.settings import WorkerSettings
 from cellq_worker.shard.control import lag_seconds
 from cellq_worker.shard.pool import Pool, raise_descriptor_limit
@@ -130,6 +131,7 @@ async def _serve(
         pool=Pool(settings.open_cells, settings.cache_bytes, raise_descriptor_limit()),
         outbox=Outbox(channels, on_fenced=lambda: leases.hurry.set()),
         jobs=Jobs(address),
+        runners=Runners(settings.command_memory_bytes),
         syncs=asyncio.Semaphore(at_once),
         restores=asyncio.Semaphore(at_once + 1),
         snapshots=asyncio.Semaphore(4),

@@ -17,6 +17,7 @@ class WorkerSettings(Settings):
     workspace_share: float = Field(0.5, gt=0, le=1)
     open_cells: int = Field(512, ge=1)
     cache_bytes: int = Field(8 * 2**30, ge=0)
+    command_memory_bytes: int = Field(512 * 2**20, ge=64 * 2**20)
     metrics_host: str = "127.0.0.1"
     metrics_port: int | None = Field(None, ge=1, le=65535)
     redis_durability_external: bool = False

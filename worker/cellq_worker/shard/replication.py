@@ -10,7 +10,6 @@ import shutil
 import time
 from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
 from itertools import count
 
 import apsw
@@ -180,9 +179,7 @@ class Replication:
             await self._services.daemon.unregister(registration)
             slot.registration = None
             self._services.pool.registered.discard(slot)
-            if not slot.in_use and slot.commit() and slot.file:
-                with suppress(apsw.Error):
-                    slot.file.checkpoint()
+            await slot.checkpoint()
 
     async def unregister_idle(self) -> None:
         self._kept = [slot for slot in self._kept if slot.registration]

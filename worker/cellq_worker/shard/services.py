@@ -11,8 +11,10 @@ from cellq_core.names import Channels
 from cellq_worker.jobs.queue import Jobs
 from cellq_worker.litestream import Daemon
 from cellq_worker.outbox import Outbox
+from cellq_worker.runners.pool import Runners
 from cellq_worker.settings import WorkerSettings
 from cellq_worker.shard.pool import Pool
+from cellq_worker.shard.turns import Turns
 from cellq_worker.spool import Spool
 from cellq_worker.storage.bucket import Bucket
 from cellq_worker.storage.restores import Restorer
@@ -38,10 +40,12 @@ class Services:
     pool: Pool
     outbox: Outbox
     jobs: Jobs
+    runners: Runners
     # Work beside the shard loops takes turns, so that it cannot crowd them out.
     syncs: asyncio.Semaphore
     restores: asyncio.Semaphore
     snapshots: asyncio.Semaphore
+    turns: Turns = field(default_factory=Turns)
     # Set when a shard's log may have become readable.
     log_opened: asyncio.Event = field(default_factory=asyncio.Event)
     tasks: set["asyncio.Task[Any]"] = field(default_factory=set)
