@@ -23,6 +23,7 @@ NO_SEED = Seed(expires_ms=0)
 
 _SEED = msgspec.json.Decoder(Seed)
 _CELLS = msgspec.json.Decoder(CellPage)
+_CELLS_A_STEP = 200
 
 
 async def _send_seeded(
@@ -83,10 +84,24 @@ async def redact(sender: Sender, workspace: str, cell: str, write: Redact, key: 
     key = new_key() if key is None else key
     await sender.send(workspace, cell, write, key)
     try:
-        pieces = [piece async for piece in list_cells(sender, workspace, CellFilter("*", forked_from=cell))]
+        return msgspec.json.encode(Redacted(await _descendants(sender, workspace, cell)))
     except Unavailable as error:
         raise OutcomeUnknown(
             f"The redaction applied, but its forks could not be listed. {error}", key
         ) from None
-    forks = jsontext.decode(_CELLS, b"".join(pieces)).cells
-    return msgspec.json.encode(Redacted([child.id for child in forks]))
+
+
+async def _descendants(sender: Sender, workspace: str, cell: str) -> list[str]:
+    """The ids of the cell's forks, of theirs, and so on. Ids are used again, so these can run in a circle."""
+    found, seen, asked = [cell], {cell}, 0
+    while parents := found[asked : asked + _CELLS_A_STEP]:
+        asked += len(parents)
+        wanted, cursor = CellFilter("*", descends_from=parents), None
+        while True:
+            pieces = [piece async for piece in list_cells(sender, workspace, wanted, _CELLS_A_STEP, cursor)]
+            page = jsontext.decode(_CELLS, b"".join(pieces))
+            found += [fork.id for fork in page.cells if fork.id not in seen]
+            seen.update(fork.id for fork in page.cells)
+            if (cursor := page.next_cursor) is None:
+                break
+    return found[1:]
