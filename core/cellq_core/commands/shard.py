@@ -24,6 +24,8 @@ class CellFilter(Struct, omit_defaults=True):
     since_ms: int | None = None
     until_ms: int | None = None
     forked_from: str | None = None
+    # Forks of these cells, and forks that know one of them as an earlier ancestor.
+    descends_from: list[str] = []
 
     def check(self) -> None:
         for what in ("kind", "id_prefix", "caller_id", "forked_from"):
