@@ -21,12 +21,16 @@ _STRING = rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"'
 _SPACE = re.compile(rb"[ \t\r\n]*+")
 _SCALAR = re.compile(_STRING + rb'|[^ \t\r\n",:\[\]{}]++(?=.)', re.DOTALL)
 _UP_TO_BRACKET = re.compile(rb'(?:[^"\[\]{}]++|' + _STRING + rb")*+", re.DOTALL)
-_STRING_OR_SPACE = re.compile(rb"(" + _STRING + rb")|[ \t\r\n]++", re.DOTALL)
+_UNSPACED = re.compile(rb'(?:[^ \t\r\n"]++|' + _STRING + rb")++", re.DOTALL)
 
 
 def minify(text: bytes) -> bytes:
     """Valid JSON without its spacing. Numbers, escapes and key order stay as they are."""
-    return _STRING_OR_SPACE.sub(rb"\1", text)
+    # A substitution would hold every piece as an object of its own, at ten times the size.
+    kept = bytearray()
+    for piece in _UNSPACED.finditer(text):
+        kept += piece[0]
+    return bytes(kept)
 
 
 class JsonStream:
@@ -79,7 +83,7 @@ class JsonStream:
         else:
             parts = (part for part in (self.values() if first == b"[" else [self.value()]))
         for part in parts:
-            jsontext.loads(part)
+            jsontext.check_syntax(part)
 
     def finish(self) -> None:
         if self.peek():

@@ -52,7 +52,7 @@ def _too_deep() -> TooLarge:
     return TooLarge(f"The JSON is nested more than {limits.NESTING_LEVELS} levels deep.")
 
 
-def _check_syntax(text: bytes) -> None:
+def check_syntax(text: bytes) -> None:
     """Refuse what is not JSON, without building its values."""
     try:
         text.decode()
@@ -106,7 +106,7 @@ def canonical(text: bytes) -> bytes:
     """
     check_nesting(text)
     if len(text) > _SORTED_VALUES and sum(map(text.count, b",[{")) > _SORTED_VALUES:
-        _check_syntax(text)
+        check_syntax(text)
         return text
     try:
         return _encode_sorted(_decode(text))
@@ -122,7 +122,7 @@ def decode(decoder: "msgspec.json.Decoder[T]", text: bytes) -> T:
         except msgspec.ValidationError:
             raise
         except msgspec.DecodeError:
-            _check_syntax(text)
+            check_syntax(text)
         first, second = (_decode_masked(decoder, text, mask) for mask in (rb"\ufffd", rb"\ufffc"))
     except RecursionError:
         raise _too_deep() from None
