@@ -1,7 +1,7 @@
 """Operations on a cell as a whole: its description, its end, and its copies."""
 
-from collections.abc import Iterable
-from typing import Any, Literal
+from collections.abc import Callable, Iterable
+from typing import Any, Literal, TypeVar
 
 import msgspec
 from msgspec import UNSET, Raw, UnsetType
@@ -15,9 +15,12 @@ from cellq_core.commands import cells as commands
 from cellq_core.commands.history import Redact
 from cellq_core.errors import CellNotFound
 
+T = TypeVar("T")
+
 _INFO = field_reader("cell", CellInfo)
 _RAW_INFO = field_reader("cell", RawCellInfo, raw=True)
 _FORKS = field_reader("forks", list[str])
+_STATUS = field_reader("status", str)
 _TOKEN = field_reader("token", str)
 
 
@@ -92,19 +95,19 @@ class Lifecycle(Handle):
         call.direct = lambda sender, workspace: operations.redact(sender, workspace, self.id, command, key)
         return call
 
-    def _backup(self, route: str, evict: bool) -> Call[None]:
+    def _backup(self, route: str, evict: bool, read: Callable[[bytes], T]) -> Call[T]:
         request = Request("POST", cell_path(self.id, route), body())
-        return Call(self.id, commands.Backup(evict), lambda: request, nothing, slow=True)
+        return Call(self.id, commands.Backup(evict), lambda: request, read, slow=True)
 
     @operation
     def backup(self) -> Call[None]:
         """Return once the bucket alone holds the cell."""
-        return self._backup("/backup", evict=False)
+        return self._backup("/backup", evict=False, read=nothing)
 
     @operation
-    def evict(self) -> Call[None]:
-        """Back the cell up and take it off its worker. The next use restores it."""
-        return self._backup("/evict", evict=True)
+    def evict(self) -> Call[bool]:
+        """Back the cell up and take it off its worker, unless it is in use. Returns whether it has left."""
+        return self._backup("/evict", evict=True, read=lambda result: _STATUS(result) == "evicted")
 
     @operation
     def token(self, ttl_seconds: int | None = None) -> Call[str]:

@@ -178,7 +178,7 @@ def test_a_cell_lives_and_ends(client, name):
     child = cell.fork()
     assert cell.redact([1]) == [child.id]
     cell.backup()
-    cell.evict()
+    assert cell.evict() is True
     assert cell.events()[0].payload == {"redacted": True}
     cell.delete()
     assert not cell.exists()
