@@ -46,9 +46,9 @@ def test_a_frozen_bucket_and_log_open_whole(frozen, tmp_path):
             assert [shard.parked for shard in fleet.status()] == [[]] * len(logs)
 
 
-def as_written_by_a_later_release(path):
+def as_written_by_a_later_release(path, version=2):
     with closing(apsw.Connection(str(path))) as db:
-        db.pragma("user_version", 2)
+        db.pragma("user_version", version)
 
 
 def test_a_newer_bucket_is_refused(tmp_path):
@@ -66,6 +66,6 @@ def test_a_newer_catalog_is_refused(tmp_path):
 
 def test_a_newer_cell_is_refused(tmp_path):
     CellFile(tmp_path / "db", "w", "c").close()
-    as_written_by_a_later_release(tmp_path / "db")
-    with pytest.raises(BadCellFile, match="format 2"):
+    as_written_by_a_later_release(tmp_path / "db", 3)
+    with pytest.raises(BadCellFile, match="format 3"):
         CellFile(tmp_path / "db", "w", "c")
