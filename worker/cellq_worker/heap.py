@@ -2,7 +2,10 @@
 
 import ctypes
 
-_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
+_libc = ctypes.CDLL(None)
+_malloc_trim = getattr(_libc, "malloc_trim", None)
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_LARGE_BYTES = 2 * 2**20
 _BURST_BYTES = 16 * 2**20
 
 
@@ -14,6 +17,10 @@ def trim() -> None:
 class Heap:
     def __init__(self) -> None:
         self._peak_bytes = 0
+        if _malloc_trim:
+            # Left to itself, glibc raises both at the first large command, and keeps the buffers of the next.
+            _libc.mallopt(_M_MMAP_THRESHOLD, _LARGE_BYTES)
+            _libc.mallopt(_M_TRIM_THRESHOLD, 4 * _LARGE_BYTES)
 
     def note_backlog(self, size_bytes: int) -> None:
         """Trim once the backlog has fallen well below its peak. Under a steady load the memory is reused."""
