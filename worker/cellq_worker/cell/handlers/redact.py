@@ -28,7 +28,8 @@ def redact(cell: Cell, op: Redact) -> Answer:
             raise EntryNotFound(f"The cell has no event with sequence {sequence}; nothing was redacted.")
         _blank(cell, "events", "payload", "sequence = ?2", (sequence,))
     if op.keys:
-        named = f"kind = ?2 AND key IN ({', '.join(f'?{n + 3}' for n in range(len(op.keys)))})"
+        # Numbering these parameters would make the statement take quadratic time to prepare.
+        named = f"kind = ?2 AND key IN ({', '.join('?' * len(op.keys))})"
         # A statement of this many parameters is not worth keeping.
         rows = cell.db.execute(
             f"SELECT DISTINCT key FROM changes WHERE {named}", (None, KV, *op.keys), can_cache=False
