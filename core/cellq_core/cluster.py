@@ -6,7 +6,16 @@ import msgspec
 
 from cellq_core import names
 from cellq_core.access import ApiKey
-from cellq_core.commands.shard import AddKey, Ping, ReadStatus, Repair, RevokeKey, ShardStatus
+from cellq_core.commands.shard import (
+    AcknowledgeLoss,
+    AddKey,
+    Ping,
+    PossibleLoss,
+    ReadStatus,
+    Repair,
+    RevokeKey,
+    ShardStatus,
+)
 from cellq_core.errors import Unavailable
 from cellq_core.identity import cell_name, shard_of
 from cellq_core.link import LinkError
@@ -30,9 +39,12 @@ async def _shard_status(sender: Sender, shard: int) -> ShardStatus:
         link = await sender.link(_ANSWER_SECONDS)
     try:
         epoch, backlog = await link.call("HMGET", names.state(shard), "epoch", "bytes")
+        refusal = await link.call("HGET", names.CLUSTER, "refusal")
     except LinkError as error:
         raise Unavailable(f"The status cannot be read: {error}.") from None
-    return ShardStatus(shard, "unowned", epoch=int(epoch or 0), backlog_bytes=int(backlog or 0))
+    status = ShardStatus(shard, "unowned", epoch=int(epoch or 0), backlog_bytes=int(backlog or 0))
+    status.problems = [refusal.decode()] if refusal else []
+    return status
 
 
 async def read_status(sender: Sender) -> list[ShardStatus]:
@@ -47,6 +59,13 @@ async def repair_cell(sender: Sender, workspace: str, cell: str, accept_loss: bo
 
 async def repair_shard(sender: Sender, shard: int, accept_loss: bool) -> str:
     return (await sender.ask(shard, "", Repair(None, accept_loss))).decode()
+
+
+async def acknowledge_loss(sender: Sender, shard: int) -> PossibleLoss | None:
+    loss: PossibleLoss | None = msgspec.json.decode(
+        await sender.ask(shard, "", AcknowledgeLoss()), type=PossibleLoss | None
+    )
+    return loss
 
 
 async def add_key(sender: Sender, key: ApiKey) -> None:

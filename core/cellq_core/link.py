@@ -16,6 +16,7 @@ from typing import Any, cast
 import hiredis
 
 from cellq_core.address import Address
+from cellq_core.errors import SetupError
 
 Argument = bytes | str | int
 OnMessage = Callable[[bytes, bytes], None]
@@ -24,6 +25,9 @@ CONNECT_SECONDS = 5
 SENTINEL_SECONDS = 1
 # A link that waits for a reply and hears nothing at all for this long is taken for dead.
 SILENCE_SECONDS = 10
+# What a Redis user needs, in the words of ACL SETUSER.
+ACL_RULES = "~cellq:* ~rq:* &cellq:* +@all -@dangerous +info +config|get +bgrewriteaof"
+_GIVE_ACL = f"give cellq's user the ACL rules `{ACL_RULES}`"
 
 
 class LinkError(ConnectionError):
@@ -32,6 +36,19 @@ class LinkError(ConnectionError):
 
 class RedisError(LinkError):
     """Redis answered with an error."""
+
+
+class UnfitRedis(RedisError):
+    """The server answers, but no wait will make it one that cellq can use."""
+
+
+def refuse_if_unfit(address: Address, error: Exception) -> None:
+    """For a server at its start: raises `SetupError` if waiting for this Redis is of no use."""
+    text = str(error)
+    if isinstance(error, UnfitRedis) or text.startswith(("WRONGPASS", "NOAUTH")):
+        raise SetupError(f"Redis at {address} cannot be used: {text.rstrip('.')}.") from None
+    if isinstance(error, RedisError) and (text.startswith("NOPERM") or "ACL" in text):
+        raise SetupError(f"Redis at {address} cannot be used ({text}): {_GIVE_ACL}.") from None
 
 
 class Script:
@@ -45,6 +62,9 @@ class Script:
 class Link(asyncio.Protocol):
     def __init__(self, address: Address, on_message: OnMessage | None) -> None:
         self.run = ""
+        # The address that Sentinel gave, if any, and whether the server has been a replica since it started.
+        self.master = ""
+        self.promoted = False
         self._address = address
         self._server: tuple[str, int] | None = None
         self._on_message = on_message
@@ -66,6 +86,7 @@ class Link(asyncio.Protocol):
             if address.database:
                 await link.call("SELECT", address.database)
             link.run = await link._read_run()
+            link.master = "{}:{}".format(*server) if server and address.service else ""
         except BaseException:
             link.close()
             raise
@@ -92,11 +113,24 @@ class Link(asyncio.Protocol):
         return dict(line.split(":", 1) for line in lines if ":" in line)
 
     async def _read_run(self) -> str:
-        info = await self.info("server", "replication")
-        if "run_id" not in info:
-            raise RedisError("cellq needs Redis 7.0 or later, or Valkey")
-        if info["role"] != "master":
+        try:
+            info = await self.info("server", "replication")
+        except RedisError as error:
+            if str(error).startswith("NOPERM"):
+                raise UnfitRedis(f"it does not allow INFO; {_GIVE_ACL}") from None
+            if str(error).startswith("ERR unknown command"):
+                raise UnfitRedis("it has no INFO command, which cellq needs; enable it") from None
+            if str(error).startswith(("ERR syntax", "ERR wrong number")):
+                raise UnfitRedis("cellq needs Redis 7.0 or later, or Valkey") from None
+            raise
+        if info.get("role", "master") != "master":
             raise RedisError(f"the Redis at {self._address} is a replica")
+        if missing := [name for name in ("run_id", "master_replid", "role") if not info.get(name)]:
+            raise UnfitRedis(
+                f"its INFO has no {' or '.join(missing)}, without which cellq cannot notice a restart or a "
+                "failover; connect straight to Redis 7.0 or later, or Valkey, and not through a proxy"
+            )
+        self.promoted = bool(info.get("master_replid2", "").strip("0"))
         # A server that was demoted and promoted again keeps its run id, but not its replication id.
         return f"{info['run_id'][:16]}{info['master_replid'][:16]}"
 

@@ -7,6 +7,7 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from datetime import datetime
 from itertools import accumulate
 
 from prometheus_client import PROCESS_COLLECTOR, generate_latest
@@ -84,7 +85,16 @@ def _shards(shards: list[ShardStatus]) -> Iterator[Metric]:
         ("cells", "Cells in the shard."): [s.cells for s in shards],
         ("parked_cells", "Cells whose commands wait for a repair."): [len(s.parked) for s in shards],
         ("pending_erasures", "Erasures that are not yet complete."): [s.pending_erasures for s in shards],
-        ("problems", "Problems that `cellq status` reports."): [len(s.problems) for s in shards],
+        ("problems", "Problems that `cellq status` reports."): [
+            len(s.problems) + bool(s.possible_loss) for s in shards
+        ],
+        (
+            "possible_loss_since_seconds",
+            "The Unix time from which acknowledged writes may be missing, or 0.",
+        ): [
+            datetime.fromisoformat(s.possible_loss.since).timestamp() if s.possible_loss else 0
+            for s in shards
+        ],
     }
     for (name, meaning), values in gauges.items():
         family = GaugeMetricFamily(f"cellq_shard_{name}", meaning, labels=["shard"])

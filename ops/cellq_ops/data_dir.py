@@ -23,6 +23,7 @@ class DataDir:
     def __init__(self, path: Path) -> None:
         self.path = path.resolve()
         self.redis = self.path / "redis"
+        self.redis_log = self.redis / "redis.log"
         self.bucket = self.path / "bucket"
         # The id of each running child, by its name, as JSON.
         self.processes = self.path / "processes.json"

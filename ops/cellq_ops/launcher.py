@@ -2,7 +2,7 @@
 
 The children are the same commands that a fleet runs. Whatever can be checked is checked before the first
 one starts, so that a mistake costs one sentence. They stop in the order that lets the workers put all they
-hold into the bucket: gateway, workers, jobs, Redis.
+hold into the bucket: gateway and jobs, workers, Redis.
 """
 
 import json
@@ -14,13 +14,19 @@ import time
 from contextlib import closing
 from http.client import HTTPConnection, HTTPException
 from pathlib import Path
+from typing import Any
 
+import redis
+
+from cellq_core import names
+from cellq_core.address import parse_address
 from cellq_core.errors import SetupError
 from cellq_core.logs import configure_logging
 from cellq_ops.data_dir import DataDir
-from cellq_ops.redis_server import find_redis, redis_command
+from cellq_ops.redis_server import find_redis, local_redis
 from cellq_ops.supervisor import Child, stop_together
 from cellq_worker.litestream import find_binary
+from cellq_worker.processes import SUPERSEDED_STATUS
 from cellq_worker.settings import WorkerSettings
 from cellq_worker.storage.bucket import open_bucket
 
@@ -56,25 +62,15 @@ def _check_port(port: int) -> int:
 
 class _Launcher:
     def __init__(
-        self, directory: DataDir, settings: WorkerSettings, redis: str, lock: int, port: int, workers: int
+        self, directory: DataDir, settings: WorkerSettings, program: str, lock: int, port: int, workers: int
     ) -> None:
         self._directory = directory
         self._port = port
         self._signals = 0
-        self._redis_log = directory.redis / "redis.log"
         env = os.environ | {"CELLQ_REDIS_URL": settings.redis_url, "CELLQ_BUCKET_URL": settings.bucket_url}
         # This is somebody's terminal, where sixteen shards starting would bury the greeting.
         env["CELLQ_LOG_LEVEL"] = env.get("CELLQ_LOG_LEVEL") or "warning"
-        options = {
-            "port": "0",
-            "unixsocket": str(directory.socket),
-            "unixsocketperm": "600",
-            "dir": str(directory.redis),
-            "logfile": str(self._redis_log),
-            "loglevel": "warning",
-        }
-        # Redis holds the lock too, so a new launcher never finds an old Redis still writing.
-        self._redis = Child("redis", redis_command(redis, options), env, [lock], directory.prepare_redis)
+        self._redis = local_redis(program, directory, lock, env)
         self._gateway = Child("gateway", [*_CELLQ, "gateway", "--host", _HOST, "--port", str(port)], env)
 
         def env_of(number: int) -> dict[str, str]:
@@ -95,12 +91,42 @@ class _Launcher:
         try:
             self._start()
             while not self._signals:
+                if any(worker.status == SUPERSEDED_STATUS for worker in self._workers):
+                    raise SetupError(
+                        "Another cluster has taken over the bucket: to recover the writes that only this one "
+                        f"holds, keep {self._directory.path} and give it to `cellq replay` on the other."
+                    )
                 self._keep_running([self._redis, *self._workers, self._gateway, self._jobs])
                 time.sleep(0.2)
         finally:
-            # A second signal ends the wait. That is safe: the log holds all that the bucket does not.
-            for group in ([self._gateway], self._workers, [self._jobs], [self._redis]):
-                stop_together(group, _STOP_SECONDS, lambda: self._signals > 1)
+            in_bucket = self._stop()
+        if not in_bucket:
+            raise SetupError(
+                f"The bucket may lack the latest writes: keep {self._directory.redis}, which holds them, and "
+                "run `cellq up` on this directory again once the bucket can be reached."
+            )
+
+    def _stop(self) -> bool:
+        """Returns whether the bucket holds everything. A second signal kills what is still running."""
+
+        def stop(*children: Child) -> None:
+            stop_together(children, _STOP_SECONDS, lambda: self._signals > 1)
+
+        stop(self._gateway, self._jobs)
+        stop(*self._workers)
+        in_bucket = self._logs_are_empty()
+        stop(self._redis)
+        return in_bucket
+
+    def _logs_are_empty(self) -> bool:
+        """A log is trimmed only behind the bucket. A worker that fails may also have held what Redis lost."""
+        try:
+            with parse_address(self._directory.redis_url).blocking_client() as connection:
+                shards: Any = connection.hget(names.CLUSTER, "shards")
+                entries = any(connection.xlen(names.log(shard)) for shard in range(int(shards or 0)))
+        except redis.RedisError:
+            return False
+        return not entries and not any(worker.status == 1 for worker in self._workers)
 
     def _count_signal(self, *_: object) -> None:
         self._signals += 1
@@ -111,7 +137,9 @@ class _Launcher:
         slow_at = time.monotonic() + _SLOW_START_SECONDS
         while not self._signals:
             if (self._redis.status or 0) > 0:
-                raise SetupError(f"Redis could not start: its reason is at the end of {self._redis_log}.")
+                raise SetupError(
+                    f"Redis could not start: its reason is at the end of {self._directory.redis_log}."
+                )
             if any((child.status or 0) > 0 for child in children):
                 # The child has said why, on the standard error that we share.
                 sys.exit(1)

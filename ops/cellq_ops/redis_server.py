@@ -3,8 +3,11 @@
 import re
 import shutil
 import subprocess
+from collections.abc import Mapping
 
 from cellq_core.errors import SetupError
+from cellq_ops.data_dir import DataDir
+from cellq_ops.supervisor import Child
 
 _OLDEST_MAJOR = 7
 
@@ -40,3 +43,16 @@ def redis_command(program: str, options: dict[str, str]) -> list[str]:
         program,
         *(w for name, value in (DURABLE_OPTIONS | options).items() for w in (f"--{name}", value)),
     ]
+
+
+def local_redis(program: str, directory: DataDir, lock: int, env: Mapping[str, str]) -> Child:
+    """The Redis of a data directory. It holds the lock too, so nobody finds an old Redis still writing."""
+    options = {
+        "port": "0",
+        "unixsocket": str(directory.socket),
+        "unixsocketperm": "600",
+        "dir": str(directory.redis),
+        "logfile": str(directory.redis_log),
+        "loglevel": "warning",
+    }
+    return Child("redis", redis_command(program, options), env, [lock], directory.prepare_redis)

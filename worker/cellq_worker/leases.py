@@ -24,7 +24,7 @@ _LONGEST_STOP_SECONDS = 600
 class Leases:
     def __init__(self, services: Services) -> None:
         self.owners: dict[int, Owner] = {}
-        self.stopping = False
+        self.admitted = self.stopping = False
         # Set when the next heartbeat should not wait.
         self.hurry = asyncio.Event()
         self._services = services
@@ -41,7 +41,7 @@ class Leases:
         self.owners[shard].wake()
 
     async def beat(self, link: Link, watch: Watch) -> bool:
-        """Renew, hand over and contend. Returns whether Redis holds the cluster's record for this run."""
+        """Renew, hand over and contend. Returns False if Redis needs the cluster's record for this run."""
         services = self._services
         owners = [owner for owner in self.owners.values() if not owner.deposed and not owner.tenure.released]
         held = [
@@ -50,8 +50,11 @@ class Leases:
             )
             for o in owners
         ]
-        lease_ms = int(services.settings.lease_seconds * 1000)
-        beat = await scripts.beat(link, services.worker, not self.stopping, lease_ms, services.shards, held)
+        # A worker that is not yet admitted only watches the leases.
+        member, refusal = self.admitted and not self.stopping, services.refusal if self.admitted else ""
+        beat = await scripts.beat(
+            link, services.worker, member, services.settings.lease_ms, services.shards, held, refusal
+        )
         for owner, renewal in zip(owners, beat.renewals, strict=True):
             was_open = owner.tenure.run is not None
             try:
@@ -67,7 +70,7 @@ class Leases:
             takeable = lease.vacant or watch.stood_still(shard, lease, now)
             if wanted[shard] and takeable and shard not in self._tasks:
                 self._tasks[shard] = services.spawn(self._contend(link, watch, shard, lease))
-        return beat.cluster_loaded
+        return beat.cluster_loaded or not self.admitted
 
     def _hand_over(self, wanted: list[bool]) -> None:
         unwanted = [owner for shard, owner in self.owners.items() if not wanted[shard]]

@@ -9,6 +9,7 @@ import secrets
 import shutil
 import signal
 import socket
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -17,14 +18,17 @@ import uvloop
 
 from cellq_core.address import Address, parse_address
 from cellq_core.errors import SetupError
-from cellq_core.link import Link, RedisError
+from cellq_core.link import Link, LinkError, refuse_if_unfit
 from cellq_core.logs import configure_logging
 from cellq_core.names import Channels
 from cellq_worker import cluster, metrics
+from cellq_worker.admission import mark_stop, stay_admitted
 from cellq_worker.jobs.queue import Jobs
 from cellq_worker.leases import Leases
 from cellq_worker.litestream import Daemon, find_binary
 from cellq_worker.outbox import Outbox
+from cellq_worker.protocol.pulse import Pairing
+from cellq_worker.pulses import Pulses
 from cellq_worker.redis_check import check_redis
 from cellq_worker.settings import WorkerSettings
 from cellq_worker.shard.control import lag_seconds
@@ -69,7 +73,8 @@ def run(data: Path) -> None:
 
 async def _join(settings: WorkerSettings, address: Address, bucket: Bucket) -> tuple[cluster.Record, int]:
     """Wait for Redis and the bucket. Returns the cluster's record and the most that the logs may hold."""
-    trouble = ""
+    told: set[type[OSError]] = set()
+    tell_at = time.monotonic() + 2
     while True:
         try:
             link = await Link.connect(address)
@@ -80,13 +85,13 @@ async def _join(settings: WorkerSettings, address: Address, bucket: Bucket) -> t
                 link.close()
             return record, min(settings.backlog_bytes, memory_bytes // 2 or settings.backlog_bytes)
         except OSError as error:
-            if isinstance(error, RedisError) and str(error).startswith(
-                ("WRONGPASS", "NOAUTH", "cellq needs")
-            ):
-                raise SetupError(f"Redis at {address} cannot be used: {error}") from None
-            if str(error) != trouble:
-                log.info("waiting for Redis and the bucket", extra={"cause": str(error)})
-            trouble = str(error)
+            refuse_if_unfit(address, error)
+            # Processes start in any order, so a moment without Redis is no news.
+            of_redis = isinstance(error, LinkError)
+            if type(error) not in told and (not of_redis or time.monotonic() > tell_at):
+                told.add(type(error))
+                what = "waiting for Redis" if of_redis else "waiting for the bucket"
+                log.warning(what, extra={"cause": str(error)})
             await asyncio.sleep(0.1)
 
 
@@ -103,7 +108,7 @@ async def _serve(
     joining = asyncio.create_task(_join(settings, address, bucket))
     await asyncio.wait([stopped, joining], return_when="FIRST_COMPLETED")
     if not joining.done():
-        return
+        return None
     record, backlog_bytes = joining.result()
     if record.shards != settings.shards and "shards" in settings.model_fields_set:
         log.warning("CELLQ_SHARDS is ignored: the cluster keeps its number", extra={"shards": record.shards})
@@ -115,7 +120,8 @@ async def _serve(
     cores = os.cpu_count() or 1
     # A sync to S3 mostly waits, and one to a directory mostly computes.
     at_once = max(2, cores) if bucket.directory else max(8, cores)
-    services = Services(
+    pulses = Pulses(settings, record.shards, bucket, lambda: services.link)
+    services: Services = Services(
         worker=name,
         settings=settings,
         shards=record.shards,
@@ -123,6 +129,7 @@ async def _serve(
         directory=cache,
         channels=channels,
         bucket=bucket,
+        pairing=Pairing(pulses, settings.lease_seconds),
         daemon=Daemon(binary, bucket, cache),
         restorer=Restorer(binary, bucket),
         seeds=Seeds(bucket, record.shards, settings.seed_seconds),
@@ -140,18 +147,22 @@ async def _serve(
     gc.freeze()
     gc.set_threshold(20_000, 20, 100)
     serving = asyncio.create_task(Worker(services, address, record, leases).run())
+    admitted = asyncio.create_task(stay_admitted(services, leases))
     try:
         await services.daemon.start()
         log.info("worker started", extra={"worker": name, "cluster": record.id})
-        await asyncio.wait([stopped, serving], return_when="FIRST_COMPLETED")
-        if serving.done():
-            serving.result()
-        await _hand_over(services, leases)
+        await asyncio.wait([stopped, serving, admitted], return_when="FIRST_COMPLETED")
+        if stopped.done():
+            leaving = services.spawn(_hand_over(services, leases))
+            await asyncio.wait([leaving, serving, admitted], return_when="FIRST_COMPLETED")
+            if leaving.done():
+                return leaving.result()
+        (serving if serving.done() else admitted).result()
     finally:
         services.daemon.stop()
-        for task in (serving, *services.tasks):
+        for task in (tasks := [serving, admitted, *services.tasks]):
             task.cancel()
-        await asyncio.wait([serving, *services.tasks])
+        await asyncio.gather(*tasks, return_exceptions=True)
         services.daemon.stop()
 
 
@@ -164,7 +175,13 @@ async def _hand_over(services: Services, leases: Leases) -> None:
             while not leases.idle or services.spool:
                 await asyncio.sleep(0.02)
     if not leases.idle:
-        log.warning("stopping without a handover; the log holds what the bucket does not")
+        causes = (owner.setback for owner in leases.owners.values() if owner.setback)
+        raise SetupError(
+            f"The worker stopped without a handover ({next(causes, 'it took too long').rstrip('.')}), so "
+            "only Redis holds its latest writes: keep Redis's data until a worker has served its shards."
+        )
+    if leases.admitted:
+        await mark_stop(services)
 
 
 def _export_metrics(settings: WorkerSettings, services: Services, leases: Leases) -> None:
@@ -176,6 +193,8 @@ def _export_metrics(settings: WorkerSettings, services: Services, leases: Leases
             metrics.OPEN_CELLS.set(len(services.pool.open))
             metrics.PARKED_CELLS.set(sum(len(owner.shard.parked) for owner in owners))
             metrics.BACKLOG_COMMANDS.set(sum(len(held) for o in owners for held in o.tenure.held.values()))
+            lost = [ms for owner in owners if (ms := owner.losses.since_ms) is not None]
+            metrics.LOSS_SINCE_SECONDS.set(min(lost, default=0) / 1000)
             metrics.LAG_SECONDS.set(max(map(lag_seconds, owners), default=0))
             await asyncio.sleep(1)
 

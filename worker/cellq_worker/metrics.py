@@ -20,6 +20,10 @@ BACKLOG_COMMANDS = Gauge("cellq_worker_backlog_commands", "Commands that no conf
 LAG_SECONDS = Gauge(
     "cellq_worker_replication_lag_seconds", "The age of the oldest command not in the bucket."
 )
+LOSS_SINCE_SECONDS = Gauge(
+    "cellq_worker_possible_loss_since_seconds",
+    "The Unix time from which acknowledged writes may be missing, or 0.",
+)
 
 
 def serve_metrics(settings: WorkerSettings) -> bool:

@@ -1,8 +1,11 @@
-"""Child processes that do not outlive their parent."""
+"""Child processes: they do not outlive their parent, and tell it when they must not be started again."""
 
 import ctypes
 import signal
 import sys
+
+# The exit status of a worker whose bucket another cluster has taken over.
+SUPERSEDED_STATUS = 3
 
 _PR_SET_PDEATHSIG = 1
 _libc = ctypes.CDLL(None)

@@ -8,11 +8,15 @@ from cellq_core import names
 from cellq_core.link import Argument, Link, Script
 from cellq_core.positions import position_of, stream_id_of
 from cellq_worker.protocol.lease import Lease
+from cellq_worker.protocol.pulse import Survey
 from cellq_worker.protocol.tenure import Renewal
 
 _BEAT, _TAKE, _RELEASE, _OPEN, _TRIM, _TICK, _LOAD_CLUSTER = (
     Script("cellq_worker", "common", name)
     for name in ("beat", "take", "release", "open", "trim", "tick", "load_cluster")
+)
+_SURVEY, _PROPOSE, _RECORD = (
+    Script("cellq_worker", "common", name) for name in ("survey", "propose", "record")
 )
 _PUBLISH = Script("cellq_worker", "publish")
 
@@ -32,11 +36,13 @@ class Beat(NamedTuple):
     leases: list[Lease]
 
 
-async def beat(link: Link, worker: str, member: bool, lease_ms: int, shards: int, held: list[Held]) -> Beat:
+async def beat(
+    link: Link, worker: str, member: bool, lease_ms: int, shards: int, held: list[Held], refusal: str = ""
+) -> Beat:
     keys = [names.WORKERS, names.CLUSTER, *map(names.state, range(shards))]
     fields = [field for lease in held for field in lease]
     run, workers, renewals, leases = await link.script(
-        _BEAT, keys, link.run, worker, lease_ms, int(member), *fields
+        _BEAT, keys, link.run, worker, lease_ms, int(member), refusal, *fields
     )
     return Beat(
         run == link.run.encode(),
@@ -64,10 +70,10 @@ def _shard_keys(shard: int) -> list[str]:
 async def open_log(
     link: Link, shard: int, holder: str, cursor: int, floor: int, limit_bytes: int, share_bytes: int
 ) -> tuple[str, int]:
-    """Returns `open` with the last position, `trimmed` with the last trim's, or `lost`."""
+    """Returns one of the outcomes that `open.lua` lists, and its position or 0."""
     positions = stream_id_of(cursor), stream_id_of(floor)
     outcome, *found = await link.script(
-        _OPEN, _shard_keys(shard), link.run, holder, *positions, limit_bytes, share_bytes
+        _OPEN, [*_shard_keys(shard), names.CLUSTER], link.run, holder, *positions, limit_bytes, share_bytes
     )
     return outcome.decode(), position_of(found[0]) if found else 0
 
@@ -86,6 +92,26 @@ async def tick(link: Link, shard: int, holder: str) -> int:
     """Returns the tick's position, or 0 if the log is not open."""
     stream_id = await link.script(_TICK, _shard_keys(shard), link.run, holder)
     return position_of(stream_id) if stream_id else 0
+
+
+def _all_shard_keys(shards: int) -> list[str]:
+    return [key for shard in range(shards) for key in _shard_keys(shard)]
+
+
+async def survey(link: Link, shards: int, lease_ms: int) -> Survey:
+    keys = [names.WORKERS, *_all_shard_keys(shards)]
+    workers, entries, confirmed, released, oldest_ms = await link.script(_SURVEY, keys, link.run, lease_ms)
+    return Survey(bool(workers), bool(entries), bool(confirmed), bool(released), oldest_ms)
+
+
+async def propose(link: Link, shards: int, seen: bytes, log: str, afresh: bool) -> str:
+    agreed = await link.script(_PROPOSE, [names.CLUSTER, *_all_shard_keys(shards)], seen, log, int(afresh))
+    return agreed.decode() if agreed else ""
+
+
+async def record(link: Link, shards: int, seen: bytes, pulse: bytes, log: str, shards_are: str) -> bool:
+    keys = [names.CLUSTER, *map(names.state, range(shards))]
+    return bool(await link.script(_RECORD, keys, seen, pulse, log, link.run, link.master, shards_are))
 
 
 def publish(

@@ -21,6 +21,10 @@ class WorkerSettings(Settings):
     metrics_port: int | None = Field(None, ge=1, le=65535)
     redis_durability_external: bool = False
 
+    @property
+    def lease_ms(self) -> int:
+        return int(self.lease_seconds * 1000)
+
     # Erasure has its deadline to meet, so each wait on its way is a fraction of it. The longest way is a
     # seed's: half to expire, a quarter to be found by a survey, and the rest for a round and a job.
 

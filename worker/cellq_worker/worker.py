@@ -13,13 +13,15 @@ from cellq_core.address import Address
 from cellq_core.commands import op_decoder
 from cellq_core.commands.shard import Control
 from cellq_core.errors import Unavailable
-from cellq_core.link import Link, LinkError
+from cellq_core.link import Link, LinkError, refuse_if_unfit
 from cellq_core.positions import ms_of, position_of, stream_id_of
 from cellq_core.wire import decode_envelope, decode_fetch
 from cellq_worker import cluster, metrics
 from cellq_worker.heap import Heap
 from cellq_worker.leases import Leases
 from cellq_worker.protocol.lease import BEATS_PER_LEASE, Watch
+from cellq_worker.protocol.tenure import Setback
+from cellq_worker.redis_check import durability_fault
 from cellq_worker.shard import control
 from cellq_worker.shard.owner import Owner
 from cellq_worker.shard.services import Services
@@ -31,6 +33,7 @@ _ENTRIES_A_READ = 256
 _BLOCK_MS = 200
 _BYTES_A_TURN = 128 * 2**10
 _MESSAGES_A_TURN = 8
+_RETELL_SECONDS = 60
 _decode_op = op_decoder().decode
 
 
@@ -46,18 +49,19 @@ class Worker:
 
     async def run(self) -> None:
         """Stay connected until cancelled. Raises `SetupError` if Redis turns out to be another cluster's."""
-        trouble = ""
+        trouble, told_at = "", 0.0
         while True:
             links: list[Link] = []
             try:
                 for on_message in (None, None, self._on_message):
                     links.append(await Link.connect(self._address, on_message))
-                trouble = ""
                 await self._use(*links)
             except LinkError as error:
-                if str(error) != trouble:
+                if not self._leases.admitted:
+                    refuse_if_unfit(self._address, error)
+                if str(error) != trouble or time.monotonic() > told_at + _RETELL_SECONDS:
                     log.warning("no connection to Redis", extra={"cause": str(error)})
-                trouble = str(error)
+                    trouble, told_at = str(error), time.monotonic()
             finally:
                 self._services.outbox.link = None
                 for link in links:
@@ -68,7 +72,9 @@ class Worker:
         if not commands.run == logs.run == requests.run:
             raise LinkError("Redis changed while connecting")
         await requests.call("SUBSCRIBE", self._inbox)
+        await self._check_durability(commands)
         self._services.outbox.link = commands
+        self._services.connected.set()
         unloaded = asyncio.Event()
         loops = (
             self._beat(commands, requests, unloaded),
@@ -114,14 +120,29 @@ class Worker:
             await asyncio.sleep(self._services.settings.lease_seconds / 3)
             await commands.verify()
             await requests.call("PING")
+            await self._check_durability(commands)
+
+    async def _check_durability(self, link: Link) -> None:
+        """The heartbeat passes a fault on to the senders. On a new run, that is before any log opens."""
+        services = self._services
+        if services.settings.redis_durability_external:
+            return
+        if (fault := await durability_fault(link, services.refusal)) != services.refusal:
+            services.refusal = fault
+            self._leases.hurry.set()
+            if fault:
+                log.error("writes are refused", extra={"cause": fault})
+            else:
+                log.warning("writes are taken again")
 
     async def _load_cluster(self, link: Link, unloaded: asyncio.Event) -> None:
         while await unloaded.wait():
             try:
+                await self._services.pairing.look()
                 await cluster.load_into_redis(self._services.bucket, link, self._record)
             except LinkError:
                 raise
-            except OSError as error:
+            except (OSError, Setback) as error:
                 log.warning("cannot load the API keys", extra={"cause": str(error)})
                 await asyncio.sleep(1)
             unloaded.clear()

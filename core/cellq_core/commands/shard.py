@@ -97,6 +97,13 @@ class ParkedCell(Struct):
     commands: int
 
 
+class PossibleLoss(Struct):
+    """Writes that were acknowledged between these two times may be missing."""
+
+    since: str
+    until: str
+
+
 class ShardStatus(Struct):
     shard: int
     state: Literal["serving", "starting", "leaving", "stopped", "unowned"]
@@ -112,10 +119,16 @@ class ShardStatus(Struct):
     dead_letters: int = 0
     # Why the shard is stopped, or why its rounds, erasures or restore drills fail.
     problems: list[str] = []
+    # Set until an operator acknowledges it.
+    possible_loss: PossibleLoss | None = None
 
 
 class ReadStatus(Control, tag="read_status"):
     """Answers `ShardStatus`."""
+
+
+class AcknowledgeLoss(Control, tag="acknowledge_loss"):
+    """Answers the `PossibleLoss` that is no longer reported, or null."""
 
 
 class Repair(Control, tag="repair"):

@@ -3,7 +3,7 @@
 import { setTitle } from "./address.js";
 import { requestJson } from "./api.js";
 import { h } from "./dom.js";
-import { ago, number, size } from "./format.js";
+import { ago, moment, number, size } from "./format.js";
 import { badge, empty, heading, panel, table, tiles } from "./widgets.js";
 
 const TONES = { serving: "good", starting: "warn", leaving: "warn", stopped: "bad", unowned: "bad" };
@@ -32,9 +32,34 @@ const PARKED_COLUMNS = [
   ["Reason", "wrap", (cell) => cell.reason],
 ];
 
-function problemsOf({ shard, problems, dead_letters }) {
-  const all = dead_letters ? [...problems, `${dead_letters} log entries named no cell.`] : problems;
-  return all.map((problem) => h("p.notice.bad", {}, `Shard ${shard}: ${problem}`));
+function nameShards(some, all) {
+  if (some.length === all.length) return "Every shard";
+  return `${some.length > 1 ? "Shards" : "Shard"} ${some.map(({ shard }) => shard).join(", ")}`;
+}
+
+function problemsOf({ problems, dead_letters }) {
+  return dead_letters ? [...problems, `${dead_letters} log entries named no cell.`] : problems;
+}
+
+function drawProblems(shards) {
+  return [...new Set(shards.flatMap(problemsOf))].map((problem) => {
+    const troubled = shards.filter((shard) => problemsOf(shard).includes(problem));
+    return h("p.notice.bad", {}, `${nameShards(troubled, shards)}: ${problem}`);
+  });
+}
+
+function drawLoss(shards) {
+  const lost = shards.filter((shard) => shard.possible_loss);
+  if (!lost.length) return null;
+  const times = lost.flatMap(({ possible_loss: { since, until } }) => [since, until]).sort();
+  const [since, until] = [times[0], times.at(-1)].map((time) => h("time", { datetime: time }, moment(time)));
+  const where = `${nameShards(lost, shards)}: writes acknowledged between `;
+  return h(
+    "p.notice.bad",
+    { role: "alert" },
+    h("span", {}, where, since, " and ", until, " may be missing."),
+    h("span", {}, h("code", {}, "cellq acknowledge"), " ends this report."),
+  );
 }
 
 function draw({ shards }) {
@@ -42,6 +67,7 @@ function draw({ shards }) {
   const serving = shards.filter((shard) => shard.state === "serving").length;
   const parked = shards.flatMap(({ shard, parked }) => parked.map((cell) => ({ shard, ...cell })));
   return [
+    drawLoss(shards),
     tiles([
       ["Shards serving", `${serving} of ${shards.length}`, serving < shards.length],
       ["Owners", new Set(shards.map((shard) => shard.owner).filter(Boolean)).size],
@@ -50,7 +76,7 @@ function draw({ shards }) {
       ["Longest lag", seconds(Math.max(...shards.map((shard) => shard.replication_lag_seconds)))],
       ["Parked cells", parked.length, parked.length > 0],
     ]),
-    shards.map(problemsOf),
+    drawProblems(shards),
     parked.length > 0 && [
       h("h2", {}, "Parked cells"),
       h("p.muted", {}, "Their commands wait in the log. See ", h("code", {}, "cellq repair --help"), "."),

@@ -108,5 +108,5 @@ async def get_identity(call: Call) -> Identity:
 
 @route("GET", "/api/v1/cluster", needs="operator", answers=ClusterStatus)
 async def get_cluster(call: Call) -> ClusterStatus:
-    """Give each shard's owner, backlog, parked cells and pending erasures."""
+    """Give each shard's owner, backlog, parked cells, pending erasures and possible loss of writes."""
     return ClusterStatus(await cluster.read_status(call.gateway.sender))

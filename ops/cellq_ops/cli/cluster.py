@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+from collections import defaultdict
 from pathlib import Path
 from typing import Annotated
 
@@ -31,7 +32,7 @@ def status(data: DataOption = None, as_json: JsonOption = False) -> None:
             return await cluster.read_status(sender)
 
     shards = asyncio.run(read())
-    healthy = all(shard.state == "serving" and not shard.parked and not shard.problems for shard in shards)
+    healthy = all(s.state == "serving" and not (s.parked or s.problems or s.possible_loss) for s in shards)
     if as_json:
         print_json({"healthy": healthy, "shards": shards})
     else:
@@ -56,11 +57,18 @@ def _print_status(shards: list[ShardStatus]) -> None:
     if parked := [[s.shard, c.workspace, c.id, c.commands, c.reason] for s in shards for c in s.parked]:
         print("\nParked cells (see `cellq repair --help`):")
         print_table(["SHARD", "WORKSPACE", "CELL", "WAITING", "REASON"], parked)
-    notes = [(shard.shard, problem) for shard in shards for problem in shard.problems]
-    notes += [(s.shard, f"{s.dead_letters} log entries named no cell.") for s in shards if s.dead_letters]
+    if lost := [[s.shard, s.possible_loss.since, s.possible_loss.until] for s in shards if s.possible_loss]:
+        print("\nAcknowledged writes may be missing (`cellq acknowledge` ends this report):")
+        print_table(["SHARD", "SINCE", "UNTIL"], lost)
+    notes: defaultdict[str, list[str]] = defaultdict(list)
+    for shard in shards:
+        letters = [f"{shard.dead_letters} log entries named no cell."] if shard.dead_letters else []
+        for problem in (*shard.problems, *letters):
+            notes[problem].append(str(shard.shard))
     if notes:
         print("\nProblems:")
-        print_table(["SHARD", "PROBLEM"], notes)
+        rows = [["all" if len(on) == len(shards) else ",".join(on), problem] for problem, on in notes.items()]
+        print_table(["SHARD", "PROBLEM"], rows)
 
 
 def _bucket_url(data: Path | None) -> str:

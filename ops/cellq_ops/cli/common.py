@@ -61,6 +61,6 @@ def print_json(value: object) -> None:
     print(printable(text), flush=True)
 
 
-def fail(sentence: str) -> NoReturn:
+def fail(sentence: str, status: int = 1) -> NoReturn:
     print(printable(sentence), file=sys.stderr)
-    sys.exit(1)
+    sys.exit(status)

@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from cellq_ops.cli.common import fail
 from cellq_ops.data_dir import DEFAULT_DATA
 
 COMMANDS = ("up", "gateway", "worker", "jobs")
@@ -50,9 +51,14 @@ def worker(
     ] = DEFAULT_DATA / "worker",
 ) -> None:
     """Run a worker of a fleet. Needs CELLQ_REDIS_URL and CELLQ_BUCKET_URL."""
+    from cellq_worker.admission import StoppedForGood
     from cellq_worker.main import run
+    from cellq_worker.processes import SUPERSEDED_STATUS
 
-    run(data.absolute())
+    try:
+        run(data.absolute())
+    except StoppedForGood as cause:
+        fail(str(cause), SUPERSEDED_STATUS)
 
 
 @app.command(rich_help_panel=_PANEL)

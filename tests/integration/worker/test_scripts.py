@@ -33,7 +33,7 @@ def server(tmp_path_factory):
 async def link(server):
     link = await Link.connect(parse_address(server.url))
     await link.call("FLUSHALL")
-    await link.call("HSET", names.CLUSTER, "shards", 1)
+    await link.call("HSET", names.CLUSTER, "shards", 1, "pulse_run", link.run)
     assert await scripts.take(link, 0, Lease(), "me", 5)
     yield link
     link.close()
@@ -48,7 +48,7 @@ async def sender(server, link):
 
 
 async def open_log(link, floor=0, limit=2**20, share=2**20):
-    assert (await scripts.open_log(link, 0, "me", 0, floor, limit, share))[0] == "open"
+    assert (await scripts.open_log(link, 0, "me", 0, floor, limit, share))[0] in ("whole", "doubted")
 
 
 async def renew(link, holder, epoch, claimed=1, blocked=""):

@@ -4,7 +4,7 @@ from functools import cache
 
 import redis
 
-from cellq_core.address import parse_address
+from cellq_core.address import Address, parse_address
 from cellq_worker.settings import WorkerSettings
 from cellq_worker.storage.bucket import Bucket, open_bucket
 
@@ -20,5 +20,10 @@ def bucket() -> Bucket:
 
 
 @cache
+def address() -> Address:
+    return parse_address(settings().redis_url)
+
+
+@cache
 def connection() -> redis.Redis:
-    return parse_address(settings().redis_url).blocking_client()
+    return address().blocking_client()

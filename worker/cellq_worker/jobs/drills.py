@@ -11,6 +11,7 @@ from typing import Any
 
 from cellq_core import names
 from cellq_worker.jobs import context
+from cellq_worker.jobs.bucket_check import bucket_is_the_clusters
 from cellq_worker.litestream import find_binary
 from cellq_worker.storage.catalog import Row
 from cellq_worker.storage.restores import DamagedReplica, Restorer
@@ -32,6 +33,8 @@ def _remove_leftovers() -> None:
 def drill(fields: list[Any]) -> None:
     """Report a failure under the replica's prefix. The shard's owner knows whether that is still in use."""
     _remove_leftovers()
+    if not bucket_is_the_clusters():
+        return
     row = Row(*fields)
     restorer = Restorer(find_binary(context.settings().litestream), context.bucket())
     with tempfile.TemporaryDirectory(prefix=_SCRATCH) as scratch:

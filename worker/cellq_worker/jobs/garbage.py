@@ -7,6 +7,7 @@ import redis
 
 from cellq_core import names
 from cellq_worker.jobs import context
+from cellq_worker.jobs.bucket_check import bucket_is_the_clusters
 
 # An item of garbage with this prefix is not in the bucket. It stands for trimmed commands in Redis's AOF.
 AOF = "aof/"
@@ -14,6 +15,8 @@ _REWRITE_SECONDS = 1800
 
 
 def sweep(shard: int, paths: list[str]) -> None:
+    if not bucket_is_the_clusters():
+        return
     gone = [path for path in paths if not path.startswith(AOF)]
     for path in gone:
         context.bucket().delete(path)

@@ -6,13 +6,17 @@ import os
 import signal
 import time
 from multiprocessing.connection import wait
+from multiprocessing.synchronize import Event
 
 import redis
 from rq import SimpleWorker
 
 from cellq_core.errors import SetupError
+from cellq_core.link import ACL_RULES
 from cellq_core.logs import configure_logging
 from cellq_worker.jobs import context
+from cellq_worker.jobs.bucket_check import wait_for_a_new_pulse
+from cellq_worker.jobs.chores import UPKEEP
 from cellq_worker.jobs.queue import QUEUES, Msgpack
 from cellq_worker.litestream import find_binary
 from cellq_worker.metrics import serve_metrics
@@ -36,13 +40,18 @@ class _Worker(SimpleWorker):
         """cellq sends RQ no commands."""
 
 
-def _work(queue: str) -> None:
+def _work(queue: str, bucket_checked: Event) -> None:
     die_with_parent()
     signal.signal(signal.SIGINT, signal.SIG_DFL)
+    if queue == UPKEEP:
+        bucket_checked.wait()
     while True:
         try:
             worker = _Worker([queue], connection=context.connection(), serializer=Msgpack, worker_ttl=60)
             worker.work(logging_level="WARNING")
+        except redis.exceptions.NoPermissionError as error:
+            log.error("Redis refuses the jobs", extra={"cause": str(error), "acl_needed": ACL_RULES})
+            return
         except redis.RedisError as error:
             log.debug("waiting for Redis", extra={"cause": str(error)})
         time.sleep(0.5)
@@ -53,12 +62,15 @@ def run() -> None:
     find_binary(context.settings().litestream)
     os.umask(0o077)
     fork = multiprocessing.get_context("fork")
-    children = [fork.Process(target=_work, args=(queue,), daemon=True) for queue in QUEUES]
+    bucket_checked = fork.Event()
+    children = [fork.Process(target=_work, args=(queue, bucket_checked), daemon=True) for queue in QUEUES]
     for child in children:
         child.start()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         serve_metrics(context.settings())
+        wait_for_a_new_pulse()
+        bucket_checked.set()
         wait([child.sentinel for child in children])
     except KeyboardInterrupt:
         return

@@ -1,13 +1,17 @@
 -- A worker's heartbeat: renews its leases, and reports every lease and the live workers.
 --
 -- KEYS: workers, cluster, then every shard's state.
--- ARGV: run, worker, lease time in ms, '1' to stay a member, then for each lease held: shard, holder, epoch,
---   '1' if the holder has claimed that epoch, blocked cells.
+-- ARGV: run, worker, lease time in ms, '1' to stay a member, why writes must be refused or '', then for each
+--   lease held: shard, holder, epoch, '1' if the holder has claimed that epoch, blocked cells.
 -- Returns: the run in which the cluster's record was loaded, the live workers, a Renewal for each lease held,
 --   and holder, epoch, beat and released for every shard.
 
-local run, time = ARGV[1], redis.call('TIME')
-local now = time[1] * 1000 + math.floor(time[2] / 1000)
+local run, now = ARGV[1], now_ms()
+if ARGV[5] ~= '' then
+  redis.call('HSET', KEYS[2], 'refusal', ARGV[5])
+elseif ARGV[4] == '1' then
+  redis.call('HDEL', KEYS[2], 'refusal')
+end
 if ARGV[4] == '1' then redis.call('ZADD', KEYS[1], now, ARGV[2]) else redis.call('ZREM', KEYS[1], ARGV[2]) end
 -- Both sides are cut, since Redis's clock may have been set back.
 redis.call('ZREMRANGEBYSCORE', KEYS[1], '-inf', now - ARGV[3])
@@ -32,7 +36,7 @@ local function renew(state, holder, epoch, claimed, blocked)
 end
 
 local renewals, leases = {}, {}
-for at = 5, #ARGV, 5 do
+for at = 6, #ARGV, 5 do
   renewals[#renewals + 1] = renew(KEYS[ARGV[at] + 3], unpack(ARGV, at + 1, at + 4))
 end
 for at = 3, #KEYS do

@@ -3,9 +3,15 @@
 -- way out of it. The state is a hash:
 --   holder, epoch, beat, released   the lease
 --   run                             the run of Redis in which the log was opened; missing while it is closed
+--   confirmed                       the run of the last round; missing if entries may have been lost since
 --   last, trimmed                   the IDs of the last entry and of the last trim
 --   bytes, of:<workspace>           the backlog, in all and by workspace
 --   limit, share, blocked           the most that those may be, and the parked cells that take no more
+
+local function now_ms()
+  local time = redis.call('TIME')
+  return time[1] * 1000 + math.floor(time[2] / 1000)
+end
 
 local function is_below(id, other)
   local ms, counter = string.match(id, '(%d+)-(%d+)')

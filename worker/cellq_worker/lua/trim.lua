@@ -3,6 +3,6 @@
 
 if not holds_open(KEYS[1], ARGV[2], ARGV[1]) then return 0 end
 redis.call('XTRIM', KEYS[2], 'MINID', ARGV[4])
-redis.call('HSET', KEYS[1], 'trimmed', ARGV[3])
+redis.call('HSET', KEYS[1], 'trimmed', ARGV[3], 'confirmed', ARGV[1])
 count_backlog(KEYS[1], KEYS[2])
 return 1

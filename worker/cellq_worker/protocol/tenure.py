@@ -10,12 +10,16 @@ while it is in Redis *and* on its worker, or else in the bucket. The owner keeps
 - Nothing is trimmed, deleted or called backed up without a check, made after the catalog was written, that
   the bucket holds no higher claim. A successor claims before it reads, so it has either seen that catalog
   or stopped this round.
+- Nothing is written before the bucket has shown that it is this log's, and nothing is trimmed before it has
+  shown that again (see `pulse`). So a watermark is never held against the entries of another log.
+- A new owner whose log may have lost entries since the last round records that before it answers.
 
 `Tenure` awaits nothing but its `World`, so a simulation can stop it at every step.
 """
 
 from bisect import bisect_right
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from enum import IntEnum
 from operator import itemgetter
 from typing import NamedTuple, Protocol
@@ -28,6 +32,15 @@ _position = itemgetter(0)
 
 class Setback(Exception):
     """Redis, the bucket or the disk failed. The step is tried again."""
+
+
+@contextmanager
+def setbacks(*kinds: type[Exception]) -> Iterator[None]:
+    """For a world: raises errors of these kinds as a `Setback`."""
+    try:
+        yield
+    except kinds as error:
+        raise Setback(str(error)) from error
 
 
 class Deposed(Exception):
@@ -53,6 +66,14 @@ class Restored(NamedTuple):
     carried: Mapping[str, list[Command]]
 
 
+class Opened(NamedTuple):
+    run: str
+    # The position of the log's last entry.
+    last: int
+    # Whether Redis has kept every entry since the shard's last round.
+    whole: bool
+
+
 class Round(NamedTuple):
     """One catalog transaction, beside the rows of the cells that were synced for it."""
 
@@ -67,6 +88,15 @@ class Round(NamedTuple):
 class World(Protocol):
     """What a tenure acts on. Any call that waits may raise `Setback`, with or without having taken effect."""
 
+    async def check_bucket(self) -> int:
+        """Raise `Setback` unless the bucket is this log's. Returns how often the worker has found it not."""
+
+    async def seal(self) -> None:
+        """Make Redis refuse, from now on, any copy of the bucket that is older than the last check."""
+
+    async def record_loss(self, watermark: int) -> None:
+        """Note in the bucket that acknowledged writes above the watermark may be missing."""
+
     async def claim(self, epoch: int) -> bool:
         """Create the epoch's claim in the bucket. False if another holder has."""
 
@@ -78,8 +108,8 @@ class World(Protocol):
     def needs_epoch(self) -> bool:
         """Whether the catalog needs a new prefix: a prefix has one writer, ever."""
 
-    async def open_log(self, cursor: int, floor: int) -> tuple[str, int]:
-        """Let senders enqueue, at positions above `floor`. Returns Redis's run and the log's last position.
+    async def open_log(self, cursor: int, floor: int) -> Opened:
+        """Let senders enqueue, at positions above `floor`.
 
         Raises `Stopped` if the log has been trimmed past `cursor`.
         """
@@ -133,6 +163,10 @@ class Tenure:
         self._watermark = 0
         self._highest = 0
         self._replay_to = 0
+        self._strays: int | None = None
+        self._log_is_whole = False
+        # Whether every acknowledged write is in the bucket, held here, or recorded as perhaps lost.
+        self._accounted = False
         self._confirmed_run: str | None = None
         self._unconfirmed_rows: dict[str, int] = {}
 
@@ -174,7 +208,7 @@ class Tenure:
         elif self.run is None:
             await self._open()
         elif self._confirmed_run is None:
-            await self._world.read_up_to(self._replay_to)
+            await self._replay()
             await self._confirm()
             self._answer()
         elif self.leaving:
@@ -185,6 +219,7 @@ class Tenure:
                 await self._confirm()
 
     async def _take_over(self) -> None:
+        await self._check_bucket()
         await self._claim(self.epoch)
         self._watermark, self._highest, carried = await self._world.restore_catalog()
         for name, commands in carried.items():
@@ -199,6 +234,12 @@ class Tenure:
             raise Deposed(f"another worker claimed epoch {epoch}")
         self.epoch, self.claimed = epoch, True
 
+    async def _check_bucket(self) -> None:
+        before, self._strays = self._strays, await self._world.check_bucket()
+        # Litestream may have sent some of its files to the other bucket.
+        if before not in (None, self._strays):
+            raise Deposed("the right bucket is back, and the shard starts again from it and the log")
+
     async def _check_claims(self) -> None:
         # A claim whose answer was lost may be in the bucket, and must not be taken for a successor's.
         if self._claiming > self.epoch:
@@ -207,15 +248,26 @@ class Tenure:
             raise Deposed("the bucket holds a higher claim")
 
     async def _open(self) -> None:
+        # Another cluster names its log before it claims, so this also tells whose catalog was restored.
+        await self._check_bucket()
         if not self._written_epoch:
             await self._adopt_catalog()
         await self._check_claims()
-        self.run, self._replay_to = await self._world.open_log(self.cursor, max(self.cursor, self._highest))
+        opened = await self._world.open_log(self.cursor, max(self.cursor, self._highest))
+        self.run, self._replay_to, self._log_is_whole = opened
 
     async def _adopt_catalog(self) -> None:
         # The previous owner may still be writing its catalog, from a log that Redis no longer has. Once this
         # log takes commands, no successor may restore that one, whose watermark could skip them.
         await self._write(self.cursor, {})
+
+    async def _replay(self) -> None:
+        # The first epoch has no owner before it who could have acknowledged anything.
+        if not (self._accounted or self._log_is_whole or self.epoch == 1):
+            await self._world.record_loss(self._watermark)
+            self._log_is_whole = True
+        await self._world.read_up_to(self._replay_to)
+        self._accounted |= self.run is not None
 
     def _answer(self) -> None:
         if self._confirmed_run is not None:
@@ -239,8 +291,11 @@ class Tenure:
         run, watermark = self.run, self.cursor
         if run is None:
             raise Setback("Redis has changed")
+        await self._check_bucket()
         round = await self._write(watermark, await self._world.sync_cells())
         await self._check_claims()
+        await self._check_bucket()
+        await self._world.seal()
         if not await self._world.trim(run, watermark) or run != self.run:
             self.redis_changed()
             raise Setback("Redis has changed")

@@ -7,12 +7,24 @@ from typing import Literal
 import msgspec
 
 from cellq_core import names
-from cellq_core.commands.shard import AddKey, Control, ParkedCell, ReadStatus, Repair, RevokeKey, ShardStatus
+from cellq_core.commands.shard import (
+    AcknowledgeLoss,
+    AddKey,
+    Control,
+    ParkedCell,
+    ReadStatus,
+    Repair,
+    RevokeKey,
+    ShardStatus,
+)
+from cellq_core.errors import Unavailable
 from cellq_core.identity import cell_name
 from cellq_core.positions import ms_of, now_ms, rfc3339
 from cellq_core.wire import Envelope, Reply, encode
 from cellq_worker import cluster
+from cellq_worker.jobs.bucket_check import WRONG_BUCKET
 from cellq_worker.jobs.garbage import AOF
+from cellq_worker.protocol.tenure import Setback
 from cellq_worker.shard.loop import DEAD_LETTERS
 from cellq_worker.shard.owner import Owner
 from cellq_worker.shard.reads import as_refusal
@@ -56,8 +68,11 @@ async def _status(owner: Owner) -> ShardStatus:
     backlog = await shard.services.link.call("HGET", shard.state_key, "bytes")
     status = ShardStatus(shard.number, _state(owner), shard.services.worker, owner.tenure.epoch)
     status.backlog_bytes = int(backlog or 0)
-    causes = owner.stopped, owner.setback, owner.replication.failure, owner.upkeep_failure
-    status.problems = [cause for cause in causes if cause]
+    causes = shard.services.refusal, str(shard.services.pairing.trouble or ""), owner.stopped, owner.setback
+    status.problems = [
+        *filter(None, dict.fromkeys((*causes, owner.replication.failure, owner.upkeep_failure)))
+    ]
+    status.possible_loss = owner.losses.describe()
     if not owner.has_catalog:
         return status
     status.replication_lag_seconds = lag_seconds(owner)
@@ -71,19 +86,32 @@ async def _status(owner: Owner) -> ShardStatus:
         for name, slot in shard.parked.items()
     ]
     status.problems += (await owner.upkeep.failed_drills()).values()
-    if status.pending_erasures and (refusal := (await read_problems(shard)).get(AOF)):
-        status.problems.append(refusal)
+    reported = await read_problems(shard)
+    if status.pending_erasures and AOF in reported:
+        status.problems.append(reported[AOF])
+    if WRONG_BUCKET in reported:
+        status.problems.append(reported[WRONG_BUCKET])
     return status
 
 
 async def _carry_out(owner: Owner, envelope: Envelope, op: Control, restart: Callable[[bool], None]) -> bytes:
     services = owner.shard.services
+    if isinstance(op, ReadStatus):
+        return msgspec.json.encode(await _status(owner))
+    try:
+        await services.pairing.look()
+    except Setback as setback:
+        raise Unavailable(f"Nothing was changed. {setback}") from None
     match op:
-        case ReadStatus():
-            return msgspec.json.encode(await _status(owner))
+        case AcknowledgeLoss():
+            if not owner.tenure.answering:
+                raise Unavailable(f"Shard {owner.shard.number} is not being served; see `cellq status`.")
+            return msgspec.json.encode(await owner.losses.acknowledge())
         case Repair(None, accept_loss):
             return repair_shard(owner, accept_loss, restart).encode()
         case Repair(str(cell), accept_loss):
+            if accept_loss and cell_name(envelope.workspace, cell) in owner.shard.parked:
+                await owner.losses.record_accepted()
             return (await repair_cell(owner, cell_name(envelope.workspace, cell), accept_loss)).encode()
         case AddKey(key):
             stored = await asyncio.to_thread(cluster.store_key, services.bucket, key)

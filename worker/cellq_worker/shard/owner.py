@@ -5,15 +5,17 @@ import logging
 import math
 import shutil
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import partial
 
 import apsw
 
-from cellq_core.positions import now_ms
+from cellq_core.positions import ms_of, now_ms
 from cellq_worker import metrics, scripts
-from cellq_worker.protocol.tenure import Command, Deposed, Restored, Round, Setback, Stopped
+from cellq_worker.protocol.tenure import Command, Deposed, Opened, Restored, Round, Setback, Stopped, setbacks
 from cellq_worker.shard.loop import Shard
+from cellq_worker.shard.losses import Losses
 from cellq_worker.shard.reads import Reads
 from cellq_worker.shard.replication import Replication
 from cellq_worker.shard.services import Services
@@ -30,23 +32,17 @@ _EARLY_ROUND_PART = 8
 # How long a round syncs cells while requests wait for it, and while the shard waits to be handed over.
 _URGENT_SYNC_SECONDS = 1
 _LEAVING_SYNC_SECONDS = 12
+_NOT_OPENED = {"lost": "the lease is not held", "unpaired": "Redis has not recorded the pulse"}
+
+_setbacks = partial(setbacks, OSError, apsw.Error)
 
 
 def highest_claim(bucket: Bucket, shard: int, above: int = 0) -> int:
-    paths = bucket.objects(layout.claims(shard), after=layout.claim(shard, above))
-    return max((int(part) for part in map(layout.last_part, paths) if part.isdecimal()), default=0)
+    return layout.highest_number(bucket.objects(layout.claims(shard), after=layout.claim(shard, above)))
 
 
 def _short_catalog(watermark: int, trimmed: int) -> Stopped:
     return Stopped(f"its catalog ends at position {watermark}, but its log was trimmed to {trimmed}")
-
-
-@contextmanager
-def _setbacks() -> Iterator[None]:
-    try:
-        yield
-    except (OSError, apsw.Error) as error:
-        raise Setback(str(error)) from error
 
 
 class Owner:
@@ -56,6 +52,7 @@ class Owner:
         self.reads = Reads(self.shard, self.want_round)
         self.replication = Replication(self.shard)
         self.upkeep = Upkeep(self.shard, self.replication)
+        self.losses = Losses(self.shard)
         self.has_catalog = False
         self.deposed = False
         self.setback = self.upkeep_failure = ""
@@ -105,6 +102,19 @@ class Owner:
 
     # The rest is `World`.
 
+    async def check_bucket(self) -> int:
+        await self._services.pairing.look()
+        return self._services.pairing.strays
+
+    async def seal(self) -> None:
+        last = self._services.pairing.newest
+        async with self._services.sealing:
+            await self._services.pairing.seal(last)
+
+    async def record_loss(self, watermark: int) -> None:
+        with _setbacks():
+            await self.losses.record(max(ms_of(watermark), self._services.pairing.newest.safe_ms))
+
     async def claim(self, epoch: int) -> bool:
         # The claim names its holder, so a PUT that took effect unseen is recognised when it is tried again.
         path, holder = layout.claim(self.shard.number, epoch), self.shard.holder.encode()
@@ -123,7 +133,9 @@ class Owner:
         with _setbacks():
             shard.directory.mkdir(exist_ok=True)
             path, trimmed = shard.new_path("catalog"), await scripts.trimmed_to(services.link, shard.number)
+            await self.losses.load()
             if self._accept_loss:
+                await self.losses.record_accepted()
                 catalog = await rebuild_catalog(
                     services.restorer, services.bucket, shard.number, trimmed, path
                 )
@@ -140,7 +152,7 @@ class Owner:
     def needs_epoch(self) -> bool:
         return self.replication.needs_epoch()
 
-    async def open_log(self, cursor: int, floor: int) -> tuple[str, int]:
+    async def open_log(self, cursor: int, floor: int) -> Opened:
         limit_bytes = self._services.backlog_bytes
         share_bytes = int(limit_bytes * self._services.settings.workspace_share)
         with _setbacks():
@@ -150,11 +162,11 @@ class Owner:
             )
         if outcome == "trimmed":
             raise _short_catalog(cursor, position)
-        if outcome == "lost":
-            raise Setback("the lease is not held")
+        if outcome in _NOT_OPENED:
+            raise Setback(_NOT_OPENED[outcome])
         self.reads.forget_early()
         self._services.log_opened.set()
-        return link.run, position
+        return Opened(link.run, position, whole=outcome == "whole")
 
     def apply(self, name: str, command: Command) -> None:
         self.shard.apply(name, command)

@@ -11,6 +11,7 @@ from cellq_core.names import Channels
 from cellq_worker.jobs.queue import Jobs
 from cellq_worker.litestream import Daemon
 from cellq_worker.outbox import Outbox
+from cellq_worker.protocol.pulse import Pairing
 from cellq_worker.settings import WorkerSettings
 from cellq_worker.shard.pool import Pool
 from cellq_worker.spool import Spool
@@ -31,6 +32,7 @@ class Services:
     directory: Path
     channels: Channels
     bucket: Bucket
+    pairing: Pairing
     daemon: Daemon
     restorer: Restorer
     seeds: Seeds
@@ -44,6 +46,12 @@ class Services:
     snapshots: asyncio.Semaphore
     # Set when a shard's log may have become readable.
     log_opened: asyncio.Event = field(default_factory=asyncio.Event)
+    # Set once the worker has had a connection to Redis.
+    connected: asyncio.Event = field(default_factory=asyncio.Event)
+    # Rounds that end together share one pulse.
+    sealing: asyncio.Lock = field(default_factory=asyncio.Lock)
+    # Why Redis must take no writes, or nothing.
+    refusal: str = ""
     tasks: set["asyncio.Task[Any]"] = field(default_factory=set)
 
     @property

@@ -3,6 +3,11 @@
 CLUSTER = "cluster.json"
 KEYS = "keys/"
 REVOKED = "revoked/"
+PULSES = "pulses/"
+
+
+def pulse(number: int) -> str:
+    return f"{PULSES}{number:012d}"
 
 
 def shard_root(shard: int) -> str:
@@ -16,6 +21,10 @@ def claims(shard: int) -> str:
 def claim(shard: int, epoch: int) -> str:
     # Padded, so that a listing can start above an epoch.
     return f"shards/{shard}/claims/{epoch:010d}"
+
+
+def losses(shard: int) -> str:
+    return f"shards/{shard}/losses/"
 
 
 def founded(shard: int) -> str:
@@ -50,6 +59,11 @@ def seeds(shard: int) -> str:
 def seed_part(shard: int, name: str, part: str) -> str:
     """A part is found only through its cell's name, so no cell can use another's seed."""
     return f"seeds/{shard}/{name}.{part}"
+
+
+def highest_number(paths: list[str]) -> int:
+    """Of numbered objects, such as claims and pulses; or 0."""
+    return max((int(part) for part in map(last_part, paths) if part.isdecimal()), default=0)
 
 
 def last_part(path: str) -> str:

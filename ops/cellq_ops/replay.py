@@ -1,0 +1,130 @@
+"""`cellq replay`: sends the commands that a superseded cluster kept in its log to the cluster that went on.
+
+Each goes under its own idempotency key, so one that the bucket already held is not applied again, and a
+replay that was cut short can be run again.
+"""
+
+import asyncio
+import os
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import msgspec
+
+from cellq_core import names
+from cellq_core.address import is_redis_url, parse_address
+from cellq_core.commands import op_decoder
+from cellq_core.commands.base import Write
+from cellq_core.errors import BacklogFull, OutcomeUnknown, Refused, SetupError, Unavailable
+from cellq_core.link import Link, LinkError
+from cellq_core.positions import ms_of, position_of, rfc3339
+from cellq_core.sender import Sender
+from cellq_core.wire import decode_envelope
+from cellq_ops.data_dir import DataDir
+from cellq_ops.redis_server import find_redis, local_redis
+from cellq_ops.supervisor import stop_together
+
+_ENTRIES_A_READ = 16
+_START_SECONDS = 60
+_decode_op = op_decoder().decode
+
+
+@dataclass
+class Refusal:
+    logged_at: str
+    workspace: str | None
+    id: str | None
+    reason: str
+
+
+@dataclass
+class Report:
+    replayed: int = 0
+    # These stay in the kept log.
+    refused: list[Refusal] = field(default_factory=list)
+
+
+@contextmanager
+def kept_redis(source: str) -> Iterator[str]:
+    """The URL of a Redis. For the data directory of a `cellq up`, its Redis runs for the while."""
+    if is_redis_url(source):
+        yield source
+        return
+    directory = DataDir(Path(source))
+    if not directory.redis.is_dir():
+        raise SetupError(f"{source} is neither a Redis URL nor a data directory with `redis/` in it.")
+    with directory.hold() as lock:
+        redis = local_redis(find_redis(), directory, lock, os.environ)
+        redis.start()
+        try:
+            asyncio.run(_wait_for(directory.redis_url))
+            yield directory.redis_url
+        finally:
+            stop_together([redis], _START_SECONDS, lambda: False)
+
+
+async def _wait_for(url: str) -> None:
+    deadline = time.monotonic() + _START_SECONDS
+    while time.monotonic() < deadline:
+        try:
+            with closing(await Link.connect(parse_address(url))) as link:
+                await link.call("PING")
+                return
+        except LinkError:
+            await asyncio.sleep(0.05)
+
+
+async def replay(kept_url: str, sender: Sender) -> Report:
+    report = Report()
+    try:
+        with closing(await Link.connect(parse_address(kept_url))) as kept:
+            await _check_source(kept, await sender.link(5))
+            shards = range(await sender.shards())
+            await asyncio.gather(*(_replay_shard(kept, shard, sender, report) for shard in shards))
+    except (LinkError, Unavailable, BacklogFull, OutcomeUnknown) as error:
+        raise Unavailable(f"The replay stopped, and can be run again: {str(error).rstrip('.')}.") from None
+    return report
+
+
+async def _check_source(kept: Link, live: Link) -> None:
+    fields = "HMGET", names.CLUSTER, "id", "pulse"
+    (kept_id, kept_pulse), (live_id, live_pulse) = await kept.call(*fields), await live.call(*fields)
+    if kept_id != live_id:
+        raise SetupError("That Redis holds no log of this cluster's bucket.")
+    ours, theirs = (msgspec.json.decode(pulse or b"{}") for pulse in (live_pulse, kept_pulse))
+    if ours.get("log") == theirs.get("log") or ours.get("number", 0) < theirs.get("number", 0):
+        raise SetupError("That Redis has not been superseded by this one: name the old Redis, from the new.")
+
+
+async def _replay_shard(kept: Link, shard: int, sender: Sender, report: Report) -> None:
+    start = b"-"
+    while entries := await kept.call("XRANGE", names.log(shard), start, "+", "COUNT", _ENTRIES_A_READ):
+        for stream_id, (workspace, message) in entries:
+            is_tick = not workspace and message.isspace()
+            if not is_tick and (refusal := await _send(sender, position_of(stream_id), message)):
+                report.refused.append(refusal)
+            else:
+                report.replayed += not is_tick
+                await kept.call("XDEL", names.log(shard), stream_id)
+        start = b"(" + entries[-1][0]
+
+
+async def _send(sender: Sender, position: int, message: bytes) -> Refusal | None:
+    logged_at = rfc3339(ms_of(position))
+    try:
+        envelope = decode_envelope(message)
+        op = _decode_op(envelope.op)
+    except (msgspec.DecodeError, UnicodeError):
+        op = None
+    if not isinstance(op, Write):
+        return Refusal(logged_at, None, None, "This cellq cannot read the command.")
+    try:
+        await sender.send(envelope.workspace, envelope.cell, op, envelope.key)
+    except (Unavailable, BacklogFull):
+        raise
+    except Refused as refusal:
+        return Refusal(logged_at, envelope.workspace, envelope.cell, str(refusal))
+    return None
