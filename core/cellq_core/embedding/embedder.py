@@ -3,6 +3,8 @@
 The model is loaded when it is first wanted, and again after a failure. A caller that needs its vectors waits
 and is told why it cannot have them. A write does not need them: it waits only as long as a healthy model
 would take, and otherwise goes ahead without.
+
+A text that the model rejects is that text's failure: the model stays healthy for every other caller.
 """
 
 import asyncio
@@ -12,15 +14,16 @@ import threading
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from itertools import accumulate, pairwise
 from time import monotonic
 from typing import TYPE_CHECKING, Protocol
 
 from cellq_core.commands.memory import Embedding
-from cellq_core.embedding import passages
+from cellq_core.embedding.failures import Rejected, patiently
 from cellq_core.embedding.files import find_files
 from cellq_core.embedding.settings import ModelSettings
+from cellq_core.embedding.usage import Usage
 from cellq_core.errors import Unavailable
+from cellq_core.memory.errors import TextRefused
 
 if TYPE_CHECKING:
     from cellq_core.embedding.vectors import Floats
@@ -35,13 +38,15 @@ _CALL_SECONDS = 3
 _WRITE_SECONDS = 15
 # A longer text could not be embedded within a write's time.
 _WRITE_CHARACTERS = 2**18
+# A text that any model that works at all will take.
+_CONTROL = "cellq"
 
 
 class Model(Protocol):
     name: str
     passages_a_call: int
 
-    def encode(self, passages: list[str]) -> "Floats": ...
+    def encode(self, passages: list[str], query: bool = False) -> "Floats": ...
 
 
 class _Loading:
@@ -73,12 +78,21 @@ class _Loading:
             self.has_files.set_result(None)
             from cellq_core.embedding.remote import RemoteModel
 
-            return RemoteModel(settings.embedding_model, settings.embedding_url, settings.embedding_api_key)
-        files = find_files(settings.embedding_model)
+            where = settings.embedding_model, settings.embedding_url, settings.embedding_api_key
+            return RemoteModel(*where, Usage().overruled_by(settings))
+        files = find_files(settings.embedding_model, settings.embedding_revision)
         self.has_files.set_result(None)
         from cellq_core.embedding.local import LocalModel
 
-        return LocalModel(files)
+        return LocalModel(files, settings)
+
+
+def required(result: Embedding | Rejected, what: str) -> Embedding:
+    """For a caller that cannot do without. `what` names the text in the error."""
+    if isinstance(result, Rejected):
+        kind, did = (TextRefused, "refuses") if result.for_good else (Unavailable, "fails on")
+        raise kind(f"The embedding model {did} {what}, though it takes others. {result}")
+    return result
 
 
 class Embedder:
@@ -96,14 +110,28 @@ class Embedder:
         loaded = self._loading is None or self._loading.failed_at == math.inf
         return loaded and not self._writes_skip_until
 
-    async def embed(self, texts: Sequence[str], seconds: float) -> list[Embedding]:
-        """Raises `Unavailable`, naming the cause, if the model fails or any one step takes over `seconds`."""
+    async def embed(self, texts: Sequence[str], seconds: float, query: bool = False) -> list[Embedding]:
+        """As `embed_each`, but raises for the first text that is rejected."""
+        results = await self.embed_each(texts, seconds, query)
+        return [required(result, f"texts[{number}]") for number, result in enumerate(results)]
+
+    async def embed_each(
+        self, texts: Sequence[str], seconds: float, query: bool = False
+    ) -> list[Embedding | Rejected]:
+        """Raises `Unavailable`, naming the cause, if the model fails or any one step takes over `seconds`.
+
+        A step waits as long again for a busy endpoint. `query` is for texts to search with.
+        """
         try:
             async with asyncio.timeout(seconds):
                 model = await self._model()
         except TimeoutError:
             raise Unavailable("The embedding model is still being downloaded or loaded.") from None
-        return await self._embed(model, texts, seconds)
+        return await self._embed(model, texts, query, seconds, pause_seconds=seconds)
+
+    async def sample(self, seconds: float) -> Embedding:
+        """Only the model itself can say how many dimensions it has."""
+        return (await self.embed([_CONTROL], seconds))[0]
 
     async def embed_if_prompt(self, text: str) -> Embedding | None:
         loading = self._load()
@@ -114,7 +142,10 @@ class Embedder:
                 if not loading.has_files.done():
                     left_seconds = loading.began + _DOWNLOAD_SECONDS - monotonic()
                     await asyncio.wait_for(asyncio.wrap_future(loading.has_files), left_seconds)
-                return (await self._embed(await self._model(), [text], _CALL_SECONDS))[0]
+                [result] = await self._embed(
+                    await self._model(), [text], False, _CALL_SECONDS, pause_seconds=0
+                )
+                return result if isinstance(result, Embedding) else None
         return None
 
     def close(self) -> None:
@@ -136,30 +167,34 @@ class Embedder:
             raise Unavailable(str(error))
         return model.result() if model.done() else await asyncio.wrap_future(model)
 
-    async def _embed(self, model: Model, texts: Sequence[str], seconds: float) -> list[Embedding]:
+    async def _embed(
+        self, model: Model, texts: Sequence[str], query: bool, seconds: float, pause_seconds: float
+    ) -> list[Embedding | Rejected]:
+        from cellq_core.embedding import vectors
+        from cellq_core.embedding.batches import Batches
+
+        async def encode(passages: list[str]) -> "Floats":
+            return await patiently(lambda: self._call(model, passages, query, seconds), pause_seconds)
+
+        try:
+            results = await Batches(encode, lambda: encode([_CONTROL])).run(texts, model.passages_a_call)
+        except Unavailable:
+            self._writes_skip_until = monotonic() + _RETRY_SECONDS
+            raise
+        return [rows if isinstance(rows, Rejected) else vectors.pack(model.name, rows) for rows in results]
+
+    async def _call(self, model: Model, passages: list[str], query: bool, seconds: float) -> "Floats":
         import numpy as np
 
-        from cellq_core.embedding import vectors
-
-        cut = [passages.split(text) for text in texts]
-        every = [passage for of_text in cut for passage in of_text]
-        # A few passages at a time, so that a long text takes turns with other callers' queries.
-        step = model.passages_a_call
-        parts = [await self._call(model, every[at : at + step], seconds) for at in range(0, len(every), step)]
-        if len({part.shape[1] for part in parts}) > 1:
-            raise Unavailable("The embedding model gave vectors of different lengths.")
-        rows = np.concatenate(parts) if parts else np.empty(0, np.float32)
-        bounds = pairwise(accumulate(map(len, cut), initial=0))
-        return [vectors.pack(model.name, rows[first:end]) for first, end in bounds]
-
-    async def _call(self, model: Model, batch: list[str], seconds: float) -> "Floats":
         try:
             async with asyncio.timeout(seconds):
-                rows = await asyncio.wrap_future(self._threads.submit(model.encode, batch))
+                rows = await asyncio.wrap_future(self._threads.submit(model.encode, passages, query))
+        except Unavailable:
+            raise
         except Exception as error:
-            self._writes_skip_until = monotonic() + _RETRY_SECONDS
-            if isinstance(error, Unavailable):
-                raise
-            raise Unavailable(f"The embedding model failed ({type(error).__name__}).") from error
+            kind = Unavailable if isinstance(error, TimeoutError) else Rejected
+            raise kind(f"The embedding model failed ({type(error).__name__}).") from error
+        if not np.isfinite(rows).all():
+            raise Rejected("The embedding model gave a vector that is not finite.")
         self._writes_skip_until = 0
         return rows

@@ -1,6 +1,6 @@
 """Refusals of memory commands."""
 
-from cellq_core.errors import Conflict, NotFound
+from cellq_core.errors import Conflict, InvalidRequest, NotFound
 
 
 class MemoryNotFound(NotFound):
@@ -17,3 +17,9 @@ class TransactionNotFound(NotFound):
 
 class BranchExists(Conflict):
     code = "branch_exists"
+
+
+class TextRefused(InvalidRequest):
+    """The embedding model works, but will not take this text."""
+
+    code = "text_refused"

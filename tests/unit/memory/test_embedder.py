@@ -56,13 +56,15 @@ async def test_a_folder_that_gains_its_model_is_used_and_gives_the_hubs_vectors(
         with pytest.raises(Unavailable, match="holds no embedding model"):
             await local.embed(["a cat"], 60)
         assert not local.is_healthy
-        for name, path in zip(("tokenizer.json", "model.onnx"), find_files(DEFAULT_MODEL), strict=True):
+        for name, path in zip(("tokenizer.json", "model.onnx"), find_files(DEFAULT_MODEL)[:2], strict=True):
             (tmp_path / name).symlink_to(path)
         texts = ["a cat", "a kitten", "quarterly revenue"]
         cat, kitten, revenue = await local.embed(texts, 60)
         assert [cat] == await default.embed(texts[:1], 60)
         assert vectors.mean(cat) @ vectors.mean(kitten) > 0.6 > vectors.mean(cat) @ vectors.mean(revenue)
         assert local.is_healthy
+        # Stored vectors carry this name, so any other would have them all computed again.
+        assert cat.space == "onnx-afdb6f1a0e45b715/384"
 
 
 @pytest.mark.anyio
@@ -70,7 +72,7 @@ async def test_a_download_that_hangs_holds_up_only_the_first_write(monkeypatch):
     with ModelServer() as server, embedder() as hanging:
         monkeypatch.setattr(embedder_module, "_DOWNLOAD_SECONDS", 0.1)
         monkeypatch.setattr(embedder_module, "_WRITE_SECONDS", 3600)
-        monkeypatch.setattr(embedder_module, "find_files", lambda model: server.ended.wait())
+        monkeypatch.setattr(embedder_module, "find_files", lambda *_: server.ended.wait())
         assert [await hanging.embed_if_prompt("x") for _ in range(3)] == [None] * 3
         with pytest.raises(Unavailable, match="still being downloaded"):
             await hanging.embed(["x"], 0.05)
