@@ -179,18 +179,26 @@ class SearchMemories(Read, tag="search_memories"):
 class ReadBacklog(Read, tag="read_memory_backlog"):
     """Answers `Backlog`: a batch of the memories that have no vectors in `space`.
 
-    With `all_or_none` the batch is empty unless it is the whole backlog.
+    With `all_or_none` the batch is empty unless it is the whole backlog. `offset` passes over its first ones.
     """
 
     space: str
     all_or_none: bool = False
+    offset: int = 0
+
+    def check(self) -> None:
+        check_count("offset", self.offset)
 
 
 class StoreVectors(Write, tag="store_vectors"):
-    """Makes `space` the one that the branch wants, and gives vectors to (id, stamp). Answers `Done`."""
+    """Makes `space` the one that the branch wants, and gives vectors to (id, stamp). Answers `Done`.
+
+    Those in `refused` get none, and wait no more until their text or the space changes.
+    """
 
     space: str
     vectors: list[tuple[str, int, Embedding]] = []
+    refused: list[tuple[str, int]] = []
 
     def check(self) -> None:
         for _, _, embedding in self.vectors:

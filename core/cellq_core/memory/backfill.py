@@ -1,11 +1,16 @@
 """Giving vectors to memories that were stored without them, or with another model's."""
 
+import logging
+
 import msgspec
 
-from cellq_core.commands.memory import ReadBacklog, StoreVectors
+from cellq_core.commands.memory import Embedding, ReadBacklog, StoreVectors
 from cellq_core.embedding.embedder import Embedder
+from cellq_core.errors import Unavailable
 from cellq_core.memory.shapes import Backlog
 from cellq_core.sender import Sender
+
+log = logging.getLogger(__name__)
 
 _BACKLOG = msgspec.json.Decoder(Backlog)
 
@@ -15,7 +20,17 @@ async def read_backlog(sender: Sender, workspace: str, cell: str, read: ReadBack
 
 
 async def embed_backlog(embedder: Embedder, backlog: Backlog, space: str, seconds: float) -> StoreVectors:
-    """The command that stores the vectors of one batch."""
-    embeddings = await embedder.embed([memory.content for memory in backlog.memories], seconds)
-    pairs = zip(backlog.memories, embeddings, strict=True)
-    return StoreVectors(space, [(memory.id, memory.stamp, embedding) for memory, embedding in pairs])
+    """The command that settles one batch. A memory that the model broke on is left out, and waits on."""
+    results = await embedder.embed_each([memory.content for memory in backlog.memories], seconds)
+    write = StoreVectors(space)
+    for memory, result in zip(backlog.memories, results, strict=True):
+        if isinstance(result, Embedding):
+            if result.space != space:
+                raise Unavailable("The embedding model changed while it was in use.")
+            write.vectors.append((memory.id, memory.stamp, result))
+            continue
+        details = {"memory": memory.id, "cause": str(result), "for_good": result.for_good}
+        log.warning("a memory got no vectors, and is found by its words only", extra=details)
+        if result.for_good:
+            write.refused.append((memory.id, memory.stamp))
+    return write

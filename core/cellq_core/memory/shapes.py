@@ -4,6 +4,9 @@ from typing import Literal
 
 from msgspec import Raw, Struct
 
+# Whether a memory can be found by its meaning: it has vectors, will get them, or the model will not take it.
+IndexState = Literal["indexed", "waiting", "refused"]
+
 
 class Memory(Struct):
     id: str
@@ -15,6 +18,7 @@ class Memory(Struct):
     session_id: str | None
     created_at: str
     updated_at: str
+    index_state: IndexState
 
 
 class HitMetadata(Struct):
@@ -35,6 +39,7 @@ class Hit(Struct):
     session_id: str | None
     created_at: str
     updated_at: str
+    index_state: IndexState
 
 
 class Remembered(Struct):

@@ -11,17 +11,20 @@ from uuid import uuid4
 
 import msgspec
 import pytest
+from langgraph.store.base import PutOp
 
-from cellq import Client
+from cellq import Client, Conflict, InvalidRequest
+from cellq.adapters.langgraph import CellqEmbeddings, CellqStore
 from cellq_core import cluster
 from cellq_core.access import describe_key, new_secret
-from cellq_core.commands.memory import ReadBacklog
+from cellq_core.commands.memory import NewMemory, ReadBacklog, Remember
+from cellq_core.commands.summaries import ReadTranscript
 from cellq_core.memory.names import TRUNK
 from cellq_core.sender import Sender
 from cellq_ops.data_dir import DataDir
 from tests.integration.gateway.helpers import CELLS, ok
 from tests.integration.memory.helpers import Agent, failed
-from tests.support.models import ModelServer
+from tests.support.models import ModelServer, Reply, completion, in_turn, on_word
 from tests.support.programs import wait_until
 from tests.support.stack import Stack
 
@@ -36,12 +39,19 @@ def site(tmp_path_factory):
             "CELLQ_TRANSACTION_SECONDS": "2",
             "CELLQ_EMBEDDING_URL": models.url,
             "CELLQ_EMBEDDING_MODEL": "toy",
+            "CELLQ_EMBEDDING_QUERY_PREFIX": "query: ",
             "CELLQ_SUMMARY_URL": models.url,
             "CELLQ_SUMMARY_MODEL": "writer",
             "CELLQ_SUMMARY_API_KEY": "hush",
         }
         with Stack(tmp_path_factory.mktemp("memory") / "data", **settings) as stack:
             yield SimpleNamespace(stack=stack, models=models, url=stack.url)
+
+
+@pytest.fixture
+def models(site):
+    yield site.models
+    site.models.rule = in_turn()
 
 
 def through_redis(stack, work):
@@ -127,6 +137,66 @@ def test_without_the_model_writes_succeed_and_a_job_embeds_them_later(site):
         assert ok(agent.post("/memories", content="a dog"))["indexed"] is True
 
 
+@pytest.mark.parametrize(("status", "state"), [(400, "refused"), (500, "waiting")])
+def test_a_memory_that_the_model_rejects_fails_alone(site, models, status, state):
+    models.rule = on_word("poison", Reply(status))
+    with Agent(site.url, new_key(site)) as agent:
+        # Writes skip the model for a while after an earlier test's outage, unless a search gets through.
+        agent.search("tea")
+        stored = [ok(agent.post("/memories", content=text)) for text in ("rat poison", "a fast car")]
+        assert agent.search("automobile") == ["a fast car"]
+        assert [each["indexed"] for each in stored] == [False, True]
+        assert "rat poison" in agent.search("rat")
+        assert ok(agent.get(f"/memories/{stored[0]['id']}"))["index_state"] == state
+        assert ok(agent.get("/health"))["components"]["embedding"] is True
+
+
+def test_the_job_gets_past_whole_batches_that_the_model_breaks_on(site, models):
+    breaks, refuses = on_word("breaks", Reply(500)), on_word("poison", Reply(400))
+    models.rule = lambda asked: breaks(asked) or refuses(asked)
+    texts = [f"breaks {'x' * 20_000}", f"breaks {'y' * 20_000}", "poison", "a dog"]
+
+    async def store(sender):
+        for text in texts:
+            await sender.send("backlog", TRUNK, Remember(NewMemory(str(uuid4()), text)))
+
+    through_redis(site.stack, store)
+    with Client(site.url, api_key=new_key(site, "backlog")) as client:
+
+        def states():
+            return [each.index_state for each in reversed(client.memory().memories())]
+
+        wait_until(lambda: states() == ["waiting", "waiting", "refused", "indexed"], states)
+        models.rule = refuses
+        wait_until(lambda: states() == ["indexed", "indexed", "refused", "indexed"], states)
+
+
+def test_a_query_that_the_model_refuses_is_the_callers_error(site, models):
+    models.rule = on_word("poison", Reply(400))
+    with Agent(site.url, new_key(site)) as agent:
+        answer = agent.get("/memories/search", q="poison", semantic=True)
+        assert "refuses this query" in failed(answer, 400, "text_refused")
+        assert ["query: poison"] in [asked.texts for asked in models.requests]
+        answer = agent.http.post("/api/v1/embeddings", json={"texts": ["tea", "poison"]})
+        assert "refuses texts[1]" in ok(answer, 400)["error"]
+
+
+def test_a_langgraph_item_that_the_model_refuses_is_stored_with_the_rest(site, models, caplog):
+    models.rule = on_word("poison", Reply(400))
+    with Client(site.url, api_key=new_key(site), timeout_seconds=10) as client:
+        store = CellqStore(client, index={"embed": CellqEmbeddings(client), "dims": 16, "fields": ["text"]})
+        store.batch([PutOp(("n",), text, {"text": text}) for text in ("poison", "tea")])
+        store.put(("n",), "alone", {"text": "more poison"})
+        found = {item.key: round(item.score, 2) for item in store.search((), query="brew")}
+        assert found == {"tea": 1, "poison": 0, "alone": 0}
+        assert "refused 1 of the texts" in caplog.text
+        assert ["query: brew"] in [asked.texts for asked in models.requests]
+        with pytest.raises(InvalidRequest, match="refuses"):
+            store.search((), query="poison")
+        with pytest.raises(Conflict, match="cannot be compared with those of earlier/16"):
+            CellqEmbeddings(client, model="earlier/16").embed_query("tea")
+
+
 def test_a_summary_given_or_generated_becomes_a_memory(site):
     site.models.summary = " They had tea. "
     with Client(site.url, api_key=new_key(site)) as client:
@@ -145,6 +215,22 @@ def test_a_summary_given_or_generated_becomes_a_memory(site):
     asked = [request for request in site.models.requests if request.path == "/v1/chat/completions"]
     assert {(request.key, request.body["model"]) for request in asked} == {("Bearer hush", "writer")}
     assert all("Hello from generated" in request.body["messages"][1]["content"] for request in asked)
+
+
+@pytest.mark.parametrize("reply", [Reply(400), completion("They be", "length")], ids=["refused", "cut"])
+def test_a_cell_whose_transcript_gets_no_whole_summary_stops_asking(site, models, reply):
+    models.rule, models.summary, workspace = on_word("poison", reply), "Fine.", uuid4().hex
+    with Client(site.url, api_key=new_key(site, workspace)) as client:
+        cell = client.cell("refused")
+        cell.append("user_message", {"content": "poison"})
+        cell.close("failure")
+
+        def wanted():
+            read = through_redis(site.stack, lambda sender: sender.send(workspace, cell.id, ReadTranscript()))
+            return msgspec.json.decode(read)["wanted"]
+
+        wait_until(lambda: not wanted(), "the job to settle the summary")
+        assert cell.info().summary is None
 
 
 def test_what_is_deleted_or_abandoned_leaves_every_file(site):

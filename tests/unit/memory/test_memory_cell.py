@@ -127,6 +127,35 @@ def test_memories_wait_for_vectors_in_the_space_that_came_last(trunk):
     assert trunk.chores() == {}
 
 
+def test_a_refused_memory_waits_no_more_until_its_text_or_the_model_changes(trunk):
+    def states(branch):
+        return {each["content"]: each["index_state"] for each in branch.all()}
+
+    def refuse_all(space, meanwhile=lambda: None):
+        waiting = trunk.cell.read(commands.ReadBacklog(space))["memories"]
+        meanwhile()
+        trunk.cell.write(commands.StoreVectors(space, refused=[(key, stamp) for key, stamp, _ in waiting]))
+
+    trunk.add("good", EAST)
+    bad = trunk.add("bad")
+    assert states(trunk) == {"good": "indexed", "bad": "waiting"}
+    refuse_all(EAST.space)
+    for branch in trunk, trunk.fork():
+        assert (states(branch), branch.chores()) == ({"good": "indexed", "bad": "refused"}, {})
+    assert [(hit["content"], hit["index_state"]) for hit in trunk.hits("bad", EAST)] == [
+        ("bad", "refused"),
+        ("good", "indexed"),
+    ]
+    trunk.edit(bad, "worse")
+    refuse_all(EAST.space, meanwhile=lambda: trunk.edit(bad, "better"))
+    assert (states(trunk)["better"], set(trunk.chores())) == ("waiting", {"embed"})
+    refuse_all(EAST.space)
+    trunk.cell.write(commands.StoreVectors("newer/3"))
+    assert states(trunk) == {"good": "waiting", "better": "waiting"}
+    refuse_all("newer/3")
+    assert (states(trunk), trunk.chores()) == ({"good": "refused", "better": "refused"}, {})
+
+
 def test_a_repeat_is_known_by_its_request_and_not_by_its_id_or_vectors(trunk):
     first = trunk.cell.write(
         commands.Remember(NewMemory(trunk.new_id(), "x", metadata=b'{"a":1,"b":2}')), "k"

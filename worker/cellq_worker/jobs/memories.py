@@ -31,19 +31,20 @@ async def embed(sender: Sender, workspace: str, cell: str) -> None:
 
 
 async def _embed_backlog(sender: Sender, workspace: str, cell: str) -> None:
-    # Only the model itself can say how many dimensions it has.
-    [probe] = await _embedder().embed(["cellq"], _MODEL_SECONDS)
+    space = (await _embedder().sample(_MODEL_SECONDS)).space
+    # Memories that the model broke on stay at the head of the backlog, for the next time that the chore runs.
+    passed_over = 0
     while True:
-        backlog = await backfill.read_backlog(sender, workspace, cell, ReadBacklog(probe.space))
-        if backlog.space not in ("", probe.space):
+        backlog = await backfill.read_backlog(sender, workspace, cell, ReadBacklog(space, offset=passed_over))
+        if backlog.space not in ("", space):
             # Going on would undo the gateways' work, as they would this job's, without end.
             raise Unavailable("Jobs and gateways have different embedding models; give both the same.")
         if not backlog.memories:
             return
-        write = await backfill.embed_backlog(_embedder(), backlog, probe.space, _MODEL_SECONDS)
-        if any(embedding.space != probe.space for _, _, embedding in write.vectors):
-            raise Unavailable("The embedding model changed while it was in use.")
-        await sender.send(workspace, cell, write)
+        write = await backfill.embed_backlog(_embedder(), backlog, space, _MODEL_SECONDS)
+        passed_over += len(backlog.memories) - len(write.vectors) - len(write.refused)
+        if write.vectors or write.refused:
+            await sender.send(workspace, cell, write)
 
 
 @chore("abandon")

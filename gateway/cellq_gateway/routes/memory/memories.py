@@ -1,5 +1,6 @@
 """Routes that write, read and search memories."""
 
+import asyncio
 from collections.abc import AsyncIterator
 from contextlib import suppress
 from uuid import uuid4
@@ -17,11 +18,12 @@ from cellq_core.commands.memory import (
     ReadBacklog,
     Remember,
     SearchMemories,
+    StoreVectors,
     check_content,
     check_memory_id,
 )
-from cellq_core.embedding.embedder import Embedder
-from cellq_core.errors import BacklogFull, OutcomeUnknown
+from cellq_core.embedding.embedder import Embedder, required
+from cellq_core.errors import BacklogFull, OutcomeUnknown, Unavailable
 from cellq_core.memory import backfill, names
 from cellq_core.memory.shapes import Hit, Memory, Remembered, Updated
 from cellq_gateway.call import Call
@@ -90,10 +92,12 @@ async def _catch_up(call: Call, space: str) -> None:
     backlog = await backfill.read_backlog(
         sender, call.workspace, call.cell, ReadBacklog(space, all_or_none=True)
     )
-    if backlog.memories or backlog.space not in ("", space):
-        write = await backfill.embed_backlog(
-            call.gateway.state(Embedder), backlog, space, sender.request_seconds
-        )
+    write, seconds = StoreVectors(space), sender.request_seconds / 2
+    # The search has its query's vector, so it goes on whatever becomes of these.
+    with suppress(Unavailable, TimeoutError):
+        async with asyncio.timeout(seconds):
+            write = await backfill.embed_backlog(call.gateway.state(Embedder), backlog, space, seconds)
+    if write.vectors or write.refused or backlog.space not in ("", space):
         # A full log stops writes, and is no reason to stop a search.
         with suppress(BacklogFull, OutcomeUnknown):
             await sender.send(call.workspace, call.cell, write)
@@ -120,7 +124,8 @@ async def search_memories(call: Call, query: SearchQuery) -> AsyncIterator[bytes
     await enter(call, query)
     if query.semantic and query.q.strip():
         embedder = call.gateway.state(Embedder)
-        [search.embedding] = await embedder.embed([query.q], call.gateway.settings.request_seconds)
+        [result] = await embedder.embed_each([query.q], call.gateway.settings.request_seconds, query=True)
+        search.embedding = required(result, "this query")
         await _catch_up(call, search.embedding.space)
     return call.read_pieces(search)
 

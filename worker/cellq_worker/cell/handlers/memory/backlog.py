@@ -1,4 +1,7 @@
-"""Memories that wait for vectors, because the model was away when they were written or has been changed."""
+"""Memories that wait for vectors, because the model was away when they were written or has been changed.
+
+A memory's `space` is the one that it was last tried in. If it has no vectors there, the model refused it.
+"""
 
 from cellq_core.commands.memory import ReadBacklog, StoreVectors
 from cellq_core.memory.shapes import Backlog, Unembedded
@@ -10,6 +13,11 @@ from cellq_worker.cell.state import Cell
 
 _BATCH_MEMORIES = 64
 _BATCH_BYTES = 32 * 2**10
+
+# A column of `memories` that gives its `IndexState`, given the branch's space as :space.
+INDEX_STATE = """CASE WHEN space = '' OR space != :space THEN 'waiting'
+  WHEN EXISTS (SELECT 1 FROM vectors WHERE number = memories.number AND space = :space) THEN 'indexed'
+  ELSE 'refused' END"""
 
 
 @chore("embed")
@@ -23,8 +31,9 @@ def read_backlog(cell: Cell, op: ReadBacklog) -> bytes:
     if not store.has_memories(cell):
         return encode(backlog)
     rows = cell.run(
-        f"SELECT number, octet_length(content) FROM memories WHERE {store.lacks_vectors(op.space)} LIMIT ?2",
-        (op.space, _BATCH_MEMORIES + 1),
+        f"SELECT number, octet_length(content) FROM memories WHERE {store.lacks_vectors(op.space)}"
+        " LIMIT ?2 OFFSET ?3",
+        (op.space, _BATCH_MEMORIES + 1, op.offset),
     )
     sizes: list[tuple[int, int]] = list(rows)
     if op.all_or_none and (len(sizes) > _BATCH_MEMORIES or sum(size for _, size in sizes) > _BATCH_BYTES):
@@ -55,4 +64,7 @@ def store_vectors(cell: Cell, op: StoreVectors) -> Answer:
             elif branch.head(memory_id) != stamp:
                 # The log now holds vectors of a text that was erased before they came.
                 cell.header.erased_position = cell.header.position
+        for memory_id, stamp in op.refused:
+            if branch.head(memory_id) == stamp:
+                cell.run("UPDATE memories SET space = ? WHERE id = ?", (op.space, memory_id))
     return Answer(DONE)
