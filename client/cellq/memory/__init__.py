@@ -2,7 +2,13 @@
 
 from cellq.memory.handles import AsyncMemory, AsyncTransaction, Memory, Transaction
 from cellq.memory.models import MemoryHit, MemoryRecord
-from cellq_core.memory.errors import BranchExists, BranchNotFound, MemoryNotFound, TransactionNotFound
+from cellq_core.memory.errors import (
+    BranchExists,
+    BranchNotFound,
+    MemoryNotFound,
+    TextRefused,
+    TransactionNotFound,
+)
 from cellq_core.memory.names import agent_id
 from cellq_core.memory.shapes import Diff, MemoryBranch, MergeConflict, Merged, Synced
 
@@ -20,6 +26,7 @@ __all__ = [
     "MergeConflict",
     "Merged",
     "Synced",
+    "TextRefused",
     "Transaction",
     "TransactionNotFound",
     "agent_id",

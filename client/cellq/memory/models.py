@@ -6,6 +6,7 @@ from typing import Any
 from msgspec import Struct
 
 from cellq.models import reader
+from cellq_core.memory.shapes import IndexState
 
 
 class MemoryRecord(Struct):
@@ -18,6 +19,7 @@ class MemoryRecord(Struct):
     session_id: str | None
     created_at: datetime
     updated_at: datetime
+    index_state: IndexState
 
 
 class MemoryHit(MemoryRecord):

@@ -1,6 +1,7 @@
 """Writing, reading and searching single memories. No receipt holds any of a memory's text."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import msgspec
 from msgspec import Raw
@@ -19,6 +20,7 @@ from cellq_core.memory.shapes import Hit, HitMetadata, Memory, Remembered, Updat
 from cellq_worker.cell.chunks import encode, joined
 from cellq_worker.cell.handlers.lifecycle import DONE
 from cellq_worker.cell.handlers.memory import store, words
+from cellq_worker.cell.handlers.memory.backlog import INDEX_STATE
 from cellq_worker.cell.handlers.memory.store import COLUMNS, Row
 from cellq_worker.cell.registry import Answer, reads, writes
 from cellq_worker.cell.state import Cell
@@ -26,9 +28,12 @@ from cellq_worker.cell.state import Cell
 _NOT_FOUND = "The branch has no memory with this id."
 
 
-def _shape(row: Row) -> Memory:
-    about = row.agent_id, row.session_id, row.created_at, row.updated_at
-    return Memory(row.id, row.content, row.type, msgspec.json.decode(row.tags), Raw(row.metadata), *about)
+def _select(cell: Cell, where: str, **values: Any) -> Iterator[Memory]:
+    sql = f"SELECT {INDEX_STATE}, {COLUMNS} FROM memories WHERE {where}"
+    for index_state, *columns in cell.db.execute(sql, {**values, "space": store.state_of(cell).space}):
+        row = Row(*columns)
+        about = row.agent_id, row.session_id, row.created_at, row.updated_at, index_state
+        yield Memory(row.id, row.content, row.type, msgspec.json.decode(row.tags), Raw(row.metadata), *about)
 
 
 @writes(Remember)
@@ -65,9 +70,9 @@ def delete_memory(cell: Cell, op: DeleteMemory) -> Answer:
 
 @reads(GetMemory, needs_cell=False)
 def get_memory(cell: Cell, op: GetMemory) -> bytes:
-    if not store.has_memories(cell) or (found := store.Store(cell).find(op.id)) is None:
+    if not store.has_memories(cell) or not (found := list(_select(cell, "id = :id", id=op.id))):
         raise MemoryNotFound(_NOT_FOUND)
-    return encode(_shape(found[1]))
+    return encode(found[0])
 
 
 @reads(CountMemories, needs_cell=False)
@@ -80,12 +85,9 @@ def list_memories(cell: Cell, op: ListMemories) -> bytes | Iterator[bytes]:
     if not store.has_memories(cell):
         return b"[]"
     where, values = store.conditions(op.filter)
-    rows = cell.db.execute(
-        f"SELECT {COLUMNS} FROM memories WHERE {where}"
-        " ORDER BY created_at DESC, number DESC LIMIT :limit OFFSET :offset",
-        {**values, "limit": -1 if op.limit is None else op.limit, "offset": op.offset},
-    )
-    return joined(b"[", (encode(_shape(Row(*row))) for row in rows), b"]")
+    page = f"{where} ORDER BY created_at DESC, number DESC LIMIT :limit OFFSET :offset"
+    found = _select(cell, page, **values, limit=-1 if op.limit is None else op.limit, offset=op.offset)
+    return joined(b"[", map(encode, found), b"]")
 
 
 @reads(SearchMemories, needs_cell=False)
@@ -99,9 +101,9 @@ def search_memories(cell: Cell, op: SearchMemories) -> bytes | Iterator[bytes]:
 
 
 def _hit(cell: Cell, number: int, score: float) -> bytes:
-    memory = _shape(Row(*cell.run(f"SELECT {COLUMNS} FROM memories WHERE number = ?", (number,)).get))
+    [memory] = _select(cell, "number = :number", number=number)
     metadata = HitMetadata(memory.id, memory.memory_type, memory.tags, memory.metadata)
-    about = memory.agent_id, memory.session_id, memory.created_at, memory.updated_at
+    about = memory.agent_id, memory.session_id, memory.created_at, memory.updated_at, memory.index_state
     return encode(
         Hit(memory.id, memory.content, round(score, 6), memory.memory_type, memory.tags, metadata, *about)
     )
