@@ -32,13 +32,14 @@ def recalls(conversation: Path, embedder: Embedder, scratch: Path) -> Iterator[t
     texts = {derived_id(t["dia_id"]): f"{t['speaker']}: {t['text']}" for turns in sessions for t in turns}
     asked = [(each["question"], set(map(derived_id, each.get("evidence", ())))) for each in data["qa"]]
     asked = [(question, evidence) for question, evidence in asked if evidence and evidence <= texts.keys()]
-    embeddings = asyncio.run(embedder.embed([*texts.values(), *(question for question, _ in asked)], 600))
+    embeddings = asyncio.run(embedder.embed(list(texts.values()), 600))
+    queries = asyncio.run(embedder.embed([question for question, _ in asked], 600, query=True))
     with closing(CellFile(scratch, "default", TRUNK)) as file:
         for number, (memory_id, text) in enumerate(texts.items()):
             memory = NewMemory(memory_id, text, embedding=embeddings[number])
             file.apply(number + 1, memory_id, b"", Remember(memory))
         file.commit()
-        for (question, evidence), embedding in zip(asked, embeddings[len(texts) :], strict=True):
+        for (question, evidence), embedding in zip(asked, queries, strict=True):
             shares = []
             for text, vector in (question, None), ("", embedding), (question, embedding):
                 search = SearchMemories(text, 10, Filter(), vector)
