@@ -1,6 +1,6 @@
 """A cell's events as they happen, with no hole and no repeat.
 
-A task follows the cell, and opens the stream again after the last sequence it saw whenever it is cut. It
+A task follows the cell, and opens the stream again after the last event that it saw whenever it is cut. It
 runs one page ahead of the reader at most, so a slow reader costs no memory, and a reader that is cancelled
 while it waits loses nothing.
 """
@@ -18,38 +18,42 @@ from cellq.calls import check
 from cellq.connection import Channel
 from cellq.handle import Handle
 from cellq.models import Event, RawEvent, reader
-from cellq_core.commands.streams import ReadStream
-from cellq_core.errors import BacklogFull, Unavailable
+from cellq.transport import Page
+from cellq_core.commands.streams import Bookmark, ReadStream
+from cellq_core.errors import BacklogFull, InvalidRequest, Unavailable
 
 _EVENT = reader(Event)
 _RAW_EVENT = reader(RawEvent, raw=True)
 _REOPEN_SECONDS = 0.2
 
 
+def _after(place: Bookmark, page: Page, events: list[Event]) -> Bookmark:
+    if events:
+        return Bookmark(events[-1].sequence, events[-1].id, page.incarnation)
+    sequence = page.start if place.sequence is None else place.sequence
+    return Bookmark(sequence, place.event_id or page.start_id, page.incarnation)
+
+
 class _Follower:
-    def __init__(
-        self, channel: Channel, cell: str, since: int | None, read: Callable[[bytes], Event]
-    ) -> None:
+    def __init__(self, channel: Channel, cell: str, start: Bookmark, read: Callable[[bytes], Event]) -> None:
         self.events: deque[Event] = deque()
         self.opened = False
         self._failure: Exception | None = None
         self._changed = asyncio.Event()
         self._wanted = asyncio.Event()
-        self.task = channel.spawn(self._follow(channel, cell, since, read))
+        self.task = channel.spawn(self._follow(channel, cell, start, read))
         self.task.add_done_callback(lambda _: self._changed.set())
 
     async def _follow(
-        self, channel: Channel, cell: str, last: int | None, read: Callable[[bytes], Event]
+        self, channel: Channel, cell: str, place: Bookmark, read: Callable[[bytes], Event]
     ) -> None:
-        incarnation = 0
         await channel.outbox.settle(cell)
         while True:
             try:
-                async with aclosing(channel.transport.follow(cell, last, incarnation)) as pages:
+                async with aclosing(channel.transport.follow(cell, place)) as pages:
                     async for page in pages:
                         events = [read(event) for event in page.events]
-                        last = events[-1].sequence if events else page.start if last is None else last
-                        incarnation, self.opened = page.incarnation, True
+                        place, self.opened = _after(place, page, events), True
                         self.events.extend(events)
                         self._changed.set()
                         while self.events:
@@ -75,11 +79,17 @@ class _Follower:
 
 
 class AsyncStream:
-    """Opens on `async with`, or else at the first event asked for. Ends when the cell is deleted."""
+    """Opens on `async with`, or else at the first event asked for. Ends when the cell is deleted.
 
-    def __init__(self, cell: Handle, since: int | None, raw: bool) -> None:
+    Raises `EventsLost` if the cell no longer has the events that the stream has passed.
+    """
+
+    def __init__(self, cell: Handle, since: int | None, raw: bool, since_id: str | None = None) -> None:
         check(ReadStream(since))
-        self._cell, self._since = cell, since
+        if not isinstance(since_id, str | None):
+            raise InvalidRequest("The since_id is an event's id, which is text.")
+        self._cell, self._since = cell, Bookmark(since, since_id)
+        self._since.check()
         self._read = _RAW_EVENT if raw else _EVENT
         self._follower: _Follower | None = None
 

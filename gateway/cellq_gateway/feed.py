@@ -9,8 +9,10 @@ from contextlib import aclosing, asynccontextmanager
 from dataclasses import dataclass
 from typing import Any
 
+from msgspec.structs import replace
+
+from cellq_core.commands.streams import Bookmark, StreamPage
 from cellq_core.follow import follow
-from cellq_core.shapes import StreamPage
 from cellq_gateway.browsers import Headers
 from cellq_gateway.call import Call, race
 
@@ -21,9 +23,10 @@ class Feed:
     # None if the incarnation that the caller asked for is gone.
     first: StreamPage | None
     rest: AsyncIterator[StreamPage]
-    # The sequence that the feed starts after.
-    start: int
-    # Set once the last page is given: only a deletion ends a feed.
+    # Where the feed starts, and where it is after the last page that it gave.
+    start: Bookmark
+    place: Bookmark
+    # Set once the last page is given. A feed that ends for any other cause than a deletion raises it.
     deleted: bool = False
 
     def headers(self) -> Headers:
@@ -33,6 +36,7 @@ class Feed:
         page, self.first = self.first, None
         while page:
             await self.call.gateway.guard.confirm(self.call.caller, None)
+            self.place = self.place.after(page)
             yield page
             page = await anext(self.rest, None)
         self.deleted = True
@@ -44,11 +48,13 @@ class Feed:
 
 
 @asynccontextmanager
-async def open_feed(call: Call, since: int | None, incarnation: int) -> AsyncIterator[Feed]:
+async def open_feed(call: Call, start: Bookmark) -> AsyncIterator[Feed]:
     """Raises whatever is wrong with the request, so that it can still be given a status."""
     if call.caller.token:
-        incarnation = call.caller.token.incarnation
-    since = None if since is None else max(since, 0)
-    async with aclosing(follow(call.gateway.sender, call.workspace, call.cell, since, incarnation)) as pages:
-        first = await anext(pages, None)
-        yield Feed(call, first, pages, first.event_sequence if first and since is None else since or 0)
+        start = replace(start, incarnation=call.caller.token.incarnation)
+    if start.sequence is not None:
+        start = replace(start, sequence=max(start.sequence, 0))
+    async with aclosing(follow(call.gateway.sender, call.workspace, call.cell, start)) as pages:
+        if first := await anext(pages, None):
+            start = start.settled(first)
+        yield Feed(call, first, pages, start, start)

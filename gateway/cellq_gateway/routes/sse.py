@@ -1,13 +1,22 @@
-"""A cell's events as Server-Sent Events. Comments say where the stream starts and why it ends."""
+"""A cell's events as Server-Sent Events. Comments say where the stream starts and why it ends.
+
+A client comes back with the last `id` that it saw. A *full* id is `SEQUENCE:EVENT_ID`, and is checked
+against the cell. An event's id is the bare sequence for as long as that can have named no other event; so a
+bare id is refused if the event now at its sequence could not have had it.
+
+A browser's `EventSource` sees no comment and comes back by itself, until it gets an error's status. So it is
+also sent full ids in blocks without data, which move its place and give the page no message.
+"""
 
 import asyncio
 from contextlib import suppress
 from functools import partial
+from urllib.parse import quote, unquote
 
 from msgspec import Struct
 
-from cellq_core.errors import InvalidRequest, Unauthorized
-from cellq_core.shapes import StreamEvent
+from cellq_core.commands.streams import Bookmark, EventsLost, StreamEvent, StreamPage
+from cellq_core.errors import InvalidRequest, SequenceConflict, Unauthorized
 from cellq_gateway.call import Call, Stream
 from cellq_gateway.feed import Feed, open_feed
 from cellq_gateway.routing import CELL, route
@@ -27,16 +36,33 @@ _LINE_BREAKS = {b"\n": b" ", b"\r": b" "} | {
 
 class StreamQuery(Struct):
     since: int | None = None
+    since_id: str | None = None
     named: bool = True
     incarnation: int = 0
+    bookmarks: bool | None = None
 
 
-def frame(event: StreamEvent, named: bool) -> bytes:
+def _id_line(sequence: int | None, event_id: str | None) -> bytes:
+    suffix = b":" + quote(event_id, safe="").encode() if event_id else b""
+    return b"id: %d%b\n" % (sequence or 0, suffix)
+
+
+def frame(event: StreamEvent, named: bool, full_id: bool = False) -> bytes:
     data = bytes(event.data)
     for line_break, stand_in in _LINE_BREAKS.items():
         data = data.replace(line_break, stand_in)
     name = b"event: %b\n" % event.event_type.encode() if named else b""
-    return b"id: %d\n%bdata: %b\n\n" % (event.sequence, name, data)
+    return b"%b%bdata: %b\n\n" % (_id_line(event.sequence, event.id if full_id else None), name, data)
+
+
+def check_bare_id(last_seen: Bookmark, page: StreamPage) -> None:
+    """Refuse an id that is only a sequence, unless it can name no other event than the one there now."""
+    sequence = last_seen.sequence or 0
+    advice = "Send the id that the stream gave, or read the cell again and open a new stream."
+    if 0 < sequence <= page.earlier_sequence and not last_seen.incarnation:
+        raise SequenceConflict(f"The Last-Event-ID {sequence} is that of a deleted cell's event. {advice}")
+    if page.since_follows_loss:
+        raise EventsLost(f"The Last-Event-ID {sequence} is that of an event which was lost. {advice}")
 
 
 @route(
@@ -44,25 +70,38 @@ def frame(event: StreamEvent, named: bool) -> bytes:
     f"{CELL}/stream",
     needs="read",
     media_type="text/event-stream",
-    headers={"Last-Event-ID": "The last sequence seen. It wins over `since`."},
+    headers={"Last-Event-ID": "The last `id` that the stream gave. It wins over `since` and `since_id`."},
 )
 async def stream_events(call: Call, query: StreamQuery) -> Stream:
     """Follow the events of every branch, as Server-Sent Events."""
+    start = Bookmark(query.since, query.since_id, query.incarnation)
     if last_seen := call.header(b"last-event-id"):
+        sequence, colon, event_id = last_seen.partition(":")
         try:
-            query.since = int(last_seen)
+            start = Bookmark(
+                int(sequence), unquote(event_id, errors="strict") if colon else None, query.incarnation
+            )
         except ValueError:
-            raise InvalidRequest("The Last-Event-ID is not a sequence.") from None
-    return Stream(partial(_serve, call, query))
+            raise InvalidRequest("The Last-Event-ID is not an id that a stream gives.") from None
+    if query.bookmarks is None:
+        # Some libraries would make an empty event of a block without data. No browser does.
+        is_browser = call.headers.get(b"user-agent", b"").startswith(b"Mozilla/")
+        query.bookmarks = is_browser and call.headers.get(b"accept") == b"text/event-stream"
+    return Stream(partial(_serve, call, query, start, is_bare_id=bool(last_seen) and not start.event_id))
 
 
-async def _serve(call: Call, query: StreamQuery) -> None:
-    async with open_feed(call, query.since, query.incarnation) as feed:
+async def _serve(call: Call, query: StreamQuery, start: Bookmark, is_bare_id: bool) -> None:
+    async with open_feed(call, start) as feed:
+        if is_bare_id and feed.first:
+            check_bare_id(start, feed.first)
         await call.begin(200, [*_HEADERS, *feed.headers()])
         try:
             if call.scope["method"] != "HEAD":
-                await feed.run(_pass_on(feed, query.named), _keep_alive(call), call.until_gone())
+                await feed.run(_pass_on(feed, query), _keep_alive(call), call.until_gone())
             farewell = b": deleted\n\n" if feed.deleted else b""
+        except EventsLost:
+            # A client that skips comments comes back with this id, and is refused.
+            farewell = _id_line(feed.place.sequence, feed.place.event_id) + b": lost\n\n"
         except Unauthorized:
             farewell = b": unauthorized\n\n"
     # A reader that has stalled is not waited for.
@@ -71,13 +110,16 @@ async def _serve(call: Call, query: StreamQuery) -> None:
             await call.send_body(farewell)
 
 
-async def _pass_on(feed: Feed, named: bool) -> None:
-    announced = None
+async def _pass_on(feed: Feed, query: StreamQuery) -> None:
+    announced, start = None, feed.start
     async for page in feed.pages():
-        frames = [frame(event, named) for event in page.events]
+        frames = [frame(event, query.named, page.may_reuse(event.sequence)) for event in page.events]
+        if query.bookmarks and frames:
+            frames.append(_id_line(feed.place.sequence, feed.place.event_id) + b"\n")
         if page.incarnation != announced:
             announced = page.incarnation
-            frames.insert(0, b": start %d %d\n\n" % (feed.start, announced))
+            bookmark = _id_line(start.sequence, start.event_id) if query.bookmarks else b""
+            frames.insert(0, bookmark + b": start %d %d\n\n" % (start.sequence or 0, announced))
         if frames:
             await feed.call.send_body(b"".join(frames), more=True)
 

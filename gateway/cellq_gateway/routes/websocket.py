@@ -13,6 +13,7 @@ from msgspec import Struct
 from starlette.types import Message
 
 from cellq_core import jsontext
+from cellq_core.commands.streams import Bookmark, EventsLost
 from cellq_core.errors import CellqError, Forbidden, InvalidRequest, Unauthorized
 from cellq_gateway.call import Call, Stream
 from cellq_gateway.feed import Feed, open_feed
@@ -20,10 +21,13 @@ from cellq_gateway.routes.events import AppendBody
 from cellq_gateway.routing import CELL, describe_error, route
 
 _NORMAL, _POLICY_VIOLATION, _RESTARTING = 1000, 1008, 1012
+# From the range that is left to applications, after HTTP's 409.
+_CONFLICT = 4409
 
 
 class SocketQuery(Struct):
     since: int | None = None
+    since_id: str | None = None
     incarnation: int = 0
 
 
@@ -47,14 +51,22 @@ async def open_socket(call: Call, query: SocketQuery) -> Stream:
 
 async def _serve(call: Call, query: SocketQuery) -> None:
     await call.receive()
-    async with open_feed(call, query.since, query.incarnation) as feed:
-        with suppress(OSError):
-            await call.begin(101, feed.headers())
-        try:
-            await feed.run(_listen(call), _pass_on(feed))
-            code, reason = (_NORMAL, "deleted") if feed.deleted else (_RESTARTING, "")
-        except Unauthorized:
-            code, reason = _POLICY_VIOLATION, "unauthorized"
+    try:
+        async with open_feed(call, Bookmark(query.since, query.since_id, query.incarnation)) as feed:
+            with suppress(OSError):
+                await call.begin(101, feed.headers())
+            try:
+                await feed.run(_listen(call), _pass_on(feed))
+                code, reason = (_NORMAL, "deleted") if feed.deleted else (_RESTARTING, "")
+            except Unauthorized:
+                code, reason = _POLICY_VIOLATION, "unauthorized"
+    except EventsLost as error:
+        # A browser shows a page nothing of a refused handshake, so it could not tell this from an outage.
+        if not call.status:
+            with suppress(OSError):
+                await call.begin(101, [])
+        await _say_error(call, error)
+        code, reason = _CONFLICT, "lost"
     await _send(call, {"type": "websocket.close", "code": code, "reason": reason})
 
 
@@ -71,8 +83,7 @@ async def _listen(call: Call) -> None:
         except Unauthorized:
             raise
         except CellqError as error:
-            details = msgspec.to_builtins(describe_error(error)[1])
-            await _say(call, msgspec.json.encode({"type": "error", **details}))
+            await _say_error(call, error)
 
 
 async def _obey(call: Call, text: bytes) -> None:
@@ -90,6 +101,11 @@ async def _obey(call: Call, text: bytes) -> None:
             await gateway.sender.send(call.workspace, call.cell, append, request.idempotency_key)
         finally:
             gateway.capacity.body_bytes -= len(text)
+
+
+async def _say_error(call: Call, error: CellqError) -> None:
+    details = msgspec.to_builtins(describe_error(error)[1])
+    await _say(call, msgspec.json.encode({"type": "error", **details}))
 
 
 async def _say(call: Call, text: bytes) -> None:

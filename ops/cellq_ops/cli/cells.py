@@ -155,7 +155,7 @@ def tail(
 ) -> None:
     """Print a cell's events, of every branch, as they happen."""
     with connect(url, workspace) as client:
-        cell = client.cell(cell_id)
+        cell, since_id = client.cell(cell_id), None
         if since is None:
             try:
                 earlier = cell.events(order="desc", limit=last + 1, branch="all", raw=True)[last:]
@@ -164,8 +164,12 @@ def tail(
                     raise
                 print(printable(f"Waiting for {cell_id!r} to be created."), file=sys.stderr)
                 earlier = []
-            since = earlier[0].sequence if earlier else 0
-        for event in cell.stream(since, raw=True) if follow else _events(cell, since=since, everywhere=True):
+            since, since_id = (earlier[0].sequence, earlier[0].id) if earlier else (0, None)
+        for event in (
+            cell.stream(since, since_id=since_id, raw=True)
+            if follow
+            else _events(cell, since=since, everywhere=True)
+        ):
             if json:
                 _emit(event)
             else:

@@ -113,7 +113,7 @@ class EventStream:
             assert block is not None, f"the stream ended after {len(found)} events"
             if "data" in block:
                 found.append(json.loads(block["data"]))
-                assert int(block["id"]) == found[-1]["sequence"]
+                assert int(block["id"].partition(":")[0]) == found[-1]["sequence"]
         return found
 
     def sequences(self, count):

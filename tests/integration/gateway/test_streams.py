@@ -93,6 +93,82 @@ def test_deleting_a_cell_ends_its_streams_and_their_resumption(cell):
         assert resumed.rest() == [{"": "deleted"}]
 
 
+def blocks_of(cell, count, **query):
+    with cell.stream(since=0, **query) as stream:
+        stream.block()
+        return [stream.block() for _ in range(count)]
+
+
+def resume(cell, last_id, **query):
+    """Only the status and the error, so that a stream which wrongly opens is not waited for."""
+    path, headers = f"{cell.path}/stream", {"Last-Event-ID": last_id}
+    with cell.client.stream("GET", path, headers=headers, params=query) as response:
+        return response.status_code, response.is_error and json.loads(response.read())["code"]
+
+
+@pytest.mark.parametrize("new_events", [0, 1, 2, 4])
+def test_an_id_from_a_deleted_cell_does_not_resume_in_the_next(cell, new_events):
+    for _ in range(2):
+        cell.fill(2)
+        last_id = blocks_of(cell, 2)[-1]["id"]
+        ok(cell.delete(), 204)
+        if new_events:
+            cell.fill(new_events)
+        assert resume(cell, last_id) == (409, "sequence_conflict")
+        cell.delete()
+
+
+def test_a_cell_that_was_made_again_gives_ids_that_resume_in_it(cell):
+    cell.fill(2)
+    ok(cell.delete(), 204)
+    first, second, *_ = (cell.say(n) for n in range(4))
+    ids = [block["id"] for block in blocks_of(cell, 4)]
+    assert ids == [f"1:{first['id']}", f"2:{second['id']}", "3", "4"]
+    for seen, last_id in enumerate(["0", *ids[:3]]):
+        with cell.stream({"Last-Event-ID": last_id}, since=2, since_id="overruled") as stream:
+            assert stream.sequences(1) == [seen + 1]
+    assert resume(cell, "1", incarnation=stream.headers["x-cellq-incarnation"]) == (200, False)
+
+
+def test_a_token_for_the_new_cell_does_not_vouch_for_an_id_from_the_old(cell):
+    cell.fill(1)
+    ok(cell.delete(), 204)
+    cell.fill(2)
+    assert resume(cell, "1", token=ok(cell.post("/tokens"), 201)["token"]) == (409, "sequence_conflict")
+
+
+def test_since_id_is_held_against_the_event_at_since(cell):
+    first, second = cell.say("one"), cell.say("two")
+    with (
+        cell.stream(since=1, since_id=first["id"]) as stream,
+        cell.socket(since=1, since_id=first["id"]) as ws,
+    ):
+        assert stream.events(1) == [receive(ws)["data"]] == [second]
+    refused(cell.get("/stream", since=1, since_id=second["id"]), 409, "events_lost")
+    for query in ({"since_id": first["id"]}, {"since": 1, "since_id": ""}, {"since": 0, "since_id": "x"}):
+        refused(cell.get("/stream", **query), 400, "invalid_request")
+    for last_id in ("1:", ":x", "1:%ff", "1:%0a", f"{2**70}:x"):
+        assert resume(cell, last_id) == (400, "invalid_request")
+
+
+def test_an_imported_events_id_may_be_any_text(cell):
+    cell.fill(2)
+    document = ok(cell.get("/export"))
+    document["export"]["events"][0]["id"] = ' a:"é\\%41\u2028'
+    ok(cell.delete(), 204)
+    ok(cell.post("/import", **document), 201)
+    with cell.stream({"Last-Event-ID": blocks_of(cell, 1)[0]["id"]}) as stream:
+        assert stream.sequences(1) == [2]
+
+
+def test_bookmarks_give_a_full_id_at_the_start_and_after_events(cell):
+    past = cell.say("past")
+    with cell.stream(bookmarks="true") as stream:
+        assert stream.block()["id"] == f"1:{past['id']}"
+        now = cell.say("now")
+        assert [stream.block()["id"], stream.block()] == ["2", {"id": f"2:{now['id']}"}]
+
+
 def test_a_stream_whose_client_left_is_let_go(client, cell):
     with cell.stream(), cell.socket():
         assert metric(client, "cellq_open_streams") >= 2

@@ -1,6 +1,6 @@
 import pytest
 
-from cellq import Unavailable
+from cellq import EventsLost, Unavailable
 from cellq.sse import read_pages
 
 pytestmark = pytest.mark.anyio
@@ -27,4 +27,13 @@ async def test_a_stream_that_breaks_off_gives_no_half_event():
     pages = read_pages(chunks(b": start 0 1\n\ndata: 12\n", 100))
     assert (await anext(pages)).events == []
     with pytest.raises(Unavailable):
+        await anext(pages)
+
+
+async def test_a_stream_names_the_event_that_it_starts_after_and_ends_with_a_loss():
+    text = b"id: 4:a%3Ab\n: start 4 9\n\nid: 5\ndata: 1\n\nid: 5:c\n\nid: 5:c\n: lost\n\n"
+    pages = read_pages(chunks(text, 100))
+    page = await anext(pages)
+    assert (page.start_id, page.events) == ("a:b", [b"1"])
+    with pytest.raises(EventsLost):
         await anext(pages)

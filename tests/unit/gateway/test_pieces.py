@@ -3,8 +3,8 @@
 import pytest
 from msgspec import Raw
 
+from cellq_core.commands.streams import StreamEvent
 from cellq_core.errors import Forbidden, SetupError, Unauthorized
-from cellq_core.shapes import StreamEvent
 from cellq_gateway import openapi, tokens
 from cellq_gateway.browsers import Origins
 from cellq_gateway.routes.sse import frame

@@ -1,9 +1,9 @@
-"""The next piece of a stream."""
+"""The next piece of a stream, with what a follower needs to tell that it continues the same history."""
 
 from msgspec import Raw
 
-from cellq_core.commands.streams import ReadStream
-from cellq_core.shapes import StreamEvent, StreamPage
+from cellq_core.commands.streams import ReadStream, StreamEvent, StreamPage
+from cellq_core.positions import ms_of, position_at, rfc3339
 from cellq_worker.cell import events
 from cellq_worker.cell.chunks import encode
 from cellq_worker.cell.registry import reads
@@ -12,14 +12,46 @@ from cellq_worker.cell.state import Cell
 STREAM_PAGE_BYTES = 200 * 2**10
 
 
+def _deleted_position(cell: Cell) -> int:
+    header = cell.header
+    if cell.expired:
+        return position_at(cell.ms + 1)
+    if not header.incarnation or header.erased_position <= header.incarnation:
+        return header.erased_position
+    # The latest erasure is a redaction. If there was a deletion, it came before this cell was made.
+    return header.incarnation if header.earlier_sequence else 0
+
+
+def _describe_since(cell: Cell, since: int, lost_ms: int, page: StreamPage) -> None:
+    # A fork has gaps in its sequences.
+    rows = events.scan(cell, "id, created_at", last=since, descending=True, all_branches=True)
+    if row := next(rows, None):
+        page.since_id, created_at = row
+        # The events of a fork or an import are older than their cell.
+        page.since_follows_loss = page.after_loss and (
+            ms_of(page.incarnation) >= lost_ms or created_at >= rfc3339(lost_ms)
+        )
+
+
 @reads(ReadStream, needs_cell=False)
 def read_stream(cell: Cell, op: ReadStream) -> bytes:
+    header = cell.header
+    page = StreamPage(
+        0,
+        0,
+        [],
+        after_loss=op.lost_ms > 0,
+        earlier_sequence=max(header.earlier_sequence, header.event_sequence if cell.expired else 0),
+        deleted_position=_deleted_position(cell),
+    )
     if not cell.exists:
-        return encode(StreamPage(0, 0, []))
-    page = StreamPage(cell.header.incarnation, cell.header.event_sequence, [])
-    if op.since is not None and op.since < page.event_sequence:
+        return encode(page)
+    page.incarnation, page.event_sequence = header.incarnation, header.event_sequence
+    since = header.event_sequence if op.since is None else op.since
+    _describe_since(cell, since, op.lost_ms, page)
+    if since < page.event_sequence:
         size_bytes = 0
-        for row in events.scan(cell, first=op.since + 1, all_branches=True):
+        for row in events.scan(cell, first=since + 1, all_branches=True):
             data = events.render(cell.id, row)
             size_bytes += len(data) + len(row[3])
             if page.events and size_bytes > STREAM_PAGE_BYTES:
