@@ -29,6 +29,7 @@ from cellq.records import CommitResult
 from cellq.streams import AsyncStream, Stream
 from cellq_core import __version__
 from cellq_core.commands.records import Node, Record, RecordQuery
+from cellq_core.commands.streams import EventsLost
 from cellq_core.errors import (
     BacklogFull,
     CellClosed,
@@ -80,6 +81,7 @@ __all__ = [
     "EntryNotFound",
     "Event",
     "EventList",
+    "EventsLost",
     "Forbidden",
     "IdempotencyMismatch",
     "InMemoryCheckpointer",

@@ -61,12 +61,14 @@ class Operations(History, Lifecycle, Records):
 
 
 class Cell(Operations, Blocking):
-    def stream(self, since: int | None = None, *, raw: bool = False) -> Stream:
+    def stream(self, since: int | None = None, *, since_id: str | None = None, raw: bool = False) -> Stream:
         """The events of every branch after `since`, or with None from now on, until the cell is deleted."""
-        return Stream(AsyncStream(self, since, raw))
+        return Stream(AsyncStream(self, since, raw, since_id))
 
 
 class AsyncCell(Operations, Awaiting):
-    def stream(self, since: int | None = None, *, raw: bool = False) -> AsyncStream:
+    def stream(
+        self, since: int | None = None, *, since_id: str | None = None, raw: bool = False
+    ) -> AsyncStream:
         """The events of every branch after `since`, or with None from now on, until the cell is deleted."""
-        return AsyncStream(self, since, raw)
+        return AsyncStream(self, since, raw, since_id)

@@ -10,6 +10,7 @@ from cellq.transport import SLOW_FACTOR, Attempts, Page, Target
 from cellq_core.commands.base import Op
 from cellq_core.commands.cells import Export
 from cellq_core.commands.history import Append
+from cellq_core.commands.streams import Bookmark
 from cellq_core.errors import BacklogFull, InvalidRequest
 from cellq_core.follow import follow
 from cellq_core.sender import Sender
@@ -60,11 +61,12 @@ class DirectTransport:
         async for piece in self._sender.stream(self._workspace, cell, Export()):
             yield piece
 
-    async def follow(self, cell: str, since: int | None, incarnation: int) -> AsyncGenerator[Page, None]:
+    async def follow(self, cell: str, start: Bookmark) -> AsyncGenerator[Page, None]:
         await self._reach()
-        async with aclosing(follow(self._sender, self._workspace, cell, since, incarnation)) as pages:
+        async with aclosing(follow(self._sender, self._workspace, cell, start)) as pages:
             async for page in pages:
-                yield Page(page.event_sequence, page.incarnation, [bytes(e.data) for e in page.events])
+                events = [bytes(event.data) for event in page.events]
+                yield Page(page.event_sequence, page.incarnation, events, page.since_id)
 
     async def close(self) -> None:
         await self._sender.close()

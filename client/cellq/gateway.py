@@ -20,6 +20,7 @@ from cellq.calls import Call, Request, cell_path, check
 from cellq.transport import SLOW_FACTOR, Attempts, Page, Target
 from cellq_core import __version__, errors, jsontext, limits
 from cellq_core.commands.base import Op
+from cellq_core.commands.streams import Bookmark
 from cellq_core.errors import CellqError, OutcomeUnknown, Unavailable
 
 _REQUESTS_AT_ONCE = 100
@@ -110,8 +111,13 @@ class GatewayTransport:
             async for chunk in chunks:
                 yield chunk
 
-    async def follow(self, cell: str, since: int | None, incarnation: int) -> AsyncGenerator[Page, None]:
-        query = {"since": since, "incarnation": incarnation or None, "named": "false"}
+    async def follow(self, cell: str, start: Bookmark) -> AsyncGenerator[Page, None]:
+        place = {
+            "since": start.sequence,
+            "since_id": start.event_id,
+            "incarnation": start.incarnation or None,
+        }
+        query = place | {"named": "false", "bookmarks": "true"}
         request = Request("GET", cell_path(cell, "/stream"), query=query)
         async with self._open(request, _SILENCE_SECONDS) as chunks, aclosing(sse.read_pages(chunks)) as pages:
             async for page in pages:

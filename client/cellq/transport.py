@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from cellq.calls import Call
+from cellq_core.commands.streams import Bookmark
 from cellq_core.errors import CellqError, OutcomeUnknown
 
 SLOW_FACTOR = 10
@@ -36,6 +37,8 @@ class Page:
     start: int
     incarnation: int
     events: list[bytes]
+    # The id of the event that the stream began after.
+    start_id: str | None = None
 
 
 class Transport(Protocol):
@@ -46,7 +49,7 @@ class Transport(Protocol):
     def export(self, cell: str) -> AsyncGenerator[bytes, None]:
         """Yield the export document in pieces."""
 
-    def follow(self, cell: str, since: int | None, incarnation: int) -> AsyncGenerator[Page, None]:
+    def follow(self, cell: str, start: Bookmark) -> AsyncGenerator[Page, None]:
         """Yield a page at once, then more. Ends when the cell is deleted; raises `Unavailable` if cut."""
 
     async def close(self) -> None: ...
