@@ -136,19 +136,3 @@ class Redacted(Struct):
 
 class Done(Struct):
     status: str
-
-
-class StreamEvent(Struct, array_like=True, gc=False):
-    """An event on its way to a stream: `data` is the `Event`, ready to send."""
-
-    sequence: int
-    event_type: str
-    data: Raw
-
-
-class StreamPage(Struct):
-    """Events of every branch, in sequence order. `incarnation` is 0 while the cell does not exist."""
-
-    incarnation: int
-    event_sequence: int
-    events: list[StreamEvent]

@@ -15,10 +15,9 @@ import msgspec
 from starlette.types import Receive, Scope, Send
 
 from cellq_core import jsontext
-from cellq_core.commands.streams import ReadStream
+from cellq_core.commands.streams import ReadStream, StreamPage
 from cellq_core.errors import CellqError, Forbidden, InvalidRequest, NotFound, Refused, Unauthorized
 from cellq_core.identity import check_id
-from cellq_core.shapes import StreamPage
 from cellq_gateway.browsers import Headers
 from cellq_gateway.call import Call, ClientGone, Response, Stream, race
 from cellq_gateway.gateway import Gateway

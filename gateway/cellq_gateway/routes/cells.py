@@ -13,12 +13,12 @@ from cellq_core.commands.base import check_count
 from cellq_core.commands.cells import Backup, Close, Create, Delete, GetCell, Patch, Point, Reopen
 from cellq_core.commands.history import Redact
 from cellq_core.commands.shard import CellFilter
-from cellq_core.commands.streams import ReadStream
+from cellq_core.commands.streams import ReadStream, StreamPage
 from cellq_core.errors import CellNotFound, InvalidRequest
 from cellq_core.identity import check_id, default_cell_id
 from cellq_core.listing import list_cells
 from cellq_core.positions import now_ms, rfc3339
-from cellq_core.shapes import CellPage, CellResult, Done, Outcome, Redacted, StreamPage
+from cellq_core.shapes import CellPage, CellResult, Done, Outcome, Redacted
 from cellq_gateway import tokens
 from cellq_gateway.call import IDEMPOTENT, Call
 from cellq_gateway.routing import CELL, CELLS, route
