@@ -2,7 +2,7 @@
 
 import { cellActions } from "./actions.js";
 import { address, cellAddress, setTitle } from "./address.js";
-import { readCell } from "./api.js";
+import { readCell, readEvents } from "./api.js";
 import { branchesPane } from "./branches.js";
 import { fill, h, painter } from "./dom.js";
 import { detailsOf, valuesPane } from "./facts.js";
@@ -45,12 +45,25 @@ function headingOf(cell, actions) {
   ];
 }
 
-/** Draw a cell that exists into `root`, and return the function that takes its address's parameters. */
-function open(root, cell, identity, viewSignal) {
+const lossNotice = (id, reload) =>
+  h(
+    "div.state.failed",
+    { role: "alert" },
+    h("h2", {}, "Events of this cell were lost"),
+    h("p.mono", {}, id),
+    h("p", {}, "The cluster lost writes that it had acknowledged, and this page had read some of them."),
+    button("Show what the cell has now", reload),
+  );
+
+/**
+ * Draw a cell that exists into `root`, and return the function that takes its address's parameters.
+ * `last` is its newest event, if it has one.
+ */
+function open(root, { cell, last, identity, reload }, viewSignal) {
   const { id } = cell;
   const life = new AbortController();
   const signal = AbortSignal.any([viewSignal, life.signal]);
-  let newest = cell.event_sequence;
+  let newest = last?.sequence ?? 0;
   let refreshValues = null;
 
   const refresh = coalesced(
@@ -65,7 +78,7 @@ function open(root, cell, identity, viewSignal) {
     signal,
   );
   const actions = cellActions({ id, identity, signal, newest: () => newest, onChange: refresh });
-  const transcript = transcriptPane({ id, actions, signal });
+  const transcript = transcriptPane({ id, actions, signal, onLost: () => onState("lost") });
   const branches = branchesPane({ cell, actions, signal });
   const values = valuesPane(id, signal);
   const [header, tabs, details] = [
@@ -87,6 +100,9 @@ function open(root, cell, identity, viewSignal) {
     if (state === "deleted") {
       life.abort();
       fill(root, empty("This cell was deleted", h("p.mono", {}, id), backToCells()));
+    } else if (state === "lost") {
+      life.abort();
+      fill(root, lossNotice(id, reload));
     } else if (state !== streamState.dataset.state) {
       streamState.dataset.state = state;
       streamState.textContent = STREAM_STATES[state];
@@ -107,7 +123,7 @@ function open(root, cell, identity, viewSignal) {
   );
   drawCell();
   onState("connecting");
-  follow(id, newest, { onEvents, onState, signal });
+  follow(id, last, { onEvents, onState, signal });
   poll(refresh, signal);
 
   let shown = {};
@@ -141,9 +157,10 @@ export function cellView({ params, signal, identity }) {
 
   async function load() {
     fill(element, loading("the cell"));
-    let cell;
+    let cell, last;
     try {
       cell = await readCell(id, signal);
+      [last] = (await readEvents(id, { branch: "all", order: "desc", limit: 1 }, signal)).events;
     } catch (error) {
       const hint = h("p", {}, "It may have been deleted, or be in another workspace.");
       if (error.status === 404)
@@ -151,7 +168,7 @@ export function cellView({ params, signal, identity }) {
       else fill(element, failure("Could not load the cell", error, load));
       return;
     }
-    navigate = open(element, cell, identity, signal);
+    navigate = open(element, { cell, last, identity, reload: load }, signal);
     navigate(params);
   }
 

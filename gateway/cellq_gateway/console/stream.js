@@ -1,5 +1,5 @@
 // Following a cell's events. `EventSource` cannot send a key, so the stream is read through `fetch`.
-// Each connection resumes after the last sequence seen, so none is missed or repeated.
+// Each connection resumes after the last event seen, and names it, so none is missed, repeated or replaced.
 
 import { cellPath, parseEvent, request } from "./api.js";
 import { pause } from "./pacing.js";
@@ -8,6 +8,8 @@ import { pause } from "./pacing.js";
 const SILENCE_MS = 40_000;
 const FIRST_RETRY_MS = 250;
 const LAST_RETRY_MS = 5000;
+// The refusals which say that the cell no longer has the last event seen.
+const ENDINGS = { sequence_conflict: "deleted", events_lost: "lost" };
 
 /** The complete lines of each piece that arrives. */
 async function* linesOf(response) {
@@ -21,12 +23,15 @@ async function* linesOf(response) {
   }
 }
 
-/** Pass batches of events to `onEvents`, and "live", "reconnecting" or, last, "deleted" to `onState`. */
-export async function follow(id, since, { onEvents, onState, signal }) {
+/**
+ * Follow from after the event `last`, if there is one. Pass batches of events to `onEvents`, and to `onState`
+ * "live", "reconnecting" or, at the end, "deleted" or "lost".
+ */
+export async function follow(id, last, { onEvents, onState, signal }) {
   let incarnation;
   let retryMs = FIRST_RETRY_MS;
 
-  /** Whether the cell is gone. */
+  /** Why the stream has ended for good, if it has. */
   async function listen(connection) {
     let watchdog;
     const heard = () => {
@@ -35,11 +40,11 @@ export async function follow(id, since, { onEvents, onState, signal }) {
     };
     heard();
     const response = await request(`${cellPath(id)}/stream`, {
-      query: { since, incarnation, named: false },
+      query: { since: last?.sequence ?? 0, incarnation, since_id: last?.id, named: false },
       signal: AbortSignal.any([signal, connection.signal]),
     });
     incarnation ??= response.headers.get("X-Cellq-Incarnation");
-    if (incarnation === "0") return true;
+    if (incarnation === "0") return "deleted";
     retryMs = FIRST_RETRY_MS;
     onState("live");
     for await (const lines of linesOf(response)) {
@@ -48,12 +53,13 @@ export async function follow(id, since, { onEvents, onState, signal }) {
         .filter((line) => line.startsWith("data: "))
         .map((line) => parseEvent(line.slice(6)));
       if (events.length) {
-        since = events.at(-1).sequence;
+        last = events.at(-1);
         onEvents(events);
       }
-      if (lines.includes(": deleted")) return true;
+      if (lines.includes(": deleted")) return "deleted";
+      if (lines.includes(": lost")) return "lost";
     }
-    return false;
+    return null;
   }
 
   while (!signal.aborted) {
@@ -61,12 +67,11 @@ export async function follow(id, since, { onEvents, onState, signal }) {
       // A browser opens six connections to a host, so a tab that is out of sight gives its own up.
       const connection = new AbortController();
       document.addEventListener("visibilitychange", () => connection.abort(), { signal: connection.signal });
-      // A 409 says that `since` is beyond the cell's end: another cell has taken the id.
-      const gone = await listen(connection).catch((error) => error.status === 409);
+      const ending = await listen(connection).catch((error) => ENDINGS[error.code]);
       connection.abort();
       if (signal.aborted) return;
-      onState(gone ? "deleted" : "reconnecting");
-      if (gone) return;
+      onState(ending ?? "reconnecting");
+      if (ending) return;
     }
     await pause(retryMs, signal);
     retryMs = document.hidden ? FIRST_RETRY_MS : Math.min(2 * retryMs, LAST_RETRY_MS);

@@ -14,7 +14,7 @@ import { button, empty, failure, input, loading, toast } from "./widgets.js";
 const WINDOW_EVENTS = 300;
 const NEAR_END_PIXELS = 60;
 
-export function transcriptPane({ id, actions, signal }) {
+export function transcriptPane({ id, actions, signal, onLost }) {
   const nextTurn = turns(signal);
   const opened = new Set();
   // The window. Its path is null while a message stands in its place.
@@ -181,6 +181,9 @@ export function transcriptPane({ id, actions, signal }) {
       held = held.concat(arrived).slice(-WINDOW_EVENTS);
       return;
     }
+    // While the stream was away the window may have read ahead of it, and only it saw what was then lost.
+    const shown = new Map(events.map((event) => [event.sequence, event.id]));
+    if (arrived.some((event) => (shown.get(event.sequence) ?? event.id) !== event.id)) return onLost();
     if (!path?.isActive || hasLater || !arrived.length) return;
     for (const event of arrived) {
       const last = events.at(-1)?.sequence ?? 0;
