@@ -10,6 +10,7 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Raw, Struct
 
+from cellq import ops
 from cellq.calls import Awaiting, Blocking, Bound, task
 from cellq.client import AsyncClient, Client, ClientOperations
 from cellq_core import jsontext
@@ -69,7 +70,8 @@ class _Threads(Bound):
                 await self._client.create(thread_id, kind=_KIND)
         if kind != _KIND:
             raise CellExists(f"The cell {thread_id!r} is of kind {kind!r}, so it cannot be a thread.")
-        await self._client.cell(thread_id).set(_STATE_KEY, value)
+        # The cell may be gone again by now, and a plain write would bring it back as a session.
+        await self._client.cell(thread_id).commit([ops.set(_STATE_KEY, value)], create=ops.create(kind=_KIND))
 
     @task
     async def load_state(self, thread_id: str) -> AgentState | None:

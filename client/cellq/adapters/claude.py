@@ -25,7 +25,7 @@ from claude_agent_sdk import (
 from cellq import ops
 from cellq.adapters.base import Server, batches, connect, escape, member, unescape
 from cellq.cell import AsyncCell
-from cellq.models import CellInfo
+from cellq.models import CellInfo, EventList
 from cellq_core.commands.cells import Create
 from cellq_core.commands.history import Append
 from cellq_core.commands.records import MOST_OPS
@@ -144,16 +144,23 @@ class CellqSessionStore(SessionStore):
         entries, appends = [entry for entry, _ in batch], [append for _, append in batch]
         while True:
             try:
+                # A sequence can come again, in a new cell or after a loss. If this event is still the newest
+                # at the commit, what was read in between is of the same history.
+                newest = await cell.events(order="desc", limit=1, branch="all", raw=True)
                 info = await cell.info()
                 sequence, data = info.event_sequence, await self._summary(key, info)
                 metadata = info.metadata if isinstance(info.metadata, dict) else {}
             except CellNotFound:
-                sequence, data, metadata = 0, {}, {}
+                newest, sequence, data, metadata = EventList(), 0, {}, {}
+            # No event has the empty id, so an append that came between the two reads starts another round.
+            newest_id = newest[0].id if newest else "" if sequence else None
             last = sequence + len(entries)
             derived = {"of": [cell.id, last], "summary": _fold(key, data, entries)}
             update = ops.update(metadata={**metadata, **key, "derived": derived})
             with suppress(SequenceConflict):
-                done = await cell.commit([*appends, update], expected_sequence=sequence, create=create)
+                done = await cell.commit(
+                    [*appends, update], expected_sequence=sequence, expected_event_id=newest_id, create=create
+                )
                 if done.event_sequence == last:
                     return
                 # The cell had some of the entries, so they were folded twice. The summary is now out of

@@ -81,11 +81,14 @@ def address_in(key: bytes) -> tuple[str, str]:
     return namespace, checkpoint_id
 
 
+def write_key(owner: bytes, write: Write) -> bytes:
+    return WRITE + owner + _part(write.task_id) + write.number.to_bytes(4, signed=True)
+
+
 def put_write(owner: bytes, write: Write) -> PutRecord:
     """A task's errors and interrupts, numbered below 0, replace its earlier ones. Its results never do."""
-    key = WRITE + owner + _part(write.task_id) + write.number.to_bytes(4, signed=True)
     node = Node(pack(write[:3]), named={write.channel: write.piece_key})
-    return PutRecord(key, pack(node), if_absent=write.number >= 0, linked=True)
+    return PutRecord(write_key(owner, write), pack(node), if_absent=write.number >= 0, linked=True)
 
 
 def gather(records: list[Record]) -> list[Stored]:

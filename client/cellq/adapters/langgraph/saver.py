@@ -33,6 +33,7 @@ from langgraph.checkpoint.serde.base import SerializerProtocol
 from cellq import portal
 from cellq.adapters.base import Server, connect, escape, member, unescape
 from cellq.adapters.langgraph import listing, pruning
+from cellq.adapters.langgraph.ledger import Ledger
 from cellq.adapters.langgraph.pieces import Memos
 from cellq.adapters.langgraph.thread import Thread
 from cellq_core import limits
@@ -67,6 +68,7 @@ class CellqSaver(BaseCheckpointSaver[Any]):
         self._owns_client = isinstance(url, str | None)
         self._prefix = escape(prefix, _PREFIX_BYTES, slashes=False) + "/"
         self._memos = Memos(cache_bytes)
+        self._ledger = Ledger()
 
     def cell_id(self, thread_id: Any) -> str:
         return self._prefix + escape(str(thread_id), limits.ID_BYTES - _PREFIX_BYTES - 1)
@@ -251,7 +253,8 @@ class CellqSaver(BaseCheckpointSaver[Any]):
         await self.aclose()
 
     def _thread(self, thread_id: Any) -> Thread:
-        return Thread(thread_id, self._client.cell(self.cell_id(thread_id)), self.serde, self._memos)
+        cell = self._client.cell(self.cell_id(thread_id))
+        return Thread(thread_id, cell, self.serde, self._memos, self._ledger)
 
     def _thread_in(self, config: RunnableConfig) -> Thread:
         return self._thread(config["configurable"]["thread_id"])
@@ -275,6 +278,8 @@ class CellqSaver(BaseCheckpointSaver[Any]):
             _namespace(found.config),
             found.checkpoint,
         )
+        # A copy goes from the newest checkpoint back, so it cannot rely on a parent being there.
+        thread.ledger = Ledger()
         # A saver tells the order of its writes but not the paths that gave it, so numbers stand in for those.
         for number, (task_id, writes) in enumerate(
             groupby(found.pending_writes or (), lambda write: write[0])
@@ -300,6 +305,7 @@ async def _delete(thread: Thread) -> None:
     with suppress(CellNotFound):
         await thread.cell.delete()
     thread.forget()
+    thread.ledger.forget(thread.cell.id)
 
 
 async def _next(tuples: AsyncIterator[CheckpointTuple]) -> CheckpointTuple | None:

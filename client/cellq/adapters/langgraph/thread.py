@@ -19,10 +19,11 @@ from cellq.adapters.base import batches
 from cellq.adapters.langgraph import layout, pieces
 from cellq.adapters.langgraph.codec import Codec
 from cellq.adapters.langgraph.layout import CHECKPOINT, WRITE, Saved, Stored, Write
+from cellq.adapters.langgraph.ledger import Ledger, delta_channels
 from cellq.adapters.langgraph.pieces import Fetched, Head, Memos, Piece, pack
 from cellq.cell import AsyncCell
-from cellq_core.commands.records import Node, PutRecord, Record, RecordQuery
-from cellq_core.errors import CellNotFound, KeyNotFound
+from cellq_core.commands.records import MOST_QUERIES, Node, PutRecord, Record, RecordQuery
+from cellq_core.errors import CellNotFound, CheckpointNotFound, KeyNotFound
 
 KIND = "langgraph"
 
@@ -39,9 +40,11 @@ def run_mark(run_id: object) -> Piece:
 class Thread:
     """Made for one call. `id` is as the caller gave it, which need not be text."""
 
-    def __init__(self, thread_id: Any, cell: AsyncCell, serde: SerializerProtocol, memos: Memos) -> None:
+    def __init__(
+        self, thread_id: Any, cell: AsyncCell, serde: SerializerProtocol, memos: Memos, ledger: Ledger
+    ) -> None:
         self.id, self.cell, self.serde = thread_id, cell, serde
-        self._memos = memos
+        self._memos, self.ledger = memos, ledger
         self._memo = memos.get(cell.id)
         self._codec = Codec(serde, self._memo)
         memos.settle(cell.id)
@@ -81,7 +84,14 @@ class Thread:
             layout.checkpoint_key(namespace, parent_id) if parent_id else None,
         )
         record = PutRecord(layout.checkpoint_key(namespace, checkpoint["id"]), pack(node), linked=True)
-        await self._store([*channels.values(), *marks], [record])
+        parent_key = node.parent or b""
+        relied_on = self.ledger.relied_on(self.cell.id, parent_key, delta_channels(metadata, channels))
+        # The cell refuses a link to nothing. So the checkpoint first links to these, and is then replaced.
+        proof = [PutRecord(record.key, pack(Node(b"", relied_on)), linked=True)] if relied_on else []
+        # Noted first, so that a run which goes on after a failed put is refused too.
+        self.ledger.note(self.cell.id, record.key, {})
+        await self._store([*channels.values(), *marks], [*proof, record], relied_on)
+        self.ledger.forget_checkpoint(self.cell.id, parent_key)
         self._memo.note_head(namespace, checkpoint["id"], Head(versions, channels))
         return self.config(namespace, checkpoint["id"])
 
@@ -95,10 +105,17 @@ class Thread:
             write = Write(path, task_id, WRITES_IDX_MAP.get(channel, index), channel, roots[-1].key)
             records.append(layout.put_write(owner, write))
         await self._store(roots, records)
+        self.ledger.note(self.cell.id, owner, {r.key: w[0] for r, w in zip(records, writes, strict=True)})
 
     async def get(self, namespace: str, checkpoint_id: str | None) -> CheckpointTuple | None:
         (found,), fetched = await self._fetch(namespace, [self._query(namespace, checkpoint_id)])
-        return self._tuple(found[0], fetched, is_head=True) if found else None
+        if not found:
+            return None
+        head = found[0]
+        self.ledger.note(
+            self.cell.id, head.key, {layout.write_key(head.key, w): w.channel for w in head.writes}
+        )
+        return self._tuple(head, fetched, is_head=True)
 
     async def tuples(self, keys: list[bytes]) -> AsyncIterator[CheckpointTuple]:
         for at in range(0, len(keys), _PAGE_CHECKPOINTS):
@@ -115,6 +132,8 @@ class Thread:
         query = self._query(namespace, checkpoint_id)
         query.lineage = list(channels)
         (found,), fetched = await self._fetch(namespace, [query])
+        if not found and query.key and self.ledger.relied_on(self.cell.id, query.key, channels):
+            raise self._gone(query.key)
         seeds, writes = layout.history_in(found[1:], query.lineage)
         histories: dict[str, DeltaChannelHistory] = {channel: {"writes": []} for channel in channels}
         for channel, key in seeds.items():
@@ -186,7 +205,21 @@ class Thread:
             writes,
         )
 
-    async def _store(self, roots: list[Piece], records: list[PutRecord]) -> None:
+    def _gone(self, checkpoint: bytes) -> CheckpointNotFound:
+        """The run that gets this ends. The next starts from what is there, and so relies on none of it."""
+        self.ledger.forget_checkpoint(self.cell.id, checkpoint)
+        return CheckpointNotFound(
+            "The checkpoint that this run builds on, or a write to it, has been lost or deleted, and its "
+            "delta channels need it. Run the graph again from the thread's present state."
+        )
+
+    async def _has_all(self, keys: Sequence[bytes]) -> bool:
+        requests = batches((RecordQuery(key=key, values=False) for key in keys), lambda _: 0, MOST_QUERIES)
+        return all([all(await self.read(some)) for some in requests])
+
+    async def _store(
+        self, roots: list[Piece], records: list[PutRecord], relied_on: Sequence[bytes] = ()
+    ) -> None:
         create = ops.create(kind=KIND, metadata={"thread_id": str(self.id)})
         for attempt in range(1, _ATTEMPTS + 1):
             new = pieces.unsent(roots, self._memo.stored if attempt == 1 else {})
@@ -200,7 +233,9 @@ class Thread:
                     await self.cell.commit(commit, create=create)
                 break
             except KeyNotFound:
-                # Someone has pruned, deleted or replaced the thread since the memo was made.
+                # Since the memo was made, the thread was pruned, deleted or replaced, or writes were lost.
+                if not await self._has_all(relied_on):
+                    raise self._gone(relied_on[0]) from None
                 if attempt == _ATTEMPTS:
                     raise
                 self._memo.stored = {}
