@@ -63,6 +63,9 @@ async def repair_cell(owner: Owner, name: str, accept_loss: bool) -> str:
             await asyncio.sleep(0.05)
             if not owner.has_catalog:
                 raise Unavailable("The shard has moved to another worker; try again.")
+        # As after a new owner, streams read again before they take a live event, and so learn of the loss.
+        services = owner.shard.services
+        services.outbox.publish(owner.shard, services.channels.served, b"%d" % owner.shard.number)
     return loss if await _settled(slot) else f"{loss} The cell is parked again: {slot.failure}."
 
 
