@@ -25,6 +25,10 @@ class Clock:
         self._due = []
         self._serials = count()
 
+    @property
+    def ms(self):
+        return int(self.now * 1000)
+
     def spawn(self, process, coroutine, after=0.0):
         heapq.heappush(self._due, (self.now + after, next(self._serials), process, coroutine))
 

@@ -1,7 +1,8 @@
 """Holds what callers were told against the final history, and forgives only what the promise leaves out.
 
 That is a *double loss*: Redis loses data, and the owner is lost too, with no confirm round completed between
-the two. It costs the writes acknowledged between the last round and Redis's loss, and no others.
+the two. It costs the writes acknowledged between the last round and Redis's loss, and no others. Whatever is
+missing must have been told. A cluster that another has superseded may still hold its last writes in its log.
 """
 
 from typing import NamedTuple
@@ -21,11 +22,13 @@ class Judge:
         self.clock = clock
         # Each acknowledged write's index in its cell, and the time of each one not yet behind a round.
         self.indexes, self.unconfirmed = {}, {}
+        self.first_told_ms = {}
         self.queued = set()
         self.at_risk, self.forgiven = set(), set()
         self.redis_lost_at = self.worker_lost_at = None
 
     def acknowledged(self, write, index):
+        self.first_told_ms.setdefault(write, self.clock.ms)
         if write in self.forgiven:
             return
         if self.indexes.setdefault(write, index) != index:
@@ -67,13 +70,17 @@ class Judge:
         if is_latest_owner:
             self.worker_lost_at = None
 
-    def check(self, history, where):
+    def check(self, history, losses, kept):
         for cell, keys in history.items():
             if len(set(keys)) != len(keys):
-                raise Violation(f"a write to {cell} was applied twice, {where}")
+                raise Violation(f"a write to {cell} was applied twice")
         for write, index in self.indexes.items():
-            if write not in self.forgiven and history[write.cell][index : index + 1] != (write.key,):
-                raise Violation(f"{write}, acknowledged as number {index}, is lost or has moved, {where}")
-        for write in self.queued:
+            if history[write.cell][index : index + 1] == (write.key,):
+                continue
+            if write not in self.forgiven and write not in kept:
+                raise Violation(f"{write}, acknowledged as number {index}, is lost or has moved")
+            if not any(since_ms <= self.first_told_ms[write] for since_ms in losses):
+                raise Violation(f"{write} is missing, and nobody was told")
+        for write in self.queued - kept:
             if write.key not in history[write.cell]:
-                raise Violation(f"{write} was queued and then skipped, {where}")
+                raise Violation(f"{write} was queued and then skipped")

@@ -5,14 +5,16 @@ from dataclasses import dataclass
 from itertools import count
 
 from cellq_worker.protocol import lease
+from cellq_worker.protocol.joining import Joining
+from cellq_worker.protocol.pulse import Pairing, Superseded
 from cellq_worker.protocol.tenure import Tenure
+from tests.simulation import faults
 from tests.simulation.clock import Clock, Process, sleep
-from tests.simulation.judge import Judge, Violation, Write
-from tests.simulation.stores import LEASE_SECONDS, Bucket, Redis
-from tests.simulation.worker import Worker
+from tests.simulation.cluster import CELLS, Cluster
+from tests.simulation.judge import Violation
+from tests.simulation.stores import LEASE_SECONDS, Bucket, Route
 
-CELLS = "a", "b", "c"
-STORM_SECONDS, CALM_SECONDS = 40, 60
+STORM_SECONDS, CALM_SECONDS = 40, 90
 
 
 @dataclass(frozen=True)
@@ -20,189 +22,144 @@ class Rules:
     """The protocol as it is. Changing a field removes a rule."""
 
     tenure: type = Tenure
+    pairing: type = Pairing
+    joining: type = Joining
     next_epoch: Callable = lease.next_epoch
     enqueue_needs_open_log: bool = True
     lease_is_written_back: bool = True
     replies_are_fenced: bool = True
     reads_carry_position: bool = True
     receipts: bool = True
+    log_opens_after_the_pulse: bool = True
+    a_superseded_log_is_kept: bool = True
+    a_failover_is_doubted: bool = True
 
 
 class Simulation(Process):
+    """`cluster` and `bucket` are the live ones, and change if a second cluster or a copy takes over."""
+
     def __init__(self, seed, rules):
         self.clock, self.rules = Clock(seed), rules
         self.random = self.clock.random
-        self.redis, self.bucket, self.judge = Redis(self.clock, rules), Bucket(), Judge(self.clock)
-        self.storm = self.calling = True
+        self.storm = True
         self.drop_rate = self.random.choice((0, 0.002, 0.02))
         self.parked = None
-        self.workers, self.serials = [], count()
-        self.latest_owner, self.latest_round_began = None, 0
-        self.waiting = 0
+        self.serials = count()
+        self.bucket = Bucket()
+        self.route = Route(self.bucket)
+        self.cluster = Cluster(self)
+        self.clusters = [self.cluster]
+        self.takeovers = 0
+        self._pulsed_at = 0
+        self._copy_worker = self._copied_at = None
 
     def drops(self):
         return self.storm and self.random.random() < self.drop_rate
 
-    def owners(self):
-        return [worker.owner for worker in self.workers if worker.alive and worker.owner]
+    def add_cluster(self, cluster):
+        self.clusters.append(cluster)
+        return cluster
 
-    def round_completed(self, owner):
-        latest = all(other.tenure.epoch <= owner.tenure.epoch for other in self.owners())
-        self.judge.round_completed(owner.round_began, latest)
-        self.latest_owner, self.latest_round_began = owner, owner.round_began
+    def add_copy(self, worker):
+        self._copy_worker, self._copied_at = worker, self.clock.now
 
-    async def _call(self):
-        while self.calling:
-            write = Write(self.random.choice(CELLS), f"key-{next(self.serials)}")
-            kind = self.random.random()
-            if kind < 0.3:
-                self._read(write.cell)
-            elif kind < 0.5:
-                if self.redis.up and self.redis.enqueue(write):
-                    self.judge.queued.add(write)
-                    self._read(write.cell)
-            else:
-                await self._write(write)
-            await sleep(self.random.random() / 2)
+    def before_write(self, worker):
+        if (
+            worker is self._copy_worker
+            and worker.cluster.deserted_at < self._copied_at
+            and self.bucket.pulses
+        ):
+            raise Violation("a copy of the bucket was written to, beside the running workers")
 
-    async def _write(self, write):
-        self.waiting += 1
-        while write not in self.judge.indexes:
-            if self.redis.up:
-                self.redis.enqueue(write)
-            await sleep(0.1 + self.random.random() / 2)
-        self.waiting -= 1
+    def create_pulse(self, worker, pulse):
+        bucket = worker.route.bucket
+        last = bucket.newest_pulse()
+        if bucket.pulses.setdefault(pulse.number, pulse) != pulse:
+            return False
+        if bucket is self.bucket and bucket.newest_pulse() == pulse:
+            if worker.cluster is not self.cluster:
+                self._take_over(worker.cluster, last)
+            self._pulsed_at = self.clock.now
+        return True
 
-    def _read(self, cell):
-        async def arrive(owner, position, finish):
-            owner.read(cell, position, finish)
+    def _take_over(self, cluster, last):
+        # A clone that holds the newest pulse cannot know that it is one.
+        allowed = last is None or last.mark == "stopped" or last == cluster.redis.data.pulse
+        if not allowed and self.clock.now - self._pulsed_at < 2 * LEASE_SECONDS:
+            raise Violation("a second cluster took the bucket from a running one")
+        self.cluster.judge.worker_lost(self.clock.now)
+        self.cluster = cluster
+        self.takeovers += 1
 
-        position = self.redis.data.last if self.rules.reads_carry_position else 0
-        for owner in self.owners() if self.redis.up else ():
-            request = arrive(owner, position, self.judge.start_read(cell))
-            self.clock.spawn(owner.worker, request, self.random.random() / 5)
+    def refused(self, worker, refusal):
+        """The operator does as the refusal says, and a supervisor starts the worker again."""
+
+        async def restart(cluster):
+            self._follow_the_pulse()
+            if cluster is self.cluster and isinstance(refusal, Superseded) and not worker.admitted:
+                await faults.redis_flush(cluster)
+            if cluster is self.cluster or self.storm:
+                cluster.add_worker()
+
+        worker.alive = False
+        worker.cluster.lose(worker)
+        self.clock.spawn(self, restart(worker.cluster), self.random.uniform(1, 3))
+
+    def _follow_the_pulse(self):
+        copy, pulse = self._copy_worker and self._copy_worker.route, self.cluster.redis.data.pulse
+        if (
+            copy
+            and copy is not self.route
+            and pulse
+            and not self.bucket.holds(pulse)
+            and copy.bucket.holds(pulse)
+        ):
+            self.route, self.bucket = copy, copy.bucket
+            self.takeovers += 1
 
     async def _faults(self):
-        faults = [getattr(self, name) for name in dir(self) if name.startswith("fault_")]
-        # Each run draws from a few kinds, so that rare sequences of them come up.
-        faults = self.random.sample(faults, self.random.randint(2, 6))
+        kinds, mistake = faults.draw(self.random)
+        if mistake:
+            self.clock.spawn(self, mistake(self.cluster), self.random.uniform(0, 20))
         while self.storm:
-            self.clock.spawn(self, self.random.choice(faults)())
+            self._follow_the_pulse()
+            self.clock.spawn(self, self.random.choice(kinds)(self.cluster))
             await sleep(self.random.expovariate(self.random.choice((0.3, 1, 4))))
-
-    def _victim(self):
-        workers = [owner.worker for owner in self.owners()]
-        if not workers or self.random.random() < 0.2:
-            workers = [worker for worker in self.workers if worker.alive]
-        return self.random.choice(workers) if workers else None
-
-    def _lose(self, worker):
-        if self.latest_owner and worker is self.latest_owner.worker:
-            self.judge.worker_lost(self.clock.now)
-
-    def add_worker(self):
-        self.workers.append(Worker(self, f"worker-{next(self.serials)}"))
-
-    async def fault_crash(self):
-        if worker := self._victim():
-            worker.alive = False
-            self._lose(worker)
-            await sleep(self.random.random() * 2)
-            self.add_worker()
-
-    async def fault_pause(self):
-        if (worker := self._victim()) and worker.paused_until < self.clock.now - LEASE_SECONDS:
-            seconds = self.random.choice((LEASE_SECONDS / 4, self.random.uniform(2, 12)))
-            worker.paused_until = self.clock.now + seconds
-            if seconds > LEASE_SECONDS / 4:
-                self._lose(worker)
-
-    async def fault_power_cut(self):
-        for worker in self.workers:
-            worker.alive = False
-            self._lose(worker)
-        self.add_worker()
-        await self.fault_redis_restart()
-
-    async def fault_scale(self):
-        if worker := self._victim():
-            worker.stopping = self.random.random() < 0.7 or len(self.workers) > 8
-            self.add_worker()
-
-    async def fault_litestream(self):
-        for owner in self.owners():
-            owner.daemon_died = True
-
-    async def fault_park(self):
-        self.parked = self.random.choice(CELLS)
-        await sleep(self.random.uniform(1, 8))
-        self.parked = None
-
-    async def fault_redis_restart(self):
-        self.redis.up = False
-        self.redis.restart()
-        await sleep(self.random.choice((0, self.random.uniform(0, 5))))
-        self.redis.up = True
-
-    async def fault_redis_flush(self):
-        self.redis.wipe()
-        self.judge.redis_lost_data()
-
-    async def fault_redis_replaced(self):
-        self.redis.skew = self.random.choice((0, -60))
-        await self.fault_redis_flush()
-        await self.fault_redis_restart()
-
-    async def fault_redis_failover(self):
-        self.redis.skew = self.random.choice((0, -60))
-        self.redis.go_back(self.random.uniform(0, 4))
-        self.judge.redis_lost_data()
-        await self.fault_redis_restart()
-
-    async def fault_flush_as_a_replaced_owner_wakes(self):
-        if (worker := self._victim()) and worker.paused_until < self.clock.now:
-            seconds = self.random.uniform(5, 8)
-            worker.paused_until = self.clock.now + seconds
-            self._lose(worker)
-            self.add_worker()
-            await sleep(seconds - 0.01)
-            await self.fault_redis_flush()
-
-    async def fault_failover_after_a_handover(self):
-        await self.fault_scale()
-        await sleep(self.random.uniform(2, 4))
-        self.add_worker()
-        await self.fault_redis_failover()
-
-    async def fault_bucket_away(self):
-        self.bucket.up = False
-        await sleep(self.random.uniform(0, 6))
-        self.bucket.up = True
-
-    async def fault_bucket_slow(self):
-        self.bucket.slowness = self.random.choice((10, 50))
-        await sleep(self.random.uniform(0, 8))
-        self.bucket.slowness = 1
 
     def run(self):
         clock = self.clock
         for _ in range(self.random.randint(1, 3)):
-            self.add_worker()
-        for _ in range(3):
-            clock.spawn(self, self._call())
+            self.cluster.add_worker()
         clock.spawn(self, self._faults(), self.random.random() * 3)
         clock.run_until(STORM_SECONDS)
-        self.storm = self.calling = False
+        self.storm = False
         settled_at = None
-        while settled_at is None or self.latest_round_began <= settled_at:
+        while settled_at is None or self.cluster.latest_round_began <= settled_at:
             clock.run_until(clock.now + 1)
+            self._follow_the_pulse()
+            cluster = self.cluster
             if clock.now > STORM_SECONDS + CALM_SECONDS:
                 raise Violation("the shard did not recover")
-            if self.waiting or self.parked or not any(owner.tenure.answering for owner in self.owners()):
+            if not any(not worker.stopping for worker in cluster.running()):
+                cluster.add_worker()
+            if (
+                cluster.waiting
+                or self.parked
+                or not any(owner.tenure.answering for owner in cluster.owners())
+            ):
                 settled_at = None
             elif settled_at is None:
                 settled_at = clock.now + 1
-        self.judge.check({cell: self._from_bucket(cell) for cell in CELLS}, "in the bucket")
+        self._judge()
+
+    def _judge(self):
+        history = {cell: self._from_bucket(cell) for cell in CELLS}
+        for cluster in self.clusters:
+            kept = {write for _, write in cluster.redis.data.log if cluster is not self.cluster}
+            cluster.judge.check(history, self.bucket.losses, kept)
+        lost_data = any(cluster.judge.redis_lost_at is not None for cluster in self.clusters)
+        if self.bucket.losses and not (lost_data or self.takeovers):
+            raise Violation("a loss was reported though Redis lost nothing")
 
     def _from_bucket(self, cell):
         catalog = self.bucket.catalogs[max(self.bucket.catalogs)]
@@ -219,7 +176,7 @@ class Simulation(Process):
 
 
 def simulate(seed, rules):
-    """Raises `Violation`, or returns the judge."""
+    """Raises `Violation`, or returns the finished run."""
     simulation = Simulation(seed, rules)
     try:
         simulation.run()
@@ -227,4 +184,4 @@ def simulate(seed, rules):
         raise Violation(f"seed {seed}, at {simulation.clock.now:.2f} s: {violation}") from None
     finally:
         simulation.clock.close()
-    return simulation.judge
+    return simulation

@@ -1,8 +1,10 @@
 """Models of one shard's Redis, with the effect of each Lua script, and of the bucket."""
 
+from copy import deepcopy
 from dataclasses import dataclass, field, replace
 
 from cellq_worker.protocol.lease import Lease
+from cellq_worker.protocol.pulse import Pulse, Record, Survey
 from cellq_worker.protocol.tenure import Renewal
 
 LEASE_SECONDS = 3
@@ -18,15 +20,22 @@ class Data:
     last_id: int = 0
     last: int = 0
     trimmed: int = 0
+    confirmed_in: str | None = None
+    pulse: Pulse | None = None
+    proposed: str = ""
+    # The run and the server in which the pulse was recorded.
+    recorded_in: tuple = (None, None)
 
 
 class Redis:
     def __init__(self, clock, rules):
         self.clock, self.rules = clock, rules
-        self.run, self.up, self.skew = "run-0", True, 0.0
+        self.run, self.server, self.up, self.skew = "run-0", 0, True, 0.0
         self.data = Data()
         self.past = []
         self.members = {}
+        # The true time of each position, whatever Redis's clock says.
+        self.logged_ms = {}
 
     def change(self, **fields):
         self.past.append((self.clock.now, self.data))
@@ -38,6 +47,7 @@ class Redis:
     def go_back(self, seconds):
         while self.past and self.past[-1][0] > self.clock.now - seconds:
             self.data = self.past.pop()[1]
+        self.members = {name: seen - seconds for name, seen in self.members.items()}
 
     def wipe(self):
         self.data, self.past, self.members = Data(), [], {}
@@ -48,14 +58,16 @@ class Redis:
             return False
         position = max(data.last_id + 1, int((1000 + self.clock.now + self.skew) * 1000))
         self.change(log=(*data.log, (position, message)), last_id=position, last=position)
+        self.logged_ms[position] = self.clock.ms
         return True
 
     def beat(self, worker, member, held):
-        now = self.clock.now
-        self.members[worker] = now if member else -LEASE_SECONDS
+        self.members[worker] = self.clock.now if member else -LEASE_SECONDS
         renewal = self._renew(*held) if held else None
-        live = [name for name, seen in self.members.items() if now - seen < LEASE_SECONDS]
-        return live, renewal, self.data.lease
+        return self._live(), renewal, self.data.lease
+
+    def _live(self):
+        return [name for name, seen in self.members.items() if self.clock.now - seen < LEASE_SECONDS]
 
     def _renew(self, holder, epoch, claimed):
         lease, open_in = self.data.lease, self.data.open_in
@@ -84,11 +96,13 @@ class Redis:
         data = self.data
         if data.lease.holder != holder or data.lease.released:
             return "lost", 0
+        if data.recorded_in[0] != self.run and self.rules.log_opens_after_the_pulse:
+            return "unpaired", 0
         if cursor < data.trimmed:
             return "trimmed", data.trimmed
         last = data.log[-1][0] if data.log else 0
         self.change(open_in=self.run, last=last, last_id=max(data.last_id, floor))
-        return "open", last
+        return "whole" if data.confirmed_in else "doubted", last
 
     def holds_open(self, holder):
         return self.data.lease.holder == holder and self.data.open_in == self.run
@@ -96,7 +110,41 @@ class Redis:
     def trim(self, holder, watermark):
         if not self.holds_open(holder) or self.data.lease.released:
             return False
-        self.change(log=tuple(entry for entry in self.data.log if entry[0] > watermark), trimmed=watermark)
+        log = tuple(entry for entry in self.data.log if entry[0] > watermark)
+        self.change(log=log, trimmed=watermark, confirmed_in=self.run)
+        return True
+
+    def read_record(self):
+        data, (run, server) = self.data, self.data.recorded_in
+        doubtful = run != self.run and server != self.server and self.rules.a_failover_is_doubted
+        return Record(self.run, data.pulse, data.proposed, run == self.run, doubtful)
+
+    def survey(self):
+        data = self.data
+        oldest_ms = self.logged_ms[data.log[0][0]] if data.log else self.clock.ms
+        confirmed = data.confirmed_in == self.run
+        has_entries = bool(data.log) and self.rules.a_superseded_log_is_kept
+        return Survey(bool(self._live()), has_entries, confirmed, data.lease.vacant, oldest_ms)
+
+    def propose(self, seen, log, afresh):
+        data = self.data
+        if data.pulse != seen or (afresh and data.log and self.rules.a_superseded_log_is_kept):
+            return ""
+        if afresh:
+            self.change(**vars(Data(pulse=data.pulse, log=data.log)))
+        self.change(proposed=data.proposed or log)
+        return self.data.proposed
+
+    def record(self, seen, pulse, lost_tail):
+        data = self.data
+        if data.pulse != seen:
+            return False
+        self.change(
+            pulse=pulse,
+            recorded_in=(self.run, self.server),
+            proposed="" if data.proposed == pulse.log else data.proposed,
+            confirmed_in=self.run if pulse.mark == "whole" else None if lost_tail else data.confirmed_in,
+        )
         return True
 
 
@@ -110,13 +158,31 @@ class Catalog:
     garbage: frozenset = frozenset()
 
 
+class Route:
+    """What a bucket's URL leads to."""
+
+    def __init__(self, bucket):
+        self.bucket, self.up, self.slowness = bucket, True, 1
+
+
 class Bucket:
     def __init__(self):
-        self.up, self.slowness = True, 1
+        self.pulses = {}
+        # The start of each possible loss.
+        self.losses = []
         self.claims = {}
         self.catalogs = {}
         # By prefix, the cell at each txid.
         self.replicas = {}
+
+    def copy(self):
+        return deepcopy(self)
+
+    def newest_pulse(self):
+        return self.pulses[max(self.pulses)] if self.pulses else None
+
+    def holds(self, pulse):
+        return pulse is None or self.pulses.get(pulse.number) == pulse
 
     def highest_claim(self):
         return max(self.claims, default=0)

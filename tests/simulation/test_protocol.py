@@ -2,20 +2,29 @@
 
 import pytest
 
+from cellq_worker.protocol.joining import Joining
 from cellq_worker.protocol.lease import next_epoch
+from cellq_worker.protocol.pulse import Pairing, Superseded
 from cellq_worker.protocol.tenure import Tenure
 from tests.simulation.judge import Violation
 from tests.simulation.run import Rules, simulate
 
 
 def keep_the_promise(seeds):
-    judges = [simulate(seed, Rules()) for seed in seeds]
-    acknowledged = sum(len(judge.indexes) for judge in judges)
-    forgiven = sum(len(judge.forgiven) for judge in judges)
-    print(f"{len(judges)} seeds: {acknowledged} acknowledged writes, {forgiven} exposed to a double loss")
+    acknowledged = forgiven = takeovers = 0
+    for seed in seeds:
+        run = simulate(seed, Rules())
+        acknowledged += sum(len(cluster.judge.indexes) for cluster in run.clusters)
+        forgiven += sum(len(cluster.judge.forgiven) for cluster in run.clusters)
+        takeovers += bool(run.takeovers)
+    print(f"{len(seeds)} seeds: {acknowledged} acknowledged writes, {forgiven} exposed to a double loss")
+    print(
+        f"In {takeovers}, a second cluster or a copy of the bucket took over from workers that stood still."
+    )
     # Forgiving everything, or serving nothing, would pass too.
-    assert acknowledged > 50 * len(judges)
+    assert acknowledged > 50 * len(seeds)
     assert forgiven < acknowledged / 10
+    assert takeovers > len(seeds) / 20
 
 
 def test_the_promise_holds():
@@ -29,7 +38,11 @@ def test_the_promise_holds_on_ten_thousand_seeds():
 
 
 def test_a_seed_replays():
-    assert simulate(7, Rules()).indexes == simulate(7, Rules()).indexes
+    assert simulate(7, Rules()).cluster.judge.indexes == simulate(7, Rules()).cluster.judge.indexes
+
+
+async def nothing(*_):
+    pass
 
 
 class NeverClaims(Tenure):
@@ -51,8 +64,9 @@ class AnswersBeforeConfirming(Tenure):
 
 class LeavesPositionsLow(Tenure):
     async def _open(self):
+        await self._check_bucket()
         await self._check_claims()
-        self.run, self._replay_to = await self._world.open_log(self.cursor, 0)
+        self.run, self._replay_to, self._log_is_whole = await self._world.open_log(self.cursor, 0)
 
 
 class CarriesNothing(Tenure):
@@ -92,6 +106,66 @@ class KeepsThePreviousCatalog(Tenure):
         pass
 
 
+class NeverSeals(Tenure):
+    def __init__(self, world, epoch):
+        world.seal = nothing
+        super().__init__(world, epoch)
+
+
+class NeverTellsALoss(Tenure):
+    def __init__(self, world, epoch):
+        world.record_loss = nothing
+        super().__init__(world, epoch)
+
+
+class CarriesOnAfterAnotherBucket(Tenure):
+    async def _check_bucket(self):
+        await self._world.check_bucket()
+
+
+class TakesAnyBucket(Pairing):
+    async def find_newest(self, expected):
+        return await self.world.newest_pulse()
+
+
+class TakesAnyLog(Pairing):
+    async def _look(self):
+        try:
+            return await super()._look()
+        except Superseded:
+            await self.adopt(newest := await self.world.newest_pulse(), await self.world.read_record())
+            return newest
+
+
+class OverlooksMissingPulses(Pairing):
+    async def adopt(self, newest, record, once_recorded=0):
+        self._known = max(self._known or newest, newest, key=lambda pulse: pulse.number)
+        if record and await self.world.record(record, newest, record.doubtful):
+            self._recorded, self._sealed = self._known, max(self._sealed, newest.number)
+
+
+class StaysAMemberOnAnotherBucket(Pairing):
+    may_serve = Pairing.has_joined
+
+
+class DoesNotWatchThePulse(Joining):
+    def _has_stood_still(self, newest):
+        return True
+
+
+class WantsNoNewPulse(Joining):
+    async def step(self):
+        self._first = 0
+        return await super().step()
+
+
+class KeepsTheLogsId(Joining):
+    async def _begin(self, last, record, survey):
+        if last and record.pulse and record.pulse.log == last.log:
+            return await self._join(last, record)
+        return await super()._begin(last, record, survey)
+
+
 VARIANTS = {
     "never claims an epoch": Rules(tenure=NeverClaims),
     "ignores higher claims": Rules(tenure=IgnoresHigherClaims),
@@ -114,6 +188,19 @@ VARIANTS = {
     "replies without the lease check": Rules(replies_are_fenced=False),
     "reads without the log's position": Rules(reads_carry_position=False),
     "keeps no receipts": Rules(receipts=False),
+    "takes any bucket for its own": Rules(pairing=TakesAnyBucket),
+    "goes on when the bucket names another log": Rules(pairing=TakesAnyLog),
+    "trims without a new pulse": Rules(tenure=NeverSeals),
+    "carries on after a time on another bucket": Rules(tenure=CarriesOnAfterAnotherBucket),
+    "stays a member while on another bucket": Rules(pairing=StaysAMemberOnAnotherBucket),
+    "begins a log without watching the pulse": Rules(joining=DoesNotWatchThePulse),
+    "joins running workers without seeing a new pulse": Rules(joining=WantsNoNewPulse),
+    "keeps the log's id when it starts alone": Rules(joining=KeepsTheLogsId),
+    "begins again on a superseded log": Rules(a_superseded_log_is_kept=False),
+    "never tells a loss": Rules(tenure=NeverTellsALoss),
+    "takes a failover for a restart": Rules(a_failover_is_doubted=False),
+    "overlooks that Redis lacks pulses": Rules(pairing=OverlooksMissingPulses),
+    "opens the log before recording a pulse": Rules(log_opens_after_the_pulse=False),
 }
 
 

@@ -45,14 +45,13 @@ async def stay_admitted(services: Services, leases: Leases) -> None:
     """Run until cancelled. Raises `SetupError` if the worker is refused, at once or later."""
     await services.connected.wait()
     await _join(services)
-    leases.admitted = True
     leases.hurry.set()
     try:
         await services.pairing.keep()
     except WrongBucket as cause:
         raise SetupError(str(cause)) from None
     except Superseded as cause:
-        leases.admitted = False
+        services.refusal = str(cause)
         with suppress(OSError):
             await services.link.call("HSET", names.CLUSTER, "refusal", str(cause))
         raise StoppedForGood(str(cause)) from None

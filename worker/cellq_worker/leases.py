@@ -24,7 +24,7 @@ _LONGEST_STOP_SECONDS = 600
 class Leases:
     def __init__(self, services: Services) -> None:
         self.owners: dict[int, Owner] = {}
-        self.admitted = self.stopping = False
+        self.stopping = False
         # Set when the next heartbeat should not wait.
         self.hurry = asyncio.Event()
         self._services = services
@@ -50,8 +50,9 @@ class Leases:
             )
             for o in owners
         ]
-        # A worker that is not yet admitted only watches the leases.
-        member, refusal = self.admitted and not self.stopping, services.refusal if self.admitted else ""
+        # A worker that has not yet joined only watches the leases.
+        joined = services.pairing.has_joined
+        member, refusal = services.pairing.may_serve and not self.stopping, services.refusal if joined else ""
         beat = await scripts.beat(
             link, services.worker, member, services.settings.lease_ms, services.shards, held, refusal
         )
@@ -70,7 +71,7 @@ class Leases:
             takeable = lease.vacant or watch.stood_still(shard, lease, now)
             if wanted[shard] and takeable and shard not in self._tasks:
                 self._tasks[shard] = services.spawn(self._contend(link, watch, shard, lease))
-        return beat.cluster_loaded or not self.admitted
+        return beat.cluster_loaded or not joined
 
     def _hand_over(self, wanted: list[bool]) -> None:
         unwanted = [owner for shard, owner in self.owners.items() if not wanted[shard]]

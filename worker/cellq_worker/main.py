@@ -180,7 +180,7 @@ async def _hand_over(services: Services, leases: Leases) -> None:
             f"The worker stopped without a handover ({next(causes, 'it took too long').rstrip('.')}), so "
             "only Redis holds its latest writes: keep Redis's data until a worker has served its shards."
         )
-    if leases.admitted:
+    if services.pairing.has_joined:
         await mark_stop(services)
 
 

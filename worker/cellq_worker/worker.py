@@ -57,7 +57,7 @@ class Worker:
                     links.append(await Link.connect(self._address, on_message))
                 await self._use(*links)
             except LinkError as error:
-                if not self._leases.admitted:
+                if not self._services.pairing.has_joined:
                     refuse_if_unfit(self._address, error)
                 if str(error) != trouble or time.monotonic() > told_at + _RETELL_SECONDS:
                     log.warning("no connection to Redis", extra={"cause": str(error)})

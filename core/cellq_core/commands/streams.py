@@ -32,7 +32,7 @@ class ReadStream(Read, tag="read_stream"):
     """
 
     since: int | None = None
-    # Set by the worker: when the cell's shard last went on after a possible loss of writes, or 0.
+    # Set by the worker: the log's time of the first possible loss of writes in the cell's shard, or 0.
     lost_ms: int = 0
 
     def check(self) -> None:

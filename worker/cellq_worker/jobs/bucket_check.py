@@ -24,26 +24,28 @@ _REFUSAL = (
 )
 
 
-def _checked_pulse() -> bytes | None:
-    """The pulse that Redis has recorded, if any. Raises `SetupError` if the bucket does not hold it."""
+def _checked_pulse() -> int:
+    """The number of the pulse that Redis has recorded, or 0. Raises `SetupError` if the bucket lacks it."""
     recorded: Any = context.connection().hget(names.CLUSTER, "pulse")
     if recorded is None:
-        return None
+        return 0
     number = msgspec.json.decode(recorded, type=Pulse).number
     with suppress(FileNotFoundError):
         if context.bucket().get(layout.pulse(number)) == recorded:
-            return bytes(recorded)
+            return number
     raise SetupError(_REFUSAL)
 
 
 def wait_for_a_new_pulse() -> None:
     """A copy that was made a moment ago holds the last pulse, but not the next."""
-    seen: set[bytes | None] = set()
+    first = None
     told, tell_at = {""}, time.monotonic() + 3 * context.settings().lease_seconds
-    while len(seen) < 2:
+    while True:
         try:
-            if (pulse := _checked_pulse()) or not seen:
-                seen.add(pulse)
+            if first is None:
+                first = layout.highest_number(context.bucket().objects(layout.PULSES))
+            if _checked_pulse() > first:
+                return
             cause = "no worker has made a pulse yet"
         except (redis.AuthenticationError, redis.exceptions.NoPermissionError) as error:
             raise SetupError(f"Redis at {context.address()} cannot be used: {error}") from None
@@ -58,7 +60,7 @@ def wait_for_a_new_pulse() -> None:
 def bucket_is_the_clusters() -> bool:
     """For a job that is about to use the bucket. Work that it leaves undone is handed over again."""
     try:
-        found = _checked_pulse() is not None
+        found = _checked_pulse() > 0
     except SetupError as refusal:
         log.error("a job was not run", extra={"cause": str(refusal)})
         context.connection().hset(names.PROBLEMS, WRONG_BUCKET, str(refusal))

@@ -1,6 +1,6 @@
 """When a starting worker may write to the bucket. Until then it only reads.
 
-Beside running workers, it waits to see one of their new pulses in its own bucket, which no copy can show.
+Beside running workers, it waits until its own bucket gains one of their pulses, as no copy does.
 
 With none running it begins a new log, so that no two Redis servers ever share one, not even a server and its
 clone. It does that at once if the bucket is new, was left in order, or is just as Redis knows it. Otherwise
@@ -31,7 +31,8 @@ class Joining:
         self.waiting = ""
         self.pause_seconds = pairing.seconds / _LOOKS_A_PULSE
         self._pairing, self._world = pairing, pairing.world
-        self._first: Record | None = None
+        # The number of the newest pulse at the first look.
+        self._first: int | None = None
         self._newest: Pulse | None = None
         # Time is counted in looks, so that a pause or an outage of this worker's own proves nothing.
         self._still_looks = 0
@@ -43,14 +44,14 @@ class Joining:
         Raises `InUse`, `WrongBucket` or `Superseded` to refuse. Any other `Setback` is passing.
         """
         record, survey = await self._world.read_record(), await self._world.survey()
-        self._first = first = self._first or record
         newest = await self._look(record)
+        if self._first is None:
+            self._first = _number(newest)
         if newest is None:
             return await self._begin(None, record, survey)
         ours = record.pulse is not None and record.pulse.log == newest.log
-        if newest.log == record.proposed or (ours and _number(record) > _number(first)):
-            await self._pairing.adopt(newest, record)
-            return True
+        if newest.log == record.proposed or (ours and _number(record.pulse) > self._first):
+            return await self._join(newest, record)
         if await self._world.read_record() != record:
             return False
         if survey.has_workers:
@@ -91,11 +92,14 @@ class Joining:
         survey = survey._replace(confirmed=False)
         if (pulse := await self._pairing.follow(last, log, "whole" if whole else "", survey)) is None:
             return False
+        return await self._join(pulse, record)
+
+    async def _join(self, pulse: Pulse, record: Record) -> bool:
         # If this fails, the next look records it.
         with suppress(Setback):
             await self._pairing.adopt(pulse, record)
         return True
 
 
-def _number(record: Record) -> int:
-    return record.pulse.number if record.pulse else 0
+def _number(pulse: Pulse | None) -> int:
+    return pulse.number if pulse else 0

@@ -135,6 +135,15 @@ class Pairing:
         assert self._known, "the worker has not joined"
         return self._known
 
+    @property
+    def has_joined(self) -> bool:
+        return self._known is not None
+
+    @property
+    def may_serve(self) -> bool:
+        """A worker on the wrong bucket must not keep out one that starts on the right bucket."""
+        return self.has_joined and self.trouble is None
+
     async def look(self) -> Pulse:
         """The newest pulse, if the bucket is this log's. A Redis that lacks it is given it."""
         try:
@@ -171,7 +180,7 @@ class Pairing:
         return record
 
     def _latest(self) -> Pulse | None:
-        return _highest([self._known, self._recorded])
+        return _highest([self._recorded, self._known])
 
     async def find_newest(self, expected: list[Pulse | None]) -> Pulse | None:
         """The bucket's newest pulse. Raises `WrongBucket` if an expected one is missing, and not pruned."""
@@ -180,11 +189,17 @@ class Pairing:
         if not newest or await world.read_pulse(newest.number + 1) or not await self._holds(newest):
             newest = await world.newest_pulse()
         for pulse in set(filter(None, expected)) - {newest}:
-            if not await self._holds(pulse):
-                since = await world.newest_pulse()
-                if not since or since.recorded - pulse.number <= self._kept:
-                    raise WrongBucket
+            if not newest or pulse.number >= newest.number:
+                raise WrongBucket
+            if not await self._holds(pulse) and not await self._was_pruned(pulse):
+                raise WrongBucket
+            if not await self._holds(newest):
+                raise Setback("the bucket changed while it was being read")
         return newest
+
+    async def _was_pruned(self, pulse: Pulse) -> bool:
+        newest = await self.world.newest_pulse()
+        return newest is not None and pulse.number < newest.recorded - self._kept
 
     async def _holds(self, pulse: Pulse) -> bool:
         return await self.world.read_pulse(pulse.number) == pulse
@@ -209,8 +224,10 @@ class Pairing:
             number, recorded = last.number + 1, max(last.recorded, recorded)
             safe_ms = max(last.safe_ms, safe_ms)
         pulse = Pulse(number, log, self.world.token(), self.seconds, recorded, safe_ms, mark)
-        # After a long pause the number may be free only because its pulse has been pruned.
-        if not await self.world.create_pulse(pulse) or (last and not await self._holds(last)):
+        if not await self.world.create_pulse(pulse):
+            return None
+        # The number may have been free only in another bucket, or because its pulse was pruned long ago.
+        if last and not (await self._holds(last) and await self._holds(pulse)):
             return None
         if number % self._kept == 0:
             self.world.prune(recorded - self._kept)

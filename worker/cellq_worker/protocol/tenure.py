@@ -288,10 +288,10 @@ class Tenure:
         await self._world.release()
 
     async def _confirm(self) -> None:
+        await self._check_bucket()
         run, watermark = self.run, self.cursor
         if run is None:
             raise Setback("Redis has changed")
-        await self._check_bucket()
         round = await self._write(watermark, await self._world.sync_cells())
         await self._check_claims()
         await self._check_bucket()

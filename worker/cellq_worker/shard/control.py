@@ -110,8 +110,6 @@ async def _carry_out(owner: Owner, envelope: Envelope, op: Control, restart: Cal
         case Repair(None, accept_loss):
             return repair_shard(owner, accept_loss, restart).encode()
         case Repair(str(cell), accept_loss):
-            if accept_loss and cell_name(envelope.workspace, cell) in owner.shard.parked:
-                await owner.losses.record_accepted()
             return (await repair_cell(owner, cell_name(envelope.workspace, cell), accept_loss)).encode()
         case AddKey(key):
             stored = await asyncio.to_thread(cluster.store_key, services.bucket, key)

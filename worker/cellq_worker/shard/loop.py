@@ -39,7 +39,7 @@ class Shard:
         self.unlisted: dict[str, Slot] = {}
         # What has been read since the last round took its watermark.
         self.unconfirmed_bytes = 0
-        # When the shard last went on after a possible loss of writes, or 0.
+        # The log's time of the shard's first possible loss of writes, or 0.
         self.lost_ms = 0
         self._listed_ahead: dict[str, Slot] = {}
         self._watched_until: dict[str, float] = {}

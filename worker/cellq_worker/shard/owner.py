@@ -11,7 +11,7 @@ from functools import partial
 
 import apsw
 
-from cellq_core.positions import ms_of, now_ms
+from cellq_core.positions import ms_of, now_ms, position_at
 from cellq_worker import metrics, scripts
 from cellq_worker.protocol.tenure import Command, Deposed, Opened, Restored, Round, Setback, Stopped, setbacks
 from cellq_worker.shard.loop import Shard
@@ -113,7 +113,7 @@ class Owner:
 
     async def record_loss(self, watermark: int) -> None:
         with _setbacks():
-            await self.losses.record(max(ms_of(watermark), self._services.pairing.newest.safe_ms))
+            await self.losses.record(watermark, self._services.pairing.newest.safe_ms)
 
     async def claim(self, epoch: int) -> bool:
         # The claim names its holder, so a PUT that took effect unseen is recognised when it is tried again.
@@ -135,7 +135,7 @@ class Owner:
             path, trimmed = shard.new_path("catalog"), await scripts.trimmed_to(services.link, shard.number)
             await self.losses.load()
             if self._accept_loss:
-                await self.losses.record_accepted()
+                await self.losses.record_accepted(trimmed)
                 catalog = await rebuild_catalog(
                     services.restorer, services.bucket, shard.number, trimmed, path
                 )
@@ -155,6 +155,8 @@ class Owner:
     async def open_log(self, cursor: int, floor: int) -> Opened:
         limit_bytes = self._services.backlog_bytes
         share_bytes = int(limit_bytes * self._services.settings.workspace_share)
+        # New entries get a later time than any before, by which a stream tells them from lost ones.
+        floor = position_at(ms_of(floor) + 1)
         with _setbacks():
             link = self._services.link
             outcome, position = await scripts.open_log(

@@ -51,6 +51,8 @@ async def repair_cell(owner: Owner, name: str, accept_loss: bool) -> str:
         raise Conflict(f"The cell is still parked ({slot.failure}); fix the cause, or accept a loss.")
     async with slot.paused():
         if isinstance(slot.failure, DamagedReplica):
+            held = owner.shard.held(name)
+            await owner.losses.record_accepted(held[0][0] if held else owner.tenure.cursor)
             loss = await _salvage_replica(owner, slot)
         elif slot.failed_at:
             loss = _drop_command(owner, slot)
