@@ -192,6 +192,8 @@ class GatewayTransport:
                 passing = status in _PASSING_STATUSES
                 if coded and not passing and status not in (401, 403):
                     raise error
+                if coded and response.headers.get("x-should-retry") == "false":
+                    passing = False
                 # Only cellq's own word shows that a request which met a server error was not passed on.
                 doubt = isinstance(error, OutcomeUnknown) or (status >= 500 and not coded)
                 attempts.maybe_applied |= writes and doubt

@@ -38,6 +38,10 @@ _FULL = {
 }
 
 
+class WritesRefused(Unavailable):
+    """The cluster takes no writes until an operator acts, so trying again at once is of no use."""
+
+
 @dataclass(slots=True, eq=False)
 class Parcel:
     """A message on its way. A write has a `key` and no `channel`."""
@@ -55,6 +59,8 @@ class Parcel:
     queued: bool = True
     resend_at: float = 0
     patience_seconds: float = _FIRST_RESEND_SECONDS
+    # Why the cluster turned away the latest repeat of a write.
+    refusal: str = ""
 
 
 class Courier:
@@ -117,7 +123,7 @@ class Courier:
     def _send_batch(self) -> None:
         batch: list[tuple[Parcel, bool]] = []
         indexes: dict[int | None, int] = {None: 0}
-        keys: list[str] = []
+        keys = [names.CLUSTER]
         arguments: list[Argument] = []
         size = 0
         while self._links and self._queue and len(batch) < _BATCH_MESSAGES and size < _BATCH_BYTES:
@@ -152,8 +158,10 @@ class Courier:
             self._doubt.set()
             self._loop.call_later(_TICK_SECONDS, self._send_batch)
             return
-        now = self._loop.time()
-        for (parcel, sent_before), outcome in zip(batch, call.result().decode(), strict=True):
+        now, answer = self._loop.time(), call.result().decode(errors="replace")
+        outcomes, refusal = answer[: len(batch)], answer[len(batch) :]
+        for (parcel, sent_before), outcome in zip(batch, outcomes, strict=True):
+            parcel.refusal = refusal if outcome == "r" else ""
             if outcome == "s":
                 parcel.queued, parcel.resend_at = False, now + parcel.patience_seconds
                 if not parcel.wants_reply:
@@ -167,6 +175,8 @@ class Courier:
         if outcome == "c":
             self._held.setdefault(parcel.shard, []).append(parcel)
             self._doubt.set()
+        elif outcome == "r" and not parcel.maybe_logged:
+            self._settle(parcel, WritesRefused(parcel.refusal))
         elif outcome in _FULL and not parcel.maybe_logged:
             self._settle(parcel, BacklogFull(_FULL[outcome]))
         elif parcel.shard is None:
@@ -187,6 +197,8 @@ class Courier:
         cause = self._trouble or f"no worker answered for shard {parcel.shard} in time; see `cellq status`"
         if not parcel.key:
             self._settle(parcel, Unavailable(f"The request got no answer: {cause}."))
+        elif parcel.refusal:
+            self._settle(parcel, OutcomeUnknown(f"The write may still apply. {parcel.refusal}", parcel.key))
         elif parcel.maybe_logged:
             self._settle(parcel, OutcomeUnknown(f"The write may still apply: {cause}.", parcel.key))
         else:

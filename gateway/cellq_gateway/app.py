@@ -16,6 +16,7 @@ from starlette.types import Receive, Scope, Send
 
 from cellq_core import jsontext
 from cellq_core.commands.streams import ReadStream
+from cellq_core.courier import WritesRefused
 from cellq_core.errors import CellqError, Forbidden, InvalidRequest, NotFound, Refused, Unauthorized
 from cellq_core.identity import check_id
 from cellq_core.shapes import StreamPage
@@ -171,6 +172,8 @@ class App:
         headers = [*_ERROR_HEADERS.get(status, ())]
         if status == MethodNotAllowed.status:
             headers.append((b"allow", ", ".join(sorted(routes)).encode()))
+        if isinstance(error, WritesRefused):
+            headers.append((b"x-should-retry", b"false"))
         # A WebSocket's client may be gone by now.
         with suppress(OSError):
             await _answer(call, status, JSON, msgspec.json.encode(body), headers)

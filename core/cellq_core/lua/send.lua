@@ -1,13 +1,15 @@
 -- Logs writes and publishes requests: all that one sender has waiting, for any shards.
 --
--- KEYS: the state and the log of each shard in the batch.
+-- KEYS: the cluster, then the state and the log of each shard in the batch.
 -- ARGV: the connection's run, then four values a message: the index in KEYS of its shard's state (0 for
 --   none), the channel of a request ('' for a write), the workspace and cell name of a write joined by a
 --   NUL, and the message.
 -- Returns a letter a message: (s)ent, the log is (c)losed, (n)obody listens, Redis is out of (m)emory,
---   or the backlog is too long for the (f)ull shard, this (w)orkspace or this (p)arked cell.
+--   the cluster (r)efuses writes, or the backlog is too long for the (f)ull shard, this (w)orkspace or this
+--   (p)arked cell. After the letters comes the cluster's refusal, if it has one.
 
 local shards, outcomes = {}, {}
+local refusal = redis.call('HGET', KEYS[1], 'refusal')
 
 local function shard_at(index)
   local shard = shards[index]
@@ -23,6 +25,7 @@ local function shard_at(index)
 end
 
 local function write(index, target, message)
+  if refusal then return 'r' end
   local shard = shard_at(index)
   if not shard.open then return 'c' end
   local workspace = string.sub(target, 1, -34)
@@ -62,4 +65,4 @@ for index, shard in pairs(shards) do
   end
 end
 
-return table.concat(outcomes)
+return table.concat(outcomes) .. (refusal or '')

@@ -182,3 +182,21 @@ async def test_keys_read_from_the_bucket_before_a_wipe_are_not_cached_after_it(l
     await link.call("SET", "nonce", 1)
     assert await scripts.load_cluster(link, "nonce", record, {}, []) == 1
     assert await scripts.load_cluster(link, "nonce", ("another", 1, "secret"), {}, []) == -1
+
+
+async def test_a_refusal_is_told_even_while_the_log_is_closed(link, sender):
+    await link.call("HSET", names.CLUSTER, "refusal", "The log was superseded.")
+    with pytest.raises(Unavailable, match=r"^The log was superseded\.$"):
+        await sender.send("w", "c", NOTE)
+    assert await logged(link) == []
+
+
+async def test_a_write_that_was_logged_before_a_refusal_is_not_called_refused(link, sender):
+    await open_log(link)
+    send = asyncio.create_task(sender.send("w", "c", NOTE, seconds=2))
+    await logged(link, 1)
+    await link.call("HSET", names.CLUSTER, "refusal", "The log was superseded.")
+    await link.call("PUBLISH", names.Channels(0).served, 0)
+    with pytest.raises(OutcomeUnknown, match="superseded"):
+        await send
+    assert len(await logged(link)) == 1
