@@ -157,6 +157,9 @@ class GatewayTransport:
         headers = {**self._headers, **(request.headers or {})}
         if attempts.key:
             headers["idempotency-key"] = attempts.key
+            if attempts.maybe_applied:
+                # The gateway then waits for the first attempt's result, and does not log the write again.
+                headers["x-cellq-repeat"] = "true"
         left = max(attempts.seconds_left(), _LEAST_ATTEMPT_SECONDS)
         timeout = {"connect": min(left, _CONNECT_SECONDS), "write": left, "read": silence_seconds or left}
         return httpx.Request(

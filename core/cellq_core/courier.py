@@ -1,8 +1,11 @@
 """Delivery: gets messages to Redis and their replies back, through lost messages and lost connections.
 
 Everything that waits goes out in one script call, and the next call leaves when that one returns, so
-batches grow with the load and a lone caller waits for nobody. Pub/sub drops messages, so a message is sent
-again until its reply or its deadline; a cell's receipts make that safe for writes.
+batches grow with the load and a lone caller waits for nobody.
+
+Pub/sub drops messages, so a message is sent again whenever it may have been lost: after a new connection,
+when its shard gets a new owner, and when a probe finds it missing. It is never sent again only because its
+worker is slow. A cell's receipts make a repeat safe for writes.
 
 A write is *refused* only while no send of it can have reached the log. From then on the only answers are
 the cell's own, and `OutcomeUnknown`.
@@ -11,17 +14,18 @@ the cell's own, and `OutcomeUnknown`.
 import asyncio
 import logging
 import os
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
 from itertools import count
 
 from cellq_core import names
 from cellq_core.address import Address
 from cellq_core.errors import BacklogFull, CellqError, OutcomeUnknown, Unavailable, error_for
 from cellq_core.link import Argument, Link, LinkError, RedisError, Script
-from cellq_core.wire import Spooled, decode_replies
+from cellq_core.parcel import Parcel
+from cellq_core.probes import Probes
+from cellq_core.wire import Fetch, Spooled, decode_replies, encode
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +33,8 @@ _SEND = Script("cellq_core", "send")
 _BATCH_MESSAGES = 1000
 _BATCH_BYTES = 4 * 2**20
 _TICK_SECONDS = 0.1
-_FIRST_RESEND_SECONDS = 1.0
+_LONGEST_TIMED_SECONDS = 2.0
+MOVED = "The shard moved to another worker while its result was being fetched."
 _FULL = {
     "f": "The shard's backlog is full, because its writes are not yet confirmed in the bucket.",
     "m": "Redis has reached its memory limit.",
@@ -42,27 +47,6 @@ class WritesRefused(Unavailable):
     """The cluster takes no writes until an operator acts, so trying again at once is of no use."""
 
 
-@dataclass(slots=True, eq=False)
-class Parcel:
-    """A message on its way. A write has a `key` and no `channel`."""
-
-    token: int
-    shard: int | None
-    channel: str
-    target: str
-    message: bytes
-    future: "asyncio.Future[bytes | Spooled]"
-    deadline: float
-    key: str = ""
-    wants_reply: bool = True
-    maybe_logged: bool = False
-    queued: bool = True
-    resend_at: float = 0
-    patience_seconds: float = _FIRST_RESEND_SECONDS
-    # Why the cluster turned away the latest repeat of a write.
-    refusal: str = ""
-
-
 class Courier:
     def __init__(self, address: Address) -> None:
         self.id = os.urandom(8).hex()
@@ -70,6 +54,8 @@ class Courier:
         self.tokens = count(1)
         # The cluster's number of shards, or 0 before the first connection.
         self.shards = 0
+        # How often each shard has announced a new owner.
+        self.new_owners: Counter[int] = Counter()
         # Called with a shard that has a new owner, or with None when any message may have been missed.
         self.on_gap: Callable[[int | None], None] = lambda shard: None
         self.on_live: Callable[[bytes, bytes], None] = lambda channel, data: None
@@ -83,6 +69,7 @@ class Courier:
         self._queue: deque[Parcel] = deque()
         # Writes to a closed log wait here with all later ones to that shard, so that they keep their order.
         self._held: dict[int | None, list[Parcel]] = {}
+        self._probes = Probes(self.id, self.channels, self.tokens, self.deliver, self._resend_lost)
         self._sending = False
         self._ticking: asyncio.TimerHandle | None = None
         self._doubt = asyncio.Event()
@@ -114,6 +101,12 @@ class Courier:
         if self._ticking is None:
             self._ticking = self._loop.call_later(_TICK_SECONDS, self._tick)
         self._wake()
+
+    def give_back(self, spooled: Spooled) -> None:
+        """Tell a worker that its result will not be fetched, or that its mark has arrived."""
+        if self._links:
+            message = encode(Fetch(self.id, 0, spooled.handle, spooled.size_bytes))
+            self._links[0].tell("PUBLISH", self.channels.inbox(spooled.worker), message)
 
     def _wake(self) -> None:
         if not self._sending:
@@ -163,7 +156,7 @@ class Courier:
         for (parcel, sent_before), outcome in zip(batch, outcomes, strict=True):
             parcel.refusal = refusal if outcome == "r" else ""
             if outcome == "s":
-                parcel.queued, parcel.resend_at = False, now + parcel.patience_seconds
+                parcel.queued, parcel.overdue_at = False, now + parcel.patience_seconds
                 if not parcel.wants_reply:
                     self._settle(parcel, b"")
             else:
@@ -182,7 +175,9 @@ class Courier:
         elif parcel.shard is None:
             self._settle(parcel, Unavailable("The worker that held the result has stopped."))
         else:
-            parcel.queued, parcel.resend_at = False, now + 2 * _TICK_SECONDS
+            # A request that nobody heard is looked into soon, and a repeat that found no room in due course.
+            seconds = 2 * _TICK_SECONDS if outcome == "n" else parcel.patience_seconds
+            parcel.queued, parcel.overdue_at = False, now + seconds
 
     def _settle(self, parcel: Parcel, result: bytes | Spooled | CellqError) -> None:
         self._parcels.pop(parcel.token, None)
@@ -206,13 +201,18 @@ class Courier:
 
     def _tick(self) -> None:
         now = self._loop.time()
+        overdue: set[int | str] = set()
         for parcel in list(self._parcels.values()):
             if parcel.future.done() or now >= parcel.deadline:
                 self._give_up(parcel)
-            elif not parcel.queued and now >= parcel.resend_at:
-                parcel.patience_seconds *= 2
-                self._resend(parcel)
+            elif not parcel.queued and now >= parcel.overdue_at:
                 self._doubt.set()
+                if parcel.timed:
+                    parcel.patience_seconds = min(2 * parcel.patience_seconds, _LONGEST_TIMED_SECONDS)
+                    self._resend(parcel)
+                else:
+                    overdue.add(parcel.destination)
+        self._probes.look_into(overdue, self._parcels.values())
         for held in self._held.values():
             self._queue.extendleft(reversed(held))
         self._held.clear()
@@ -224,7 +224,14 @@ class Courier:
 
     def _resend(self, parcel: Parcel) -> None:
         parcel.queued = True
+        parcel.resends += 1
         self._queue.append(parcel)
+
+    def _resend_lost(self, parcel: Parcel) -> None:
+        # What is lost again and again, by a worker with a full disk say, is sent ever more rarely.
+        parcel.patience_seconds *= 2
+        self._resend(parcel)
+        self._wake()
 
     def _after_gap(self, shard: int | None) -> None:
         for parcel in self._parcels.values():
@@ -233,16 +240,26 @@ class Courier:
         self._wake()
         self.on_gap(shard)
 
+    def _on_new_owner(self, shard: int) -> None:
+        self.new_owners[shard] += 1
+        # The old owner may hang, and would keep whoever fetches from it waiting until the deadline.
+        for parcel in [parcel for parcel in self._parcels.values() if parcel.origin == shard]:
+            self._settle(parcel, Unavailable(MOVED))
+        self._after_gap(shard)
+
     def _on_message(self, channel: bytes, data: bytes) -> None:
         if channel == self._inbox:
             for reply in decode_replies(data):
-                if parcel := self._parcels.get(reply.token):
-                    if reply.code and isinstance(reply.body, bytes):
-                        self._settle(parcel, error_for(reply.code, reply.body.decode()))
-                    else:
-                        self._settle(parcel, reply.body)
+                parcel = self._parcels.get(reply.token)
+                if parcel is None or parcel.future.done():
+                    if isinstance(reply.body, Spooled):
+                        self.give_back(reply.body)
+                elif reply.code and isinstance(reply.body, bytes):
+                    self._settle(parcel, error_for(reply.code, reply.body.decode()))
+                else:
+                    self._settle(parcel, reply.body)
         elif channel == self.channels.served.encode():
-            self._after_gap(int(data))
+            self._on_new_owner(int(data))
         else:
             self.on_live(channel, data)
 

@@ -4,7 +4,8 @@ A result is the JSON of the HTTP response, as bytes. A refusal is raised.
 """
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
+from contextlib import aclosing
 from functools import partial
 from types import TracebackType
 from typing import Self
@@ -13,18 +14,28 @@ from msgspec import Raw
 
 from cellq_core import limits
 from cellq_core.address import parse_address
+from cellq_core.budget import Budget
 from cellq_core.commands.base import Op, Read, ShardOp, Write
-from cellq_core.courier import Courier, Parcel
-from cellq_core.errors import BacklogFull, OutcomeUnknown, TooLarge, Unavailable
+from cellq_core.commands.cells import FindReceipt
+from cellq_core.commands.shard import Control
+from cellq_core.courier import MOVED, Courier
+from cellq_core.errors import BacklogFull, OutcomeUnknown, Refused, TooLarge, Unavailable
 from cellq_core.identity import cell_name, check_key, new_key, shard_of
 from cellq_core.link import Link
 from cellq_core.live import LiveChannels
-from cellq_core.wire import COMMAND_VERSION, Envelope, Fetch, Spooled, digest_of, encode
+from cellq_core.parcel import Parcel
+from cellq_core.wire import COMMAND_VERSION, PIECE_BYTES, Envelope, Fetch, Spooled, digest_of, encode
 
 # A result up to this size is fetched whole, so that it can be asked for again if its worker goes away.
 _WHOLE_BYTES = 4 * 2**20
-# Redis drops a subscriber that falls 32 MB behind, so few pieces are on their way at once.
-_PIECES_AT_ONCE = 4
+# Redis drops a subscriber that falls 32 MB behind, so only so much is on its way at once: of pieces to this
+# sender, where small ones do not wait behind large ones, and of large requests to workers.
+_LARGE_BYTES = 64 * 2**10
+_SMALL_PIECES_BYTES = 2**20
+_LARGE_PIECES_BYTES = 4 * 2**20
+_LARGE_REQUESTS_BYTES = 16 * 2**20
+# A write that is sent with no time to hear its result could only have an unknown outcome.
+_LEAST_SECONDS = 1
 # Room for a command's own fields beside the largest request.
 _MESSAGE_BYTES = limits.REQUEST_BYTES + 2**16
 
@@ -36,7 +47,9 @@ class Sender:
         self.request_seconds = request_seconds
         self._loop = asyncio.get_running_loop()
         self._courier = Courier(parse_address(redis_url))
-        self._pieces = asyncio.Semaphore(_PIECES_AT_ONCE)
+        self._small_pieces = Budget(_SMALL_PIECES_BYTES, "results")
+        self._large_pieces = Budget(_LARGE_PIECES_BYTES, "results")
+        self._large_requests = Budget(_LARGE_REQUESTS_BYTES, "large requests")
         self.live = LiveChannels(self._courier)
 
     async def __aenter__(self) -> Self:
@@ -78,11 +91,24 @@ class Sender:
         if isinstance(result, bytes):
             return result
         try:
-            return await self._collect(result, post, deadline)
+            return await self._collect(result, post, self._shard_of(workspace, cell), deadline)
         except (Unavailable, BacklogFull) as error:
             if isinstance(op, Write) and key:
                 raise OutcomeUnknown(f"The write's result was lost on its way. {error}", key) from None
             raise
+
+    async def send_again(self, workspace: str, cell: str, op: Write, key: str) -> bytes:
+        """Run a write that may be in the log already. It is logged only if its cell has no result for it."""
+        op.check()
+        deadline = self._deadline(None)
+        try:
+            if result := await self.send(workspace, cell, FindReceipt(check_key(key), digest_of(op))):
+                return result
+        except Unavailable:
+            raise
+        except Refused:
+            pass  # Only the write itself tells its own refusal from that of a result which is gone.
+        return await self.send(workspace, cell, op, key, max(deadline - self._loop.time(), _LEAST_SECONDS))
 
     async def enqueue(self, workspace: str, cell: str, op: Write, key: str | None = None) -> str:
         """Return a write's key once the log holds it. Writes keep the order in which their calls began."""
@@ -98,16 +124,20 @@ class Sender:
         post = partial(self._post, workspace, cell, None, op, None, deadline)
         result = await post()
         if isinstance(result, bytes) or result.size_bytes <= _WHOLE_BYTES:
-            yield await self._collect(result, post, deadline)
+            yield await self._collect(result, post, self._shard_of(workspace, cell), deadline)
         else:
-            async for piece in self._fetch(result):
-                yield piece
+            async with aclosing(self._fetch(result, deadline)) as pieces:
+                async for piece in pieces:
+                    yield piece
 
     async def ask(self, shard: int, workspace: str, op: ShardOp, seconds: float | None = None) -> bytes:
         """Put a request to a shard's owner."""
         deadline = self._deadline(seconds)
         post = partial(self._post, workspace, "", shard, op, None, deadline)
-        return await self._collect(await post(), post, deadline)
+        return await self._collect(await post(), post, shard, deadline)
+
+    def _shard_of(self, workspace: str, cell: str) -> int:
+        return shard_of(cell_name(workspace, cell), self._courier.shards)
 
     def _deadline(self, seconds: float | None) -> float:
         return self._loop.time() + (seconds or self.request_seconds)
@@ -121,7 +151,7 @@ class Sender:
         key: str | None,
         deadline: float,
         wants_reply: bool = True,
-    ) -> "asyncio.Future[bytes | Spooled]":
+    ) -> Awaitable[bytes | Spooled]:
         op.check()
         body = encode(op)
         if len(body) > _MESSAGE_BYTES:
@@ -141,35 +171,62 @@ class Sender:
             channel, target = courier.channels.requests(shard), ""
         future: asyncio.Future[bytes | Spooled] = self._loop.create_future()
         message = encode(envelope)
-        courier.deliver(
-            Parcel(token, shard, channel, target, message, future, deadline, envelope.key, wants_reply)
+        # An owner that does not serve its shard answers an operator, but no probe.
+        timed = isinstance(op, Control)
+        parcel = Parcel(
+            token, shard, channel, target, message, future, deadline, envelope.key, wants_reply, timed
         )
+        if channel and len(message) > _LARGE_BYTES:
+            return self._deliver_in_turn(parcel)
+        courier.deliver(parcel)
         return future
 
+    async def _deliver_in_turn(self, parcel: Parcel) -> bytes | Spooled:
+        async with self._large_requests.take(len(parcel.message), parcel.deadline):
+            self._courier.deliver(parcel)
+            return await parcel.future
+
     async def _collect(
-        self, result: bytes | Spooled, post: Callable[[], Awaitable[bytes | Spooled]], deadline: float
+        self,
+        result: bytes | Spooled,
+        post: Callable[[], Awaitable[bytes | Spooled]],
+        shard: int,
+        deadline: float,
     ) -> bytes:
         """A result's bytes, fetched if it was spooled. If its worker has lost it, `post` asks again."""
         while isinstance(result, Spooled):
             try:
-                return b"".join([piece async for piece in self._fetch(result)])
+                return b"".join([piece async for piece in self._fetch(result, deadline, shard)])
             except Unavailable:
                 if self._loop.time() >= deadline:
                     raise
             result = await post()
         return result
 
-    async def _fetch(self, spooled: Spooled) -> AsyncIterator[bytes]:
+    async def _fetch(
+        self, spooled: Spooled, deadline: float, origin: int | None = None
+    ) -> AsyncGenerator[bytes, None]:
+        """The deadline is for the first piece's turn. With `origin`, a new owner of that shard ends it."""
         courier = self._courier
-        offset = 0
-        while offset < spooled.size_bytes:
-            async with self._pieces:
-                token = next(courier.tokens)
-                message = encode(Fetch(courier.id, token, spooled.handle, offset))
-                future: asyncio.Future[bytes | Spooled] = self._loop.create_future()
-                channel = courier.channels.inbox(spooled.worker)
-                courier.deliver(Parcel(token, None, channel, "", message, future, self._deadline(None)))
-                piece = await future
-            assert isinstance(piece, bytes)
-            offset += len(piece)
-            yield piece
+        channel, offset = courier.channels.inbox(spooled.worker), 0
+        owners = 0 if origin is None else courier.new_owners[origin]
+        try:
+            while offset < spooled.size_bytes:
+                size_bytes = min(spooled.size_bytes - offset, PIECE_BYTES)
+                budget = self._large_pieces if size_bytes > _LARGE_BYTES else self._small_pieces
+                async with budget.take(size_bytes, None if offset else deadline):
+                    if origin is not None and courier.new_owners[origin] != owners:
+                        raise Unavailable(MOVED)
+                    token = next(courier.tokens)
+                    message = encode(Fetch(courier.id, token, spooled.handle, offset))
+                    future: asyncio.Future[bytes | Spooled] = self._loop.create_future()
+                    courier.deliver(
+                        Parcel(token, None, channel, "", message, future, self._deadline(None), origin=origin)
+                    )
+                    piece = await future
+                assert isinstance(piece, bytes)
+                offset += len(piece)
+                yield piece
+        finally:
+            if offset < spooled.size_bytes:
+                courier.give_back(spooled)

@@ -8,6 +8,8 @@ from msgspec import Raw, Struct
 from cellq_core.commands.base import Write
 
 COMMAND_VERSION = 1
+# A spooled result is fetched in pieces of this size.
+PIECE_BYTES = 2**20
 
 encode = msgspec.msgpack.Encoder().encode
 
@@ -27,7 +29,10 @@ class Envelope(Struct, array_like=True, gc=False):
 
 
 class Spooled(Struct, array_like=True):
-    """A result too large to publish. Its worker keeps it for a short while, to be fetched in pieces."""
+    """A result that was not published. Its worker keeps it for a short while, to be fetched in pieces.
+
+    With no handle it is a *mark*: `size_bytes` is how much the worker has published to this sender so far.
+    """
 
     worker: str
     handle: str
@@ -35,7 +40,10 @@ class Spooled(Struct, array_like=True):
 
 
 class Fetch(Struct, array_like=True):
-    """Asks a worker for the piece of a spooled result that starts at `offset`."""
+    """Asks a worker for the piece of a spooled result that starts at `offset`.
+
+    With token 0 it wants no reply, and returns a `Spooled`: a result that nobody waits for, or a mark.
+    """
 
     sender: str
     token: int

@@ -101,7 +101,10 @@ class Call:
 
     def write(self, op: Write) -> Awaitable[bytes]:
         """Run a write on the route's cell, under the request's idempotency key."""
-        return self.gateway.sender.send(self.caller.workspace, self.cell, op, self.header(b"idempotency-key"))
+        key = self.header(b"idempotency-key")
+        if key and b"x-cellq-repeat" in self.headers:
+            return self.gateway.sender.send_again(self.caller.workspace, self.cell, op, key)
+        return self.gateway.sender.send(self.caller.workspace, self.cell, op, key)
 
     def read(self, op: Read) -> Awaitable[bytes]:
         """Run a read of the route's cell whose result is of bounded size."""

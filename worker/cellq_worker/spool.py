@@ -1,4 +1,4 @@
-"""Results too large to publish. Each waits in a file with no name until its sender has fetched it in pieces.
+"""Results that are not published. Each waits in a file with no name until its sender has fetched it.
 
 They never rest in Redis, whose AOF would keep them, and which drops a subscriber that gets too much at once.
 """
@@ -7,24 +7,36 @@ import os
 import secrets
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
 from cellq_core.errors import Unavailable
-from cellq_core.wire import Fetch, Reply, Spooled
+from cellq_core.wire import PIECE_BYTES, Fetch, Reply, Spooled
 
 INLINE_BYTES = 2**20
-_PIECE_BYTES = 2**20
+
+
+@dataclass(slots=True)
+class _Result:
+    file: IO[bytes]
+    start: int
+    size_bytes: int
+    used_at: float
 
 
 class Spool:
     def __init__(self, worker: str, directory: Path, idle_seconds: float) -> None:
-        self._worker, self._directory, self._idle_seconds = worker, directory, idle_seconds
-        self._files: dict[str, tuple[IO[bytes], int, float]] = {}
+        self.worker, self._directory, self._idle_seconds = worker, directory, idle_seconds
+        self._results: dict[str, _Result] = {}
+        self._users: Counter[IO[bytes]] = Counter()
+        # Results that come as bytes share a file for a moment, so that thousands cost few descriptors.
+        self._shared: IO[bytes] | None = None
 
     def __len__(self) -> int:
-        return len(self._files)
+        return len(self._results)
 
     def fill(self, chunks: Iterable[bytes]) -> IO[bytes]:
         """Collect chunks in a file, which stays in memory while small. May run in a thread."""
@@ -45,24 +57,54 @@ class Spool:
             with file:
                 file.seek(0)
                 return file.read()
+        return self._add(file, 0, size)
+
+    def keep(self, body: bytes) -> Spooled:
+        """Store a result of any size, and return the way to fetch it."""
+        file = self._shared or tempfile.TemporaryFile(buffering=0, dir=self._directory)  # noqa: SIM115
+        try:
+            start = file.seek(0, os.SEEK_END)
+            if file.write(body) < len(body):
+                raise OSError("the disk is full")
+        except OSError:
+            if file is not self._shared:
+                file.close()
+            raise
+        self._shared = file
+        return self._add(file, start, len(body))
+
+    def _add(self, file: IO[bytes], start: int, size_bytes: int) -> Spooled:
         handle = secrets.token_hex(8)
-        self._files[handle] = file, size, time.monotonic()
-        return Spooled(self._worker, handle, size)
+        self._results[handle] = _Result(file, start, size_bytes, time.monotonic())
+        self._users[file] += 1
+        return Spooled(self.worker, handle, size_bytes)
 
     def piece(self, fetch: Fetch) -> Reply:
-        if fetch.handle not in self._files:
+        if (result := self._results.get(fetch.handle)) is None:
             return Reply(fetch.token, b"The result was not fetched in time.", Unavailable.code)
-        file, size, _ = self._files.pop(fetch.handle)
-        file.seek(fetch.offset)
-        piece = file.read(_PIECE_BYTES)
-        if fetch.offset + len(piece) < size:
-            self._files[fetch.handle] = file, size, time.monotonic()
-        else:
-            file.close()
-        return Reply(fetch.token, piece)
+        size_bytes = max(min(result.size_bytes - fetch.offset, PIECE_BYTES), 0)
+        try:
+            result.file.seek(result.start + fetch.offset)
+            reply = Reply(fetch.token, result.file.read(size_bytes))
+        except OSError as error:
+            reply = Reply(fetch.token, f"The worker lost the result: {error}.".encode(), Unavailable.code)
+        result.used_at = time.monotonic()
+        if fetch.offset + size_bytes >= result.size_bytes:
+            self.drop(fetch.handle)
+        return reply
+
+    def drop(self, handle: str) -> None:
+        if result := self._results.pop(handle, None):
+            self._users[result.file] -= 1
+            if not self._users[result.file]:
+                del self._users[result.file]
+                result.file.close()
+                if result.file is self._shared:
+                    self._shared = None
 
     def drop_idle(self) -> None:
-        for handle, (file, _, used_at) in list(self._files.items()):
-            if time.monotonic() - used_at > self._idle_seconds:
-                del self._files[handle]
-                file.close()
+        """Called at each heartbeat. It also starts a new shared file, so that none stays open for good."""
+        self._shared = None
+        for handle, result in list(self._results.items()):
+            if time.monotonic() - result.used_at > self._idle_seconds:
+                self.drop(handle)

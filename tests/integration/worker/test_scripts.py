@@ -65,6 +65,12 @@ async def logged(link, least=0):
     return [(position_of(stream_id), decode_envelope(fields[1])) for stream_id, fields in entries]
 
 
+async def provoke_resends(link, send):
+    while not send.done():
+        await link.call("PUBLISH", names.Channels(0).served, 0)
+        await asyncio.sleep(0.05)
+
+
 def answer(link, envelope, body, holder="me"):
     message = [names.Channels(0).inbox(envelope.sender), encode([Reply(envelope.token, body)])]
     return scripts.publish(link, [names.state(0)], [holder], message)
@@ -129,6 +135,8 @@ async def test_writes_wait_in_order_for_the_log_to_open_in_this_run(link, sender
 async def test_a_write_is_sent_again_until_its_own_shards_owner_answers(link, sender):
     await open_log(link)
     send = asyncio.create_task(sender.send("w", "c", NOTE))
+    while len(await logged(link, 1)) < 2:
+        await link.call("PUBLISH", names.Channels(0).served, 0)
     (_, first), (_, second) = (await logged(link, 2))[:2]
     assert (first.key, first.digest) == (second.key, second.digest)
     assert await answer(link, first, b"stale", holder="deposed") == 1
@@ -138,8 +146,10 @@ async def test_a_write_is_sent_again_until_its_own_shards_owner_answers(link, se
 
 async def test_a_write_that_was_logged_is_never_refused_by_a_later_full_backlog(link, sender):
     await open_log(link, limit=1)
+    send = asyncio.create_task(sender.send("w", "c", NOTE, "key", seconds=1.6))
+    await provoke_resends(link, send)
     with pytest.raises(OutcomeUnknown) as unknown:
-        await sender.send("w", "c", NOTE, "key", seconds=1.6)
+        await send
     assert unknown.value.idempotency_key == "key"
     with pytest.raises(BacklogFull):
         await sender.send("w", "c", NOTE)
@@ -196,7 +206,7 @@ async def test_a_write_that_was_logged_before_a_refusal_is_not_called_refused(li
     send = asyncio.create_task(sender.send("w", "c", NOTE, seconds=2))
     await logged(link, 1)
     await link.call("HSET", names.CLUSTER, "refusal", "The log was superseded.")
-    await link.call("PUBLISH", names.Channels(0).served, 0)
+    await provoke_resends(link, send)
     with pytest.raises(OutcomeUnknown, match="superseded"):
         await send
     assert len(await logged(link)) == 1

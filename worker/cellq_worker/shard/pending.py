@@ -1,0 +1,23 @@
+"""The answer to a sender's probe: which of its commands are still to be answered, and so are not lost."""
+
+from bisect import bisect_right
+from collections.abc import Iterable
+from operator import itemgetter
+
+import msgspec
+
+from cellq_core.commands.delivery import ReadPending
+from cellq_core.wire import Envelope, Reply, decode_envelope
+from cellq_worker.shard.loop import Shard
+
+
+def answer_probe(shard: Shard, probe: Envelope, op: ReadPending, requests: Iterable[tuple[str, int]]) -> None:
+    """`requests` has the sender and token of every read that is under way."""
+    tokens = [token for sender, token in requests if sender == probe.sender]
+    for name in op.names:
+        if slot := shard.slots.get(name):
+            held = shard.held(name)
+            unapplied = held[bisect_right(held, slot.position, key=itemgetter(0)) :]
+            envelopes = (decode_envelope(message) for _, message in unapplied)
+            tokens += (envelope.token for envelope in envelopes if envelope.sender == probe.sender)
+    shard.services.outbox.reply_last(shard, probe.sender, Reply(probe.token, msgspec.json.encode(tokens)))
