@@ -115,6 +115,7 @@ async def _serve(
     cores = os.cpu_count() or 1
     # A sync to S3 mostly waits, and one to a directory mostly computes.
     at_once = max(2, cores) if bucket.directory else max(8, cores)
+    spool = Spool(name, cache, min(60, settings.survey_seconds))
     services = Services(
         worker=name,
         settings=settings,
@@ -126,9 +127,9 @@ async def _serve(
         daemon=Daemon(binary, bucket, cache),
         restorer=Restorer(binary, bucket),
         seeds=Seeds(bucket, record.shards, settings.seed_seconds),
-        spool=Spool(name, cache, min(60, settings.survey_seconds)),
+        spool=spool,
         pool=Pool(settings.open_cells, settings.cache_bytes, raise_descriptor_limit()),
-        outbox=Outbox(channels, on_fenced=lambda: leases.hurry.set()),
+        outbox=Outbox(channels, spool, on_fenced=lambda: leases.hurry.set()),
         jobs=Jobs(address),
         syncs=asyncio.Semaphore(at_once),
         restores=asyncio.Semaphore(at_once + 1),

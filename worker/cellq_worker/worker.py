@@ -102,6 +102,7 @@ class Worker:
                 await requests.call(verb, self._services.channels.requests(shard))
                 subscribed ^= {shard}
             self._services.spool.drop_idle()
+            self._services.outbox.windows.keep_up(len(leases.owners) / self._services.shards)
             self._services.pool.trim_disk()
             self._heap.note_backlog(sum(owner.shard.unconfirmed_bytes for owner in leases.owners.values()))
             with suppress(TimeoutError):
@@ -181,8 +182,7 @@ class Worker:
         services = self._services
         try:
             if channel == self._inbox:
-                fetch = decode_fetch(data)
-                services.outbox.reply_unfenced(fetch.sender, services.spool.piece(fetch))
+                services.outbox.take(decode_fetch(data))
             elif owner := self._leases.owners.get(self._shard_of[channel]):
                 self._on_request(owner, data)
         except (ValueError, OSError) as error:

@@ -11,12 +11,11 @@ from cellq_core.errors import CellqError
 from cellq_core.follow import REREAD_SECONDS
 from cellq_core.identity import cell_name, shard_of
 from cellq_core.positions import position_of
-from cellq_core.wire import Envelope, LiveEvents, Reply, Spooled, decode_envelope, encode
+from cellq_core.wire import Envelope, LiveEvents, Reply, Spooled, decode_envelope
 from cellq_worker.cell import Applied
 from cellq_worker.protocol.tenure import Command, Tenure, World
 from cellq_worker.shard.services import Services
 from cellq_worker.shard.slot import Slot
-from cellq_worker.spool import INLINE_BYTES
 from cellq_worker.storage.catalog import Catalog
 
 # Entries that name no cell of this shard are held under this name, and so carried in the catalog.
@@ -42,7 +41,8 @@ class Shard:
         # When the shard last went on after a possible loss of writes, or 0.
         self.lost_ms = 0
         self._listed_ahead: dict[str, Slot] = {}
-        self._watched_until: dict[str, float] = {}
+        # For each cell with a stream, the senders that follow it, and until when.
+        self._watchers: dict[str, dict[str, float]] = {}
         self._envelope: Envelope | None = None
         self._serials = count(1)
 
@@ -75,19 +75,14 @@ class Shard:
         self.ahead[slot.name] = self.unlisted[slot.name] = slot
         if envelope.sender:
             self.reply(envelope, applied.body, applied.code)
-        if slot.name in self._watched_until and self.tenure.answering:
+        if (watchers := self._watchers.get(slot.name)) and self.tenure.answering:
             small = sum(len(data) for _, _, data in applied.events) <= _LIVE_BYTES
             live = LiveEvents(applied.incarnation, applied.event_sequence, [*applied.events] if small else [])
-            self.services.outbox.publish(self, self.services.channels.live(slot.name), encode(live))
+            self.services.outbox.publish_live(self, self.services.channels.live(slot.name), live, watchers)
 
     def reply(self, envelope: Envelope, body: bytes | Spooled, code: str = "") -> None:
         if not self.tenure.answering:
             return
-        if type(body) is bytes and len(body) > INLINE_BYTES and not code:
-            try:
-                body = self.services.spool.offer(self.services.spool.fill([body]))
-            except OSError:
-                return  # The disk is full. The sender asks again.
         size_bytes = len(body) if type(body) is bytes else 0
         self.services.outbox.reply(self, envelope.sender, Reply(envelope.token, body, code), size_bytes)
 
@@ -114,12 +109,16 @@ class Shard:
     def changed(self, slot: Slot) -> None:
         self.ahead[slot.name] = self.unlisted[slot.name] = slot
 
-    def watch(self, name: str) -> None:
-        self._watched_until[name] = time.monotonic() + 3 * REREAD_SECONDS
+    def watch(self, name: str, sender: str) -> None:
+        self._watchers.setdefault(name, {})[sender] = time.monotonic() + 3 * REREAD_SECONDS
 
     def forget_old_watches(self) -> None:
         now = time.monotonic()
-        self._watched_until = {name: until for name, until in self._watched_until.items() if until > now}
+        self._watchers = {
+            name: left
+            for name, watchers in self._watchers.items()
+            if (left := {sender: until for sender, until in watchers.items() if until > now})
+        }
 
     def update_listings(self) -> None:
         for name, slot in self.unlisted.items():

@@ -16,6 +16,7 @@ import msgspec
 
 from cellq_core.commands.base import Op, Read, SeedRead
 from cellq_core.commands.cells import Backup, GetCell
+from cellq_core.commands.delivery import ReadPending
 from cellq_core.commands.shard import ListCells, Ping, SealSeed, StagePart
 from cellq_core.commands.streams import ReadStream
 from cellq_core.errors import CellqError, Unavailable
@@ -25,6 +26,7 @@ from cellq_core.shapes import Done
 from cellq_core.wire import Envelope, Spooled
 from cellq_worker.cell import CellFile, read_missing, read_snapshot
 from cellq_worker.shard.loop import Shard
+from cellq_worker.shard.pending import answer_probe
 from cellq_worker.shard.slot import Slot
 from cellq_worker.spool import INLINE_BYTES
 
@@ -97,7 +99,7 @@ class Reads:
         shard = self._shard
         name = cell_name(envelope.workspace, envelope.cell)
         if type(op) is ReadStream:
-            shard.watch(name)
+            shard.watch(name, envelope.sender)
             op.lost_ms = shard.lost_ms
         if (slot := shard.known_slot(name)) is None:
             asked = GetCell() if isinstance(op, Backup) else op
@@ -184,6 +186,9 @@ class Reads:
         match op:
             case Ping():
                 self._shard.reply(envelope, b"")
+            case ReadPending():
+                early = ((waiting.sender, waiting.token) for _, waiting, _ in self._early)
+                answer_probe(self._shard, envelope, op, [*self._started, *early])
             case ListCells():
                 self._beside(envelope, self._list(envelope.workspace, op))
             case StagePart(target, data):
