@@ -16,6 +16,8 @@ DURABLE_OPTIONS = {
     "save": "",
     # A write that a crash cut short was never acknowledged.
     "aof-load-truncated": "yes",
+    # Room for the parts of many imports that reach one worker at once. Past it, Redis drops that worker.
+    "client-output-buffer-limit": "pubsub 256mb 128mb 60",
     # A rewrite copies the whole backlog, so it should be rare, and not spend time compressing.
     "auto-aof-rewrite-min-size": "512mb",
     "rdbcompression": "no",
