@@ -55,6 +55,8 @@ class Call(Generic[T]):
     key: str | None = None
     # True for work that grows with the cell, which gets ten times the client's deadline.
     slow: bool = False
+    # True for work of several commands that copies the cell's history, which must then be whole.
+    copies: bool = False
 
 
 def key_for(idempotency_key: str | None) -> str:

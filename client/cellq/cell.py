@@ -55,6 +55,7 @@ class Operations(History, Lifecycle, Records):
             lambda: Request("POST", cell_path(self.id, "/fork"), fields),
             nothing,
             key,
+            copies=True,
         )
         await self._connection.run(call)
         return child

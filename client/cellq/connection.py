@@ -19,6 +19,8 @@ from cellq.gateway import GatewayTransport
 from cellq.outbox import Outbox
 from cellq.transport import Target, Transport
 from cellq_core.address import is_redis_url
+from cellq_core.commands.base import Write
+from cellq_core.commands.cells import Delete, Reopen
 from cellq_core.errors import Unavailable
 
 T = TypeVar("T")
@@ -30,12 +32,17 @@ def _open_transport(target: Target) -> Transport:
     return DirectTransport(target) if is_redis_url(target.url) else GatewayTransport(target)
 
 
+def _builds_on_history(call: Call[Any]) -> bool:
+    """Whether a call would leave a hole where enqueued events are missing."""
+    return call.copies or (isinstance(call.direct, Write) and not isinstance(call.direct, Reopen | Delete))
+
+
 class Channel:
     """A transport and its outbox, on one loop. It closes when told to, or when the loop ends."""
 
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: Target, failures: dict[str, Exception]) -> None:
         self.transport = _open_transport(target)
-        self.outbox = Outbox(self.transport)
+        self.outbox = Outbox(self.transport, failures)
         self._target = target
         self._process = os.getpid()
         self._loop = asyncio.get_running_loop()
@@ -73,10 +80,10 @@ class Channel:
                 ended, self.transport = self.transport, _open_transport(self._target)
                 await self.outbox.move_to(self.transport)
                 await ended.close()
-        try:
-            await self.outbox.flush()
-        except Exception:
-            log.exception("Enqueued events failed, and no flush was there to report it.")
+        await self.outbox.finish()
+        # They stay, so that the client's next loop does not write past them.
+        for failure in list(self.outbox.failures.values()):
+            log.error("Enqueued events failed, and no flush was there to report it.", exc_info=failure)
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
@@ -94,6 +101,8 @@ class Connection:
     def __init__(self, target: Target) -> None:
         self.target = target
         self._channels: dict[asyncio.AbstractEventLoop, Channel] = {}
+        # By process, since what was enqueued stays with the parent of a fork.
+        self._failures: dict[int, dict[str, Exception]] = {}
         self._closed = False
         weakref.finalize(self, _close_soon, self._channels).atexit = False
 
@@ -103,20 +112,23 @@ class Connection:
         loop = asyncio.get_running_loop()
         channel = self._channels.get(loop)
         if channel is None:
-            channel = self._channels[loop] = Channel(self.target)
+            channel = self._channels[loop] = Channel(self.target, self._failures.setdefault(os.getpid(), {}))
             channel.keeper.add_done_callback(partial(self._channels.pop, loop))
         return channel
 
     async def run(self, call: Call[T]) -> T:
         channel = self.channel()
-        if call.cell in channel.outbox.lanes:
-            await channel.outbox.settle(call.cell)
+        outbox = channel.outbox
+        if call.cell in outbox.lanes or call.cell in outbox.failures:
+            await (outbox.make_way(call.cell) if _builds_on_history(call) else outbox.settle(call.cell))
         return call.read(await channel.transport.run(call))
 
     async def close(self) -> None:
         """Store what is enqueued, raising if that fails, and let go of everything."""
-        self._closed = True
         channel = self._channels.get(asyncio.get_running_loop())
+        if not self._closed and self._failures.get(os.getpid()):
+            channel = self.channel()
+        self._closed = True
         try:
             if channel:
                 await channel.outbox.flush()

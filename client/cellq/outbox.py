@@ -2,16 +2,18 @@
 
 Each cell has a lane of batches, with one on its way at a time; that keeps their order through any retry.
 What is enqueued meanwhile joins the last batch. When a batch fails, those behind it are dropped and the
-cell takes no more until a flush has reported it, so what is stored never has a hole in the middle.
+cell takes no further write until a flush has reported it, so what is stored never has a hole in the middle.
 """
 
 import asyncio
 from collections import deque
 from dataclasses import dataclass, field
 
+from cellq import portal
 from cellq.appending import append_call
 from cellq.transport import Transport
 from cellq_core.commands.history import Append, NewEvent
+from cellq_core.errors import Refused, Unavailable
 from cellq_core.identity import new_key
 
 MOST_BYTES = 16 * 2**20
@@ -27,15 +29,17 @@ class _Batch:
     events: list[NewEvent] = field(default_factory=list)
     size_bytes: int = 0
     sealed: bool = False
+    failure: Exception | None = None
     settled: asyncio.Event = field(default_factory=asyncio.Event)
 
 
 class Outbox:
-    def __init__(self, transport: Transport) -> None:
+    def __init__(self, transport: Transport, failures: dict[str, Exception]) -> None:
+        """`failures` has, by cell, what no flush has reported. A client's outboxes share it."""
         self.lanes: dict[str, deque[_Batch]] = {}
+        self.failures = failures
         self._transport = transport
         self._tasks: set[asyncio.Task[None]] = set()
-        self._failures: dict[str, Exception] = {}
         self._size_bytes = 0
         self._room = asyncio.Event()
         # Callers that wait for room take turns, so that their events keep the order of their calls.
@@ -47,8 +51,8 @@ class Outbox:
             while self._size_bytes and self._size_bytes + size > MOST_BYTES:
                 self._room.clear()
                 await self._room.wait()
-        if cell in self._failures:
-            raise self._failures[cell].with_traceback(None)
+        if failure := self.failures.get(cell):
+            raise failure.with_traceback(None)
         lane = self.lanes.get(cell)
         if lane is None:
             lane = self.lanes[cell] = deque([_Batch()])
@@ -60,22 +64,46 @@ class Outbox:
         lane[-1].events.append(event)
         lane[-1].size_bytes += size
         self._size_bytes += size
+        if portal.wound_up:
+            await self.flush(cell)
 
-    async def settle(self, cell: str | None = None) -> None:
-        """Wait until what has been enqueued so far, on one cell or on all, is stored or has failed."""
+    async def settle(self, cell: str | None = None) -> dict[str, Exception]:
+        """Wait until what has been enqueued so far, on one cell or on all, is stored or has failed.
+
+        Returns the failures among what it waited for, even if a flush has reported them meanwhile.
+        """
         cells = self.lanes.keys() if cell is None else self.lanes.keys() & {cell}
-        for batch in [self.lanes[name][-1] for name in cells]:
+        batches = {name: self.lanes[name][-1] for name in cells}
+        for batch in batches.values():
             await batch.settled.wait()
+        return {name: batch.failure for name, batch in batches.items() if batch.failure}
+
+    async def make_way(self, cell: str) -> None:
+        """Wait until a write may follow what was enqueued on the cell, or refuse it."""
+        if failure := (await self.settle(cell)).get(cell) or self.failures.get(cell):
+            # Whatever became of those events, this write is known not to have been sent.
+            kind = type(failure) if isinstance(failure, Refused) else Unavailable
+            raise kind(
+                "The write was not sent, because events enqueued before it are not acknowledged. "
+                f"Call flush() on the cell before writing to it again. {failure}"
+            ) from failure
+
+    async def finish(self, cell: str | None = None) -> dict[str, Exception]:
+        """Like `settle`, but also for the events of callers that are waiting for room."""
+        async with self._turn:
+            pass
+        return await self.settle(cell)
 
     async def flush(self, cell: str | None = None) -> None:
-        async with self._turn:
-            pass  # Callers that were waiting for room have now added theirs.
-        await self.settle(cell)
-        cells = list(self._failures) if cell is None else self._failures.keys() & {cell}
-        if failures := [self._failures.pop(name) for name in cells]:
-            for other in failures[1:]:
-                failures[0].add_note(f"{other.__notes__[-1]} {other}")
-            raise failures[0]
+        failed = await self.finish(cell)
+        for name in list(self.failures) if cell is None else [cell]:
+            if failure := self.failures.pop(name, None):
+                failed.setdefault(name, failure)
+        if failed:
+            first, *others = failed.values()
+            for other in others:
+                first.add_note(f"{other.__notes__[-1]} {other}")
+            raise first
 
     async def move_to(self, transport: Transport) -> None:
         """Go on over another transport. A batch that was on its way goes again, with the same key."""
@@ -93,16 +121,19 @@ class Outbox:
 
     async def _drain(self, cell: str) -> None:
         lane = self.lanes[cell]
+        failure: Exception | None = None
         while lane:
             batch = lane[0]
             batch.sealed = True
-            if cell not in self._failures:
+            failure = failure or self.failures.get(cell)
+            if failure is None:
                 try:
                     await self._transport.run(append_call(cell, Append(batch.events, True), batch.key))
                 except Exception as error:
                     count = sum(len(waiting.events) for waiting in lane)
                     error.add_note(f"The last {count} events enqueued on {cell!r} are not acknowledged.")
-                    self._failures[cell] = error
+                    failure = self.failures[cell] = error
+            batch.failure = failure
             lane.popleft()
             self._size_bytes -= batch.size_bytes
             batch.settled.set()

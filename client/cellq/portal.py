@@ -19,6 +19,8 @@ _lock = threading.Lock()
 _loop: asyncio.AbstractEventLoop | None = None
 # A child keeps its parent's loop from the garbage collector, which would wind up the parent's work.
 _inherited: list[asyncio.AbstractEventLoop] = []
+# True once the program is ending, and nothing is left that would finish work in the background.
+wound_up = False
 
 
 class _Loop(asyncio.SelectorEventLoop):
@@ -79,6 +81,8 @@ async def _cancel_tasks() -> None:
 @atexit.register
 def _wind_up() -> None:
     """End as `asyncio.run` does, which makes clients that are still open store what they have enqueued."""
+    global wound_up
+    wound_up = True
     if _loop is not None:
         run(_cancel_tasks())
 

@@ -74,6 +74,22 @@ def test_a_program_that_never_closes_its_client_stores_what_it_enqueued(url, nam
     assert payloads(url, name) == list(range(50))
 
 
+LAST_WORDS = """
+import atexit, sys
+
+atexit.register(lambda: cell.enqueue("note", "last"))
+import cellq
+
+cell = cellq.Client(sys.argv[1]).cell(sys.argv[2])
+cell.enqueue("note", "first")
+"""
+
+
+def test_what_an_exit_handler_enqueues_after_the_client_has_wound_up_is_stored(url, name):
+    subprocess.run([sys.executable, "-c", LAST_WORDS, url, name], check=True, capture_output=True, timeout=60)
+    assert payloads(url, name) == ["first", "last"]
+
+
 def test_an_async_client_outlives_its_loops_and_loses_nothing_enqueued(url, name):
     cell = AsyncClient(url).cell(name)
 

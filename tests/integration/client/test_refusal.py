@@ -1,9 +1,14 @@
-"""A cluster that names a refusal takes no writes, and says why."""
+"""A cluster that names a refusal takes no writes, and says why. A failed `enqueue` leaves no hole."""
+
+import asyncio
+import subprocess
+import sys
+from contextlib import contextmanager
 
 import pytest
 import redis
 
-from cellq import Client, Unavailable
+from cellq import AsyncClient, CellClosed, Client, Unavailable
 from cellq_core import names
 from tests.support.stack import Stack
 
@@ -16,18 +21,72 @@ def stack(tmp_path_factory):
         yield running
 
 
-def test_a_write_fails_at_once_with_the_clusters_sentence_and_reads_go_on(stack, url, name):
-    # A client that tried again until this deadline would outlast the test's own.
-    with Client(url, timeout_seconds=3600) as client, redis.Redis.from_url(stack.redis_url) as server:
-        cell = client.cell(name)
-        cell.append("note", "before")
+@contextmanager
+def refusing(stack):
+    with redis.Redis.from_url(stack.redis_url) as server:
         server.hset(names.CLUSTER, "refusal", SENTENCE)
         try:
+            yield
+        finally:
+            server.hdel(names.CLUSTER, "refusal")
+
+
+def test_a_write_fails_at_once_with_the_clusters_sentence_and_reads_go_on(stack, url, name):
+    # A client that tried again until this deadline would outlast the test's own.
+    with Client(url, timeout_seconds=3600) as client:
+        cell = client.cell(name)
+        cell.append("note", "before")
+        with refusing(stack):
             with pytest.raises(Unavailable) as refused:
                 cell.append("note", "refused")
             assert str(refused.value) == SENTENCE
             assert [event.payload for event in cell.events()] == ["before"]
-        finally:
-            server.hdel(names.CLUSTER, "refusal")
         cell.append("note", "after")
         assert [event.payload for event in cell.events()] == ["before", "after"]
+
+
+def test_no_write_builds_on_a_failed_enqueue_until_a_flush_has_reported_it(stack, client, cell):
+    cell.append("note", "first")
+    with refusing(stack):
+        cell.enqueue("note", "A")
+        assert len(cell.events()) == 1
+    for write in (lambda: cell.append("note", "B"), lambda: cell.set("k", 1), cell.checkpoint, cell.fork):
+        with pytest.raises(Unavailable, match="flush"):
+            write()
+    assert cell.redact([1]) == []
+    with pytest.raises(Unavailable, match="fsyncs"):
+        cell.flush()
+    assert cell.append("note", "A").sequence == 2
+
+
+def test_a_cell_that_refused_an_enqueue_can_be_reopened_and_deleted(cell):
+    cell.append("note", "first")
+    cell.close("success")
+    cell.enqueue("note", "A")
+    cell.reopen()
+    with pytest.raises(CellClosed, match="flush"):
+        cell.append("note", "B")
+    cell.delete()
+    with pytest.raises(CellClosed):
+        cell.flush()
+
+
+def test_an_enqueue_that_failed_as_its_loop_ended_leaves_no_hole_on_the_next(stack, url, name, caplog):
+    cell = AsyncClient(url).cell(name)
+    with refusing(stack):
+        asyncio.run(cell.enqueue("note", "A"))
+    assert "Enqueued events failed" in caplog.text
+    with pytest.raises(Unavailable, match="flush"):
+        asyncio.run(cell.append("note", "B"))
+    with pytest.raises(Unavailable, match="fsyncs"):
+        asyncio.run(cell.flush())
+    assert asyncio.run(cell.append("note", "A")).sequence == 1
+
+
+def test_close_raises_what_stopped_an_enqueue_and_a_programs_end_prints_it(stack, url, name):
+    code = "import sys, cellq\ncell = cellq.Client(sys.argv[1]).cell(sys.argv[2])\ncell.enqueue('note', 'A')"
+    with refusing(stack):
+        with pytest.raises(Unavailable, match="fsyncs"), Client(url) as client:
+            client.cell(name).enqueue("note", "A")
+        ended = subprocess.run([sys.executable, "-c", code, url, name], capture_output=True, text=True)
+    assert f"The last 1 events enqueued on {name!r} are not acknowledged" in ended.stderr

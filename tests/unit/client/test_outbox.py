@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from cellq import OutcomeUnknown
+from cellq import OutcomeUnknown, Unavailable
 from cellq.outbox import MOST_BYTES, Outbox
 from cellq_core.commands.history import NewEvent
 
@@ -24,7 +24,7 @@ class Gate:
 
 async def test_a_full_outbox_makes_callers_wait_in_turn():
     gate, payload = Gate(), b"0" * (MOST_BYTES // 3)
-    outbox = Outbox(gate)
+    outbox = Outbox(gate, {})
     events = [NewEvent(name, b"0" if name == "d" else payload) for name in "abcd"]
     adding = [asyncio.create_task(outbox.add("cell", event)) for event in events]
     await asyncio.sleep(0.01)
@@ -37,7 +37,7 @@ async def test_a_full_outbox_makes_callers_wait_in_turn():
 
 async def test_nothing_is_sent_behind_a_failed_batch_until_a_flush_has_reported_it():
     gate = Gate(OutcomeUnknown("No answer.", "key"))
-    outbox = Outbox(gate)
+    outbox = Outbox(gate, {})
     await outbox.add("cell", NewEvent("a", b"0"))
     await asyncio.sleep(0)
     await outbox.add("cell", NewEvent("b", b"0"))
@@ -52,3 +52,15 @@ async def test_nothing_is_sent_behind_a_failed_batch_until_a_flush_has_reported_
     await outbox.add("cell", NewEvent("d", b"0"))
     await outbox.flush()
     assert gate.sent == ["a", "d"]
+
+
+async def test_all_who_waited_for_a_failed_batch_learn_of_it_though_a_flush_took_the_failure():
+    gate = Gate(OutcomeUnknown("No answer.", "the batch's key"))
+    outbox = Outbox(gate, {})
+    await outbox.add("cell", NewEvent("a", b"0"))
+    waiting = [outbox.flush(), outbox.flush("cell"), outbox.make_way("cell")]
+    outcomes = asyncio.gather(*waiting, return_exceptions=True)
+    await asyncio.sleep(0)
+    gate.open.set()
+    # The later write was never sent, and must not be tried again under the batch's key.
+    assert list(map(type, await outcomes)) == [OutcomeUnknown, OutcomeUnknown, Unavailable]
