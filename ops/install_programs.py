@@ -33,10 +33,13 @@ PROGRAMS = {
     "docker-compose": Program(("docker-compose",), "docker-compose>=2", None, None, "docker-compose"),
     "postgresql": Program(("initdb",), "postgresql", "postgresql", "postgresql-server", "postgresql"),
     "openssl": Program(("openssl",), "openssl", "openssl", "openssl", "openssl"),
+    "nginx": Program(("nginx",), "nginx", "nginx", "nginx", "nginx"),
     "chromium": Program(
         ("chromium", "chromium-browser", "google-chrome"), None, "chromium", "chromium", None
     ),
 }
+# Where Debian keeps server programs that are not on a user's PATH, under /usr.
+OFF_PATH = {"postgresql": "lib/postgresql/*/bin", "nginx": "sbin"}
 
 
 def is_present(name: str) -> bool:
@@ -77,9 +80,8 @@ def install(name: str) -> None:
     for command in commands:
         if not shutil.which(command[0]) or subprocess.run(command, stdout=subprocess.DEVNULL).returncode:
             sys.exit(f"`{' '.join(command)}` failed: install {name} yourself, and put it on PATH.")
-    # Debian keeps PostgreSQL's server programs off PATH.
-    if name == "postgresql" and not is_present(name):
-        for folder in sorted(Path("/usr/lib/postgresql").glob("*/bin"))[-1:]:
+    if name in OFF_PATH and not is_present(name):
+        for folder in sorted(Path("/usr").glob(OFF_PATH[name]))[-1:]:
             (TOOLS / name).mkdir(parents=True, exist_ok=True)
             (TOOLS / name / "bin").symlink_to(folder)
     if not is_present(name):

@@ -5,6 +5,7 @@ the result, whose bytes are the same over either transport. A `@task` is a corou
 steps. Each returns its result on a `Blocking` object, and a coroutine on an `Awaiting` one.
 """
 
+from base64 import urlsafe_b64encode
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from dataclasses import dataclass
 from functools import wraps
@@ -81,8 +82,10 @@ def check(command: Op) -> None:
 
 
 def segment(text: str) -> str:
-    """Text as one segment of a path. Dots alone would be resolved away."""
-    return text.replace(".", "%2E") if text in (".", "..") else quote(text, safe="")
+    """Text as one segment of a path. What a proxy would split, resolve or refuse goes as base64url."""
+    if "/" in text or "\0" in text or text in (".", ".."):
+        return "%FF" + urlsafe_b64encode(text.encode()).decode().rstrip("=")
+    return quote(text, safe="")
 
 
 def cell_path(cell: str, rest: str = "") -> str:

@@ -9,7 +9,6 @@ from codecs import BOM_UTF8
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
 from time import monotonic
-from urllib.parse import unquote
 
 import msgspec
 from starlette.types import Receive, Scope, Send
@@ -23,7 +22,7 @@ from cellq_core.shapes import StreamPage
 from cellq_gateway.browsers import Headers
 from cellq_gateway.call import Call, ClientGone, Response, Stream, race
 from cellq_gateway.gateway import Gateway
-from cellq_gateway.routing import JSON, Route, Router, route_table
+from cellq_gateway.routing import JSON, Route, Router, decode_segment, route_table
 
 log = logging.getLogger(__name__)
 
@@ -96,9 +95,9 @@ class App:
             kind = "an operator's key" if route.needs == "operator" else "a key that may write"
             raise Forbidden(f"This request needs {kind}.")
         if route.on_cell:
-            call.cell = check_id(_decode_segment(values[0]))
+            call.cell = check_id(decode_segment(values[0]))
         if len(values) > route.on_cell:
-            call.params = dict(zip(route.params, map(_decode_segment, values), strict=True))
+            call.params = dict(zip(route.params, map(decode_segment, values), strict=True))
         if call.scope["type"] != "http" and route.status != 101:
             raise InvalidRequest("This route is not a WebSocket.")
         if route.needs != "public" and call.caller.token:
@@ -160,7 +159,10 @@ class App:
             return Response(b"", 204, headers=origins.preflight(headers))
         if routes:
             raise MethodNotAllowed(f"This path takes {', '.join(sorted(routes))}.")
-        raise NotFound("There is no such route; /openapi.json lists them. A '/' in an id is written %2F.")
+        raise NotFound(
+            "There is no such route; /openapi.json lists them. A '/' in an id is written %2F. "
+            "If a proxy decodes that, write the id as %FF and then its base64url."
+        )
 
     async def _refuse(self, call: Call, routes: dict[str, Route], error: CellqError) -> None:
         if call.status:
@@ -177,13 +179,6 @@ class App:
         # A WebSocket's client may be gone by now.
         with suppress(OSError):
             await _answer(call, status, JSON, msgspec.json.encode(body), headers)
-
-
-def _decode_segment(segment: bytes) -> str:
-    try:
-        return unquote(segment.decode(), errors="strict")
-    except UnicodeDecodeError:
-        raise InvalidRequest("The path is not percent-encoded UTF-8.") from None
 
 
 async def _resumed(first: bytes, rest: AsyncGenerator[bytes, None]) -> AsyncGenerator[bytes, None]:

@@ -17,18 +17,21 @@ Routes with other prefixes or another error format make an `Api` of their own. A
 
 import inspect
 import pkgutil
+from base64 import urlsafe_b64decode, urlsafe_b64encode
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
 from importlib import import_module
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, get_type_hints
+from urllib.parse import unquote_to_bytes
 
 import msgspec
 from msgspec import Struct
 
 from cellq_core.access import Role
-from cellq_core.errors import CellqError, OutcomeUnknown
+from cellq_core.errors import CellqError, InvalidRequest, OutcomeUnknown
 
 if TYPE_CHECKING:
     from cellq_gateway.call import Call
@@ -151,6 +154,27 @@ def route_modules() -> list[ModuleType]:
 def route_table() -> list[Route]:
     route_modules()
     return _ROUTES
+
+
+def decode_segment(segment: bytes) -> str:
+    """A path parameter: percent-encoded UTF-8, or the byte FF and then base64url.
+
+    The second form is for proxies that decode %2F and resolve dots. No UTF-8 holds that byte, so no text in
+    the first form can be taken for the second.
+    """
+    data = unquote_to_bytes(segment) if b"%" in segment else segment
+    if not data.startswith(b"\xff"):
+        try:
+            return data.decode()
+        except UnicodeDecodeError:
+            raise InvalidRequest("The path is not percent-encoded UTF-8.") from None
+    packed = data[1:].rstrip(b"=")
+    with suppress(ValueError):
+        text = urlsafe_b64decode(packed + b"==")
+        # Decoding skips what is not base64url, which could turn a damaged id into another.
+        if text and urlsafe_b64encode(text).rstrip(b"=") == packed:
+            return text.decode()
+    raise InvalidRequest("What follows %FF in the path is not UTF-8 text in base64url.")
 
 
 @dataclass(slots=True)

@@ -26,7 +26,14 @@ export function queryOf(values = {}) {
   return query && `?${query}`;
 }
 
-export const cellPath = (id) => `api/v1/cells/${encodeURIComponent(id)}`;
+/** Text as one segment of a path. What a proxy would split or resolve goes as %FF and base64url. */
+function segment(text) {
+  if (!/\/|^\.\.?$/.test(text)) return encodeURIComponent(text);
+  const base64 = btoa(String.fromCharCode(...new TextEncoder().encode(text)));
+  return `%FF${base64.replaceAll("+", "-").replaceAll("/", "_").replaceAll("=", "")}`;
+}
+
+export const cellPath = (id) => `api/v1/cells/${segment(id)}`;
 
 async function refusal(response) {
   const { error, detail, code } = await response.json().catch(() => ({}));
