@@ -50,7 +50,10 @@ class Origins:
         origin = headers.get(b"origin")
         if origin is None or origin in self._listed:
             return
-        if not origin.startswith(b"http://") or _loopback_port(origin.removeprefix(b"http://")) != port:
+        page_port = _loopback_port(origin.removeprefix(b"http://")) if origin.startswith(b"http://") else None
+        # A proxy on this machine changes the port, but the browser, which no page can overrule, knows better.
+        proxied = page_port is not None and headers.get(b"sec-fetch-site") == b"same-origin"
+        if page_port != port and not proxied:
             raise Forbidden("Until an API key exists, a page's Origin must be named in CELLQ_CORS_ORIGINS.")
 
     def allow(self, origin: bytes) -> Headers:
