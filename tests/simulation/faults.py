@@ -72,10 +72,10 @@ async def redis_replaced(cluster):
     await redis_restart(cluster)
 
 
-async def redis_failover(cluster):
+async def redis_failover(cluster, seconds=None):
     cluster.redis.skew = cluster.random.choice((0, -60))
     cluster.redis.server += 1
-    cluster.redis.go_back(cluster.random.uniform(0, 4))
+    cluster.redis.go_back(seconds or cluster.random.uniform(0, 4))
     cluster.judge.redis_lost_data()
     await redis_restart(cluster)
 
@@ -94,7 +94,9 @@ async def failover_after_a_handover(cluster):
     cluster.add_worker()
     await scale(cluster)
     await sleep(cluster.random.uniform(3, 6))
-    await redis_failover(cluster)
+    # The replica has the release, but not the new owner's lease.
+    released_until = [at for at, data in cluster.redis.past if data.lease.released]
+    await redis_failover(cluster, released_until and cluster.clock.now - released_until[-1] + 0.001)
 
 
 async def bucket_away(cluster):
