@@ -42,7 +42,7 @@ class UnfitRedis(RedisError):
     """The server answers, but no wait will make it one that cellq can use."""
 
 
-def refuse_if_unfit(address: Address, error: Exception) -> None:
+def refuse_if_unfit(address: Address, error: BaseException) -> None:
     """For a server at its start: raises `SetupError` if waiting for this Redis is of no use."""
     text = str(error)
     if isinstance(error, UnfitRedis) or text.startswith(("WRONGPASS", "NOAUTH")):

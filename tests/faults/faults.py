@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from cellq_core.identity import DEFAULT_WORKSPACE, cell_name, shard_of
 from tests.faults.disks import full_disk, small_disk
 from tests.faults.load import Load, each_cell, read_cells
+from tests.faults.mistakes import MISTAKES
 from tests.support.buckets import SeaweedFS
 from tests.support.fleet import Fleet
 from tests.support.redis_servers import SentinelSet
@@ -57,6 +58,7 @@ class Trial:
         self.wait_whole()
         fault(self)
         self.wait_whole()
+        assert not any(shard.possible_loss for shard in self.fleet.status()), "a false alarm"
 
     def wait_whole(self):
         self.fleet.wait_balanced()
@@ -227,6 +229,7 @@ FAULTS = [
     cells_evicted,
     scaled_one_to_four_to_one,
     power_cut,
+    *MISTAKES,
 ]
 
 

@@ -6,7 +6,9 @@ import time
 from contextlib import suppress
 
 from cellq_core import names
+from cellq_core.address import parse_address
 from cellq_core.errors import SetupError
+from cellq_core.link import refuse_if_unfit
 from cellq_worker.leases import Leases
 from cellq_worker.protocol.joining import InUse, Joining
 from cellq_worker.protocol.pulse import Superseded, WrongBucket
@@ -34,6 +36,7 @@ async def _join(services: Services) -> None:
         except (InUse, WrongBucket, Superseded) as refusal:
             raise SetupError(str(refusal)) from None
         except Setback as setback:
+            refuse_if_unfit(parse_address(services.settings.redis_url), setback.__cause__ or setback)
             cause = str(setback)
         if cause not in told and time.monotonic() > tell_at:
             told.add(cause)
