@@ -41,6 +41,7 @@ def clean_env(**settings):
     # Tests start hundreds of Python processes, which must not each compile what they import.
     kept.pop("PYTHONDONTWRITEBYTECODE", None)
     fixed = {"PATH": search_path(), "AWS_EC2_METADATA_DISABLED": "true", "HF_HUB_DISABLE_TELEMETRY": "1"}
+    fixed |= dict.fromkeys(("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE"), os.devnull)
     return kept | fixed | {name: str(value) for name, value in settings.items()}
 
 

@@ -31,6 +31,7 @@ def isolate_environment() -> None:
         ):
             del os.environ[name]
     os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+    os.environ["AWS_CONFIG_FILE"] = os.environ["AWS_SHARED_CREDENTIALS_FILE"] = os.devnull
     os.environ["PATH"] = os.pathsep.join([*os.get_exec_path(), *map(str, sorted(_TOOLS.glob("*/bin")))])
 
 
