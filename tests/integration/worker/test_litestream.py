@@ -3,19 +3,16 @@
 import asyncio
 import shutil
 from contextlib import closing
-from itertools import count
-from types import SimpleNamespace
 
 import apsw
 import pytest
 
-from cellq_core.commands.history import Append, NewEvent
 from cellq_core.errors import SetupError
 from cellq_worker import litestream
-from cellq_worker.cell import CellFile, content_digest
+from cellq_worker.cell import content_digest
 from cellq_worker.storage.bucket import open_bucket
-from cellq_worker.storage.catalog import Row
-from cellq_worker.storage.restores import DamagedReplica, Restorer
+from cellq_worker.storage.restores import DamagedReplica
+from tests.support.replicas import replicating
 
 pytestmark = pytest.mark.anyio
 
@@ -24,31 +21,8 @@ pytestmark = pytest.mark.anyio
 async def rig(tmp_path):
     """A cell, a daemon and a bucket, in paths that URLs and shells would trip over."""
     folder = tmp_path / "a b $HOME 会话"
-    (folder / "cell").mkdir(parents=True)
-    binary, bucket = litestream.find_binary(None), open_bucket((folder / "bucket").as_uri())
-    daemon, path = litestream.Daemon(binary, bucket, folder), folder / "cell" / "db"
-    restorer, serials = Restorer(binary, bucket), count(1)
-
-    def append(payload=b"1"):
-        position = file.position + 1
-        file.apply(position, str(position), b"", Append([NewEvent("note", payload)]))
-
-    async def sync(registration):
-        file.commit()
-        txid = await daemon.sync(registration, 0)
-        return Row("name", "w", "c", registration.prefix, txid, file.position, 0, None, 1)
-
-    def new_path():
-        return folder / f"restored-{next(serials)}" / "db"
-
-    def files(prefix):
-        return [bucket.directory / name for name in bucket.objects(prefix)]
-
-    with closing(CellFile(path, "w", "c")) as file:
-        append()
-        file.commit()
-        yield SimpleNamespace(**locals())
-        daemon.stop()
+    with replicating(open_bucket((folder / "bucket").as_uri()), folder) as rig:
+        yield rig
 
 
 async def test_a_sync_holds_all_that_was_committed_and_nothing_else(rig):
@@ -142,7 +116,6 @@ async def test_a_new_prefix_is_whole_after_a_checkpoint_while_the_daemon_was_dea
     first = await rig.daemon.register(rig.path, "one/")
     await rig.sync(first)
     first.process.kill()
-    first.process.wait()
     rig.append()
     rig.file.commit()
     rig.file.checkpoint()

@@ -2,6 +2,8 @@
 
 Registering a file uploads all of it, and staying registered costs memory and some CPU. So a cell is
 registered just for its sync, unless it changes round after round, or is large and busy.
+
+A replica that fails its check gets no row, so the catalog carries its commands until a new one passes.
 """
 
 import asyncio
@@ -12,6 +14,7 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from itertools import count
+from pathlib import Path
 
 import apsw
 
@@ -24,6 +27,7 @@ from cellq_worker.shard.services import in_thread
 from cellq_worker.shard.slot import Slot
 from cellq_worker.storage import layout
 from cellq_worker.storage.catalog import Catalog, Changes, Row
+from cellq_worker.storage.replica_check import BadReplica
 from cellq_worker.storage.restores import DamagedReplica
 
 log = logging.getLogger(__name__)
@@ -36,6 +40,7 @@ _FILES_A_CELL = 64
 _CELL_BYTES_A_FILE = 2**20
 # A smaller file is scrubbed at its next sync. A larger one waits, so that one rewrite serves many erasures.
 _SCRUB_AT_ONCE_BYTES = 2**20
+_LONGEST_WAIT_SECONDS = 30
 _CELL_FAILURES = OSError, apsw.Error, BadCellFile, DamagedReplica
 
 
@@ -50,6 +55,7 @@ class Replication:
         # The epoch whose prefix the present catalog file was given to.
         self._catalog_epoch = 0
         self._founded = False
+        self._bad_catalogs = 0
         self._written: dict[str, Row] = {}
         self._kept: list[Slot] = []
 
@@ -107,17 +113,16 @@ class Replication:
         del self._shard.ahead[slot.name]
         if slot.file:
             slot.file.end_on_first_page()
-        if (registration := slot.registration) is None:
-            epoch, serial = self._shard.tenure.epoch, next(self._serials)
-            prefix = layout.replica(self._shard.number, slot.name, epoch, serial)
-            registration = await self._services.daemon.register(path, prefix)
-            if slot.path != path:
-                await self._services.daemon.unregister(registration)
-                raise LitestreamError("the cell's file was replaced")
-            slot.registration, slot.needs_new_prefix = registration, False
+        registration = slot.registration or await self._register(slot, path, size_bytes)
         try:
             txid = await self._services.daemon.sync(registration, size_bytes)
-        except LitestreamError:
+        except (apsw.CorruptError, apsw.NotADBError) as error:
+            # The cell starts again from its last replica.
+            async with slot.paused():
+                if slot.path == path:
+                    slot.reopen(error)
+            raise
+        except (LitestreamError, BadReplica):
             # After a timeout the upload may be under way, and the next round joins it. After an error
             # nothing is, and a failed prefix is not worth trusting.
             await self.unregister(slot)
@@ -130,7 +135,27 @@ class Replication:
         )
         self.changes.rows[slot.name] = row, summary
         self.changes.forgotten.discard(slot.name)
-        await self._keep_or_unregister(slot, size_bytes)
+        slot.synced_at = time.monotonic()
+        if slot not in self._services.pool.registered:
+            await self.unregister(slot)
+
+    async def _register(self, slot: Slot, path: Path, size_bytes: int) -> Registration:
+        daemon, pool = self._services.daemon, self._services.pool
+        prefix = layout.replica(self._shard.number, slot.name, self._shard.tenure.epoch, next(self._serials))
+        if keep := self._is_worth_keeping(slot, size_bytes):
+            pool.registered.add(slot)
+        try:
+            registration = await daemon.register(path, prefix, brief=not keep)
+            if slot.path != path:
+                await daemon.unregister(registration)
+                raise LitestreamError("the cell's file was replaced")
+        except BaseException:
+            pool.registered.discard(slot)
+            raise
+        slot.registration, slot.needs_new_prefix = registration, False
+        if keep and slot not in self._kept:
+            self._kept.append(slot)
+        return registration
 
     def _scrub_ms(self, slot: Slot, summary: Summary) -> int | None:
         if summary.erased_position <= slot.scrubbed:
@@ -158,19 +183,13 @@ class Replication:
             slot.adopt(path, slot.position)
             await slot.open()
 
-    async def _keep_or_unregister(self, slot: Slot, size_bytes: int) -> None:
+    def _is_worth_keeping(self, slot: Slot, size_bytes: int) -> bool:
         pool, large = self._services.pool, size_bytes >= _LARGE_BYTES
         just_written = now_ms() - ms_of(slot.position) < self._services.settings.round_seconds * 1000 / 2
         busy = not self._is_idle(slot) or (large and just_written)
-        slot.synced_at = time.monotonic()
         # The last places are kept for large cells, which save the most.
         places = pool.most_registered if large else pool.most_registered * 7 // 8
-        if slot in pool.registered or (busy and len(pool.registered) < places):
-            pool.registered.add(slot)
-            if slot not in self._kept:
-                self._kept.append(slot)
-        else:
-            await self.unregister(slot)
+        return busy and len(pool.registered) < places
 
     def _is_idle(self, slot: Slot) -> bool:
         return time.monotonic() - slot.synced_at > _IDLE_ROUNDS * self._services.settings.round_seconds
@@ -180,9 +199,11 @@ class Replication:
             await self._services.daemon.unregister(registration)
             slot.registration = None
             self._services.pool.registered.discard(slot)
-            if not slot.in_use and slot.commit() and slot.file:
-                with suppress(apsw.Error):
-                    slot.file.checkpoint()
+            if not slot.in_use and slot.file:
+                async with slot.paused():
+                    if slot.commit() and slot.file:
+                        with suppress(apsw.Error):
+                            await in_thread(slot.file.checkpoint)
 
     async def unregister_idle(self) -> None:
         self._kept = [slot for slot in self._kept if slot.registration]
@@ -195,6 +216,23 @@ class Replication:
         unwritten = (row.prefix for row, _ in self.changes.rows.values())
         return {*self._shard.catalog.prefixes(), *registered, *unwritten}
 
+    async def abort_abandoned_uploads(self) -> None:
+        """Erase what uploads that were cut short have left. A higher epoch's are a successor's."""
+        shard, bucket = self._shard, self._services.bucket
+        epoch = shard.tenure.epoch
+        under_way = {slot.registration.prefix for slot in shard.slots.values() if slot.registration}
+
+        def abandoned_cell(path: str) -> bool:
+            prefix = path.rsplit("/", 2)[0] + "/"
+            replica = layout.parse_replica(prefix)
+            return replica is not None and replica[1] <= epoch and prefix not in under_way
+
+        def abandoned_catalog(path: str) -> bool:
+            return path < layout.catalog(shard.number, epoch)
+
+        await asyncio.to_thread(bucket.abort_uploads, layout.replicas(shard.number), abandoned_cell)
+        await asyncio.to_thread(bucket.abort_uploads, layout.shard_root(shard.number), abandoned_catalog)
+
     def needs_epoch(self) -> bool:
         if self._catalog_epoch != self._shard.tenure.epoch:
             return False
@@ -206,23 +244,49 @@ class Replication:
         shard, daemon = self._shard, self._services.daemon
         if round.epoch != self._catalog_epoch:
             await self._rewrite_catalog()
-        # A tombstone that has been used again since the survey keeps its row.
-        self.changes.forgotten -= {name for name, slot in shard.slots.items() if slot.row}
-        shard.catalog.write(round, self.changes, now_ms())
-        written, self.changes = self.changes, Changes()
-        self._written |= {name: row for name, (row, _) in written.rows.items()}
-        shard.rows_written(list(written.rows))
+        await self._write_changes(round)
         if round.epoch != self._catalog_epoch:
             self._catalog_epoch = round.epoch
             self._registration = await daemon.register(
                 shard.catalog.path, layout.catalog(shard.number, round.epoch)
             )
-        if self._registration is None:
-            raise LitestreamError("the catalog is not registered")
-        await daemon.sync(self._registration, sum(len(m) for held in round.carried.values() for _, m in held))
+        await self._sync_catalog()
         if not self._founded:
             await asyncio.to_thread(self._services.bucket.create, layout.founded(shard.number), b"founded")
             self._founded = True
+
+    async def _write_changes(self, round: Round) -> None:
+        shard, catalog = self._shard, self._shard.catalog
+        changes, self.changes = self.changes, Changes(swept=set(self.changes.swept))
+        # A tombstone that has been used again since the survey keeps its row.
+        changes.forgotten = {n for n in changes.forgotten if not (n in shard.slots and shard.slots[n].row)}
+        catalog.forgetting = changes.forgotten
+        try:
+            await in_thread(catalog.write, round, changes, now_ms())
+        except BaseException:
+            self.changes.put_back(changes)
+            raise
+        finally:
+            catalog.forgetting = set()
+        self.changes.swept -= changes.swept
+        self._written |= {name: row for name, (row, _) in changes.rows.items()}
+        shard.rows_written(list(changes.rows))
+
+    async def _sync_catalog(self) -> None:
+        if (registration := self._registration) is None:
+            raise LitestreamError("the catalog is not registered")
+        try:
+            await self._services.daemon.sync(registration, self._shard.catalog.size_bytes())
+        except (BadReplica, apsw.CorruptError):
+            # The next round writes a new epoch. Until then a successor would restore this one, to its end.
+            self._registration = None
+            await self._services.daemon.unregister(registration)
+            await asyncio.to_thread(registration.check.discard_unchecked)
+            # Each try leaves a claim for good.
+            await asyncio.sleep(min(self._bad_catalogs**2, _LONGEST_WAIT_SECONDS))
+            self._bad_catalogs += 1
+            raise
+        self._bad_catalogs = 0
 
     async def _rewrite_catalog(self) -> None:
         """Each epoch's catalog is a new file, which also leaves behind what was erased from the last."""
@@ -244,7 +308,7 @@ class Replication:
             self._registration = None
             await self._services.daemon.unregister(registration)
         catalog.close()
-        shutil.rmtree(catalog.path.parent, ignore_errors=True)
+        await asyncio.to_thread(shutil.rmtree, catalog.path.parent, ignore_errors=True)
 
     def confirmed(self) -> None:
         for name, row in self._written.items():

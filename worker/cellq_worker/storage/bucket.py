@@ -1,22 +1,37 @@
 """The bucket: S3, or a directory that is made to behave like one. Calls block, so run them in a thread."""
 
 import os
+import secrets
 import shutil
 import tempfile
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from datetime import timedelta
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from io import BytesIO
 from pathlib import Path
-from typing import IO, Any
-from urllib.parse import parse_qsl, quote, unquote, urlsplit
+from typing import IO
+from urllib.parse import quote, unquote, urlsplit
 
 from cellq_core.errors import SetupError
+
+# A transfer has stalled once nothing has come for this long. An upload shows no progress, so it gets this
+# long and the time that its bytes take at the slowest rate.
+STALL_SECONDS = 60
+_SLOWEST_BYTES_A_SECOND = 64 * 2**10
+# One name for each process, so that a check that an outage cut short is cleared away by the next.
+_PROBE = f"probe-{secrets.token_hex(8)}"
 
 
 class BucketError(OSError):
     """The bucket could not be reached, or refused."""
+
+
+class BucketRefusal(BucketError):
+    """The store does not allow the request, or does not know it."""
+
+
+def upload_seconds(size_bytes: int) -> float:
+    return STALL_SECONDS + size_bytes / _SLOWEST_BYTES_A_SECOND
 
 
 class Bucket(ABC):
@@ -24,7 +39,16 @@ class Bucket(ABC):
     directory: Path | None = None
 
     @abstractmethod
-    def replica_url(self, prefix: str) -> str: ...
+    def replica_url(self, prefix: str) -> str:
+        """Does not block once `litestream_env` has returned."""
+
+    @abstractmethod
+    def replica_folder(self, prefix: str) -> str:
+        """Where Litestream puts the files of the replica under `prefix`."""
+
+    @abstractmethod
+    def litestream_env(self) -> dict[str, str]:
+        """The variables that Litestream needs to reach the bucket."""
 
     @abstractmethod
     def put(self, path: str, source: IO[bytes], *, only_new: bool = False) -> None:
@@ -53,6 +77,10 @@ class Bucket(ABC):
     def settle(self, prefix: str) -> None:
         """Make a prefix that Litestream has begun as durable as the files in it."""
 
+    @abstractmethod
+    def abort_uploads(self, prefix: str, abandoned: Callable[[str], bool]) -> None:
+        """Remove the parts of unfinished uploads to `abandoned` paths, which `delete` does not reach."""
+
     def get(self, path: str) -> bytes:
         return b"".join(self.read(path))
 
@@ -66,12 +94,37 @@ class Bucket(ABC):
 
 
 def open_bucket(url: str) -> Bucket:
+    """Sends no request. So a setting that only the store can refuse raises `SetupError` at the first call."""
     parts = urlsplit(url)
     if parts.scheme == "file" and parts.netloc in ("", "localhost") and parts.path.startswith("/"):
         return DirectoryBucket(Path(unquote(parts.path)))
     if parts.scheme == "s3" and parts.netloc and "@" not in parts.netloc:
+        # Its libraries are large, and a directory needs none of them.
+        from cellq_worker.storage.s3 import S3Bucket
+
         return S3Bucket(parts.netloc, unquote(parts.path).strip("/"), parts.query)
     raise SetupError("Set CELLQ_BUCKET_URL to file:///an/absolute/path or s3://bucket/prefix.")
+
+
+def check_create_only(bucket: Bucket) -> None:
+    """Raises `SetupError` unless the bucket can fence workers, or `BucketError` if it is away."""
+    try:
+        try:
+            bucket.create(_PROBE, b"first")
+            bucket.create(_PROBE, b"second")
+            kept = bucket.get(_PROBE)
+        finally:
+            bucket.delete(_PROBE)
+    except BucketRefusal as refusal:
+        raise SetupError(
+            f"The bucket refuses to create, read or delete an object ({refusal}): allow cellq all three, "
+            "on a store that supports create-only PUT (If-None-Match)."
+        ) from None
+    if kept != b"first":
+        raise SetupError(
+            "The bucket's store ignores create-only PUT (If-None-Match), so two workers could own one shard "
+            "and lose writes: upgrade the store, or set CELLQ_BUCKET_URL to one that supports it."
+        )
 
 
 def _fsync_directory(path: Path) -> None:
@@ -100,6 +153,15 @@ class DirectoryBucket(Bucket):
 
     def replica_url(self, prefix: str) -> str:
         return f"file://{self._url_path}/{prefix}"
+
+    def replica_folder(self, prefix: str) -> str:
+        return f"{prefix}ltx/0/"
+
+    def litestream_env(self) -> dict[str, str]:
+        return {}
+
+    def abort_uploads(self, prefix: str, abandoned: Callable[[str], bool]) -> None:
+        """What a crash leaves here is a file under its prefix, which is listed and deleted like any other."""
 
     def _find(self, path: str) -> Path:
         # A volume that is not mounted must not read as an empty bucket.
@@ -160,71 +222,3 @@ class DirectoryBucket(Bucket):
                 shutil.rmtree(target)
             else:
                 target.unlink()
-
-
-class S3Bucket(Bucket):
-    def __init__(self, name: str, root: str, query: str) -> None:
-        from obstore.store import S3Store
-
-        options = dict(parse_qsl(query))
-        if unknown := options.keys() - {"endpoint", "region"}:
-            raise SetupError(f"The bucket URL takes only endpoint and region, not {min(unknown)}.")
-        endpoint = options.get("endpoint", "https://")
-        if not endpoint.startswith(("http://", "https://")):
-            raise SetupError("The bucket's endpoint must start with http:// or https://.")
-        config: Any = options
-        self._url = f"s3://{name}/{quote(root) + '/' if root else ''}{{}}?{query}"
-        self._store = S3Store(
-            name,
-            prefix=root or None,
-            config=config,
-            client_options={"allow_http": endpoint.startswith("http://"), "timeout": timedelta(seconds=60)},
-            retry_config={"max_retries": 2, "retry_timeout": timedelta(seconds=5)},
-        )
-
-    @contextmanager
-    def _errors(self) -> Iterator[None]:
-        from obstore.exceptions import AlreadyExistsError, BaseError
-
-        try:
-            yield
-        except AlreadyExistsError:
-            raise FileExistsError("the object exists") from None
-        except BaseError as error:
-            raise BucketError(f"the bucket failed: {str(error).splitlines()[0]}") from None
-
-    def replica_url(self, prefix: str) -> str:
-        return self._url.replace("{}", prefix, 1)
-
-    def put(self, path: str, source: IO[bytes], *, only_new: bool = False) -> None:
-        with self._errors():
-            self._store.put(path, source, mode="create" if only_new else "overwrite", use_multipart=False)
-
-    def settle(self, prefix: str) -> None:
-        """S3 has no directories."""
-
-    def read(self, path: str) -> Iterator[bytes]:
-        with self._errors():
-            yield from map(bytes, self._store.get(path).stream(min_chunk_size=2**20))
-
-    def exists(self, path: str) -> bool:
-        with self._errors(), suppress(FileNotFoundError):
-            self._store.head(path)
-            return True
-        return False
-
-    def objects(self, prefix: str, after: str = "") -> list[str]:
-        with self._errors():
-            return sorted(
-                item["path"] for page in self._store.list(prefix, offset=after or None) for item in page
-            )
-
-    def prefixes(self, prefix: str) -> list[str]:
-        with self._errors():
-            return sorted(f"{found}/" for found in self._store.list_with_delimiter(prefix)["common_prefixes"])
-
-    def delete(self, path: str) -> None:
-        paths = self.objects(path) if path.endswith("/") else [path]
-        with self._errors(), suppress(FileNotFoundError):
-            if paths:
-                self._store.delete(paths)

@@ -1,7 +1,7 @@
 """A shard's catalog: the SQLite file that says where each cell's replica is. `catalog.sql` has the tables."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from importlib.resources import files
 from pathlib import Path
@@ -41,17 +41,27 @@ class Changes:
     # An item of garbage whose removal completes the erasures scrubbed so far.
     purge: str | None = None
 
+    def put_back(self, earlier: "Changes") -> None:
+        """Take in the changes of a write that failed. Those made since come first, and `swept` has stayed."""
+        self.forgotten |= earlier.forgotten - self.rows.keys()
+        self.rows = earlier.rows | self.rows
+        self.dropped_commands |= earlier.dropped_commands
+        self.garbage |= earlier.garbage
+        self.purge = self.purge or earlier.purge
+
 
 class Catalog:
     def __init__(self, path: Path, shard: int) -> None:
         """Opens the catalog, or makes an empty one if there is no file. Raises `Stopped` for a bad file."""
         self.path, self._shard = path, shard
-        self._db = self._connect()
+        self._db = self._connect(new=not path.exists())
         self.listings = Listings(self._db)
+        # Cells that a write under way is forgetting. Nothing may start from their rows meanwhile.
+        self.forgetting: set[str] = set()
 
-    def _connect(self) -> apsw.Connection:
-        new = not self.path.exists()
-        db = apsw.Connection(str(self.path))
+    def _connect(self, new: bool = False) -> apsw.Connection:
+        flags = apsw.SQLITE_OPEN_READWRITE | (apsw.SQLITE_OPEN_CREATE if new else 0)
+        db = apsw.Connection(str(self.path), flags=flags)
         try:
             db.config(apsw.SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, 1)
             db.set_busy_timeout(1000)
@@ -76,6 +86,9 @@ class Catalog:
     def close(self) -> None:
         self._db.close()
 
+    def size_bytes(self) -> int:
+        return int(self._db.pragma("page_count") * self._db.pragma("page_size"))
+
     def is_sound(self) -> bool:
         return bool(self._db.pragma("integrity_check") == "ok")
 
@@ -99,7 +112,7 @@ class Catalog:
         return [Row(*row) for row in self._db.execute(f"SELECT * FROM cells WHERE {condition}", values)]
 
     def row(self, name: str) -> Row | None:
-        return next(iter(self._rows("name = ?", name)), None)
+        return None if name in self.forgetting else next(iter(self._rows("name = ?", name)), None)
 
     def rows(self) -> list[Row]:
         return self._rows("true")
@@ -137,6 +150,16 @@ class Catalog:
         return cells, since_ms
 
     def write(self, round: Round, changes: Changes, now_ms: int) -> None:
+        """It has its own connection, so it may run in a thread while the catalog is read."""
+        with closing(self._connect()) as db:
+            _Writer(db).write(round, changes, now_ms)
+
+
+class _Writer:
+    def __init__(self, db: apsw.Connection) -> None:
+        self._db, self._listings = db, Listings(db)
+
+    def write(self, round: Round, changes: Changes, now_ms: int) -> None:
         db = self._db
         db.execute("BEGIN IMMEDIATE")
         try:
@@ -167,10 +190,12 @@ class Catalog:
             db.pragma("user_version", db.pragma("user_version"))
 
     def _write_row(self, row: Row, summary: Summary, now_ms: int) -> None:
-        db, old = self._db, self.row(row.name)
-        if old and old.prefix != row.prefix:
-            db.execute("INSERT OR IGNORE INTO garbage (path) VALUES (?)", (old.prefix,))
-        if row.scrubbed > (old.scrubbed if old else 0):
+        db = self._db
+        old = db.execute("SELECT prefix, scrubbed FROM cells WHERE name = ?", (row.name,)).get
+        prefix, scrubbed = old or (row.prefix, 0)
+        if prefix != row.prefix:
+            db.execute("INSERT OR IGNORE INTO garbage (path) VALUES (?)", (prefix,))
+        if row.scrubbed > scrubbed:
             db.execute(
                 "UPDATE shard SET scrubbed_ms = iif(scrubbed_cells, scrubbed_ms, ?),"
                 " scrubbed_cells = scrubbed_cells + 1",
@@ -182,7 +207,7 @@ class Catalog:
         db.executemany(
             "INSERT INTO chores VALUES (?, ?, ?)", [(row.name, *c) for c in summary.chores.items()]
         )
-        self.listings.write(row.name, row.workspace, row.id, summary)
+        self._listings.write(row.name, row.workspace, row.id, summary)
 
     def _carry(self, carried: Mapping[str, list[Command]]) -> None:
         rows = [(position, name, message) for name, held in carried.items() for position, message in held]

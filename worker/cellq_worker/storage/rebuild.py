@@ -69,6 +69,6 @@ async def rebuild_catalog(
     highest = max([watermark, *(row.position for row, _ in changes.rows.values())])
     path.parent.mkdir(exist_ok=True)
     catalog = Catalog(path, shard)
-    catalog.write(Round(0, watermark, highest, {}), changes, now_ms())
+    await asyncio.to_thread(catalog.write, Round(0, watermark, highest, {}), changes, now_ms())
     log.warning("catalog rebuilt from replicas", extra={"shard": shard, "cells": len(changes.rows)})
     return catalog
