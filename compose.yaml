@@ -8,7 +8,9 @@ name: cellq
 
 x-store-password: &store-password ${STORE_PASSWORD:-${CELLQ_BOOTSTRAP_KEY:-}}
 
-# Every cellq service gets these. An empty value means the default.
+# Every cellq service gets all of .env, and these from the shell too. An empty value means the default.
+x-dotenv: &dotenv {path: .env, required: false}
+
 x-settings: &settings
   CELLQ_REDIS_URL: redis://:${STORE_PASSWORD:-${CELLQ_BOOTSTRAP_KEY:-}}@redis:6379
   CELLQ_CORS_ORIGINS: ${CELLQ_CORS_ORIGINS:-}
@@ -19,10 +21,6 @@ x-settings: &settings
   CELLQ_SUMMARY_MODEL: ${CELLQ_SUMMARY_MODEL:-}
   CELLQ_SUMMARY_URL: ${CELLQ_SUMMARY_URL:-}
   CELLQ_SUMMARY_API_KEY: ${CELLQ_SUMMARY_API_KEY:-}
-
-x-bucket-keys: &bucket-keys
-  AWS_ACCESS_KEY_ID: cellq
-  AWS_SECRET_ACCESS_KEY: *store-password
 
 x-health: &health
   interval: 5s
@@ -41,10 +39,13 @@ x-cellq: &cellq
 
 x-bucket-user: &bucket-user
   <<: *cellq
+  env_file:
+    - *dotenv
+    # With a bucket of your own this names no file, so SeaweedFS's keys never stand in for yours.
+    - {path: "ops/seaweedfs.env${CELLQ_BUCKET_URL:+.unused}", required: false}
   environment:
-    <<: [*settings, *bucket-keys]
-    CELLQ_BUCKET_URL: s3://cellq/cellq?endpoint=http://seaweedfs:8333&region=us-east-1
-    AWS_EC2_METADATA_DISABLED: "true"
+    <<: *settings
+    CELLQ_BOOTSTRAP_KEY: ""
     CELLQ_METRICS_HOST: 0.0.0.0
     CELLQ_METRICS_PORT: "9100"
   depends_on:
@@ -90,7 +91,9 @@ services:
       - -s3.ip.bind=0.0.0.0
       - -s3.port=8333
       - -s3.port.iceberg=0
-    environment: *bucket-keys
+    environment:
+      AWS_ACCESS_KEY_ID: cellq
+      AWS_SECRET_ACCESS_KEY: *store-password
     volumes:
       - bucket:/data
     restart: unless-stopped
@@ -120,8 +123,12 @@ services:
   gateway:
     <<: *cellq
     command: [gateway, --host, 0.0.0.0, --port, "8080"]
+    env_file: [*dotenv]
     environment:
       <<: *settings
+      # It faces the network, and never uses the bucket.
+      AWS_SECRET_ACCESS_KEY: ""
+      AWS_SESSION_TOKEN: ""
       CELLQ_BOOTSTRAP_KEY: ${CELLQ_BOOTSTRAP_KEY:?set it to a long random secret, which becomes the first API key}
     ports:
       - 127.0.0.1:${GATEWAY_PORT:-8080}:8080

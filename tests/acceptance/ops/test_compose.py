@@ -6,6 +6,7 @@ processes, with only addresses and paths changed.
 
 import json
 import re
+import shutil
 import subprocess
 from contextlib import ExitStack
 
@@ -19,22 +20,61 @@ from tests.support.programs import ROOT, clean_env, find_program, free_port, run
 KEY = "0123456789abcdef" * 4
 
 
-def resolve(**variables):
-    command = [find_program("docker-compose"), "--env-file", "/dev/null", "config", "--format", "json"]
-    return subprocess.run(command, cwd=ROOT, env=clean_env(**variables), capture_output=True, text=True)
+def resolve(folder, dotenv, **shell):
+    """Resolve compose.yaml in a folder of its own, so that the developer's `.env` stays out."""
+    (folder / "ops").symlink_to(ROOT / "ops")
+    shutil.copy(ROOT / "compose.yaml", folder)
+    if dotenv:
+        (folder / ".env").write_text("".join(f"{name}={value}\n" for name, value in dotenv.items()))
+    command = [find_program("docker-compose"), "config", "--format", "json"]
+    return subprocess.run(command, cwd=folder, env=clean_env(**shell), capture_output=True, text=True)
 
 
-@pytest.fixture(scope="module")
-def services():
-    resolved = resolve(CELLQ_BOOTSTRAP_KEY=KEY)
+def services_of(resolved):
     assert resolved.returncode == 0, resolved.stderr
     return json.loads(resolved.stdout)["services"]
 
 
-def test_compose_will_not_start_without_a_first_key():
-    refused = resolve()
+@pytest.fixture(scope="module")
+def services(tmp_path_factory):
+    # Keys that are there for something else must not be sent to SeaweedFS.
+    theirs = {"AWS_ACCESS_KEY_ID": "theirs", "AWS_SECRET_ACCESS_KEY": "theirs", "AWS_SESSION_TOKEN": "theirs"}
+    dotenv = {"CELLQ_BOOTSTRAP_KEY": KEY, "STORE_PASSWORD": "apassword", **theirs}
+    return services_of(resolve(tmp_path_factory.mktemp("compose"), dotenv, **theirs))
+
+
+def test_compose_will_not_start_without_a_first_key(tmp_path):
+    refused = resolve(tmp_path, {})
     assert refused.returncode != 0
     assert "CELLQ_BOOTSTRAP_KEY" in refused.stderr
+
+
+def test_the_first_key_may_come_from_the_shell_and_is_the_stores_password(tmp_path):
+    services = services_of(resolve(tmp_path, {}, CELLQ_BOOTSTRAP_KEY=KEY))
+    for name in ("worker", "jobs", "seaweedfs"):
+        assert services[name]["environment"]["AWS_SECRET_ACCESS_KEY"] == KEY
+
+
+def test_every_documented_setting_in_dotenv_reaches_the_services(tmp_path):
+    pages = "".join((ROOT / "docs" / page).read_text() for page in ("settings.md", "bucket.md"))
+    fixed = {"CELLQ_REDIS_URL", "CELLQ_METRICS_HOST", "CELLQ_METRICS_PORT"}
+    dotenv = {name: name.lower() for name in re.findall(r"\b(?:CELLQ|AWS)_\w+", pages) if name not in fixed}
+    dotenv["CELLQ_BUCKET_URL"] = "s3://ours/cellq?endpoint=https://127.0.0.1:1&region=eu-west-1"
+    services = services_of(resolve(tmp_path, dotenv))
+    withheld = {
+        name: {setting for setting in dotenv if services[name]["environment"].get(setting) != dotenv[setting]}
+        for name in ("worker", "jobs", "gateway")
+    }
+    assert withheld == {
+        "worker": {"CELLQ_BOOTSTRAP_KEY"},
+        "jobs": {"CELLQ_BOOTSTRAP_KEY"},
+        "gateway": {"AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"},
+    }
+
+
+def test_a_bucket_of_ones_own_with_no_keys_is_left_to_the_machines_role(tmp_path):
+    services = services_of(resolve(tmp_path, {"CELLQ_BOOTSTRAP_KEY": KEY, "CELLQ_BUCKET_URL": "s3://ours"}))
+    assert [name for name in services["worker"]["environment"] if name.startswith("AWS_")] == []
 
 
 def test_only_the_gateway_is_published_and_only_on_loopback(services):
