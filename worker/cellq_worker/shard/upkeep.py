@@ -72,7 +72,8 @@ class Upkeep:
         shard = self._shard
         cells = {row.name for row in shard.catalog.rows_to_scrub(limits.INTEGER)}
         for name, slot in shard.slots.items():
-            summary = slot.summary() if name in shard.ahead or slot.row is not slot.confirmed_row else None
+            unconfirmed = name in shard.ahead or slot.syncing or slot.row is not slot.confirmed_row
+            summary = slot.summary() if unconfirmed else None
             if summary and summary.erased_position > (
                 slot.confirmed_row.scrubbed if slot.confirmed_row else 0
             ):
@@ -141,6 +142,7 @@ class Upkeep:
         changes.garbage |= found - self._garbage.keys()
         changes.swept -= changes.garbage
         await self._heal_failed_drills()
+        await self._replication.abort_abandoned_uploads()
         self._survey_at = time.monotonic() + self._services.settings.survey_seconds
         return bool(changes.garbage or changes.forgotten)
 
