@@ -16,7 +16,7 @@ from cellq_worker.protocol.tenure import Command, Deposed, Restored, Round, Setb
 from cellq_worker.shard.loop import Shard
 from cellq_worker.shard.reads import Reads
 from cellq_worker.shard.replication import Replication
-from cellq_worker.shard.services import Services
+from cellq_worker.shard.services import Services, in_thread
 from cellq_worker.shard.upkeep import Upkeep
 from cellq_worker.storage import layout
 from cellq_worker.storage.bucket import Bucket
@@ -131,7 +131,7 @@ class Owner:
                 catalog = await services.restorer.catalog(shard.number, path)
             shard.use_catalog(catalog)
             self.has_catalog = True
-            restored = catalog.restored()
+            restored = await in_thread(catalog.restored)
         # Opening the log checks this too, but by then the short catalog would hide one that is put back.
         if restored.watermark < trimmed:
             raise _short_catalog(restored.watermark, trimmed)
