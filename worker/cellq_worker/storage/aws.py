@@ -57,7 +57,7 @@ class AwsSettings:
         return session
 
     def credentials(self) -> ReadOnlyCredentials:
-        """botocore renews those that expire. It reads a file only once, so a change is seen to here."""
+        """botocore renews those that expire. It reads a file only once, so this watches for changes."""
         with self._lock:
             files = [
                 _contents(self._session.get_config_variable(n)) for n in ("config_file", "credentials_file")
