@@ -118,8 +118,9 @@ def test_stopping_up_while_the_bucket_is_away_fails_and_says_what_to_keep(new_st
 
 
 def test_up_says_at_once_why_it_cannot_reach_the_bucket(tmp_path):
+    port = free_port()
     settings = {
-        "CELLQ_BUCKET_URL": f"s3://cellq/a?endpoint=http://127.0.0.1:{(port := free_port())}&region=us-east-1",
+        "CELLQ_BUCKET_URL": f"s3://cellq/a?endpoint=http://127.0.0.1:{port}&region=us-east-1",
         "AWS_ACCESS_KEY_ID": "a-test-key",
         "AWS_SECRET_ACCESS_KEY": "a-test-secret",
     }

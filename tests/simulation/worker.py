@@ -135,6 +135,9 @@ class Worker(Process):
             self.owner.tenure.redis_changed()
         self.owner, self.contending = None, False
 
+    async def check_store(self):
+        await self.write(lambda: None)
+
     async def read_pulse(self, number):
         return await self.bucket(lambda: self.route.bucket.pulses.get(number))
 

@@ -13,7 +13,7 @@ from cellq_core.link import Link
 from cellq_core.wire import encode
 from cellq_worker import scripts
 from cellq_worker.storage import layout
-from cellq_worker.storage.bucket import Bucket
+from cellq_worker.storage.bucket import Bucket, check_create_only
 
 BUCKET_VERSION = 1
 
@@ -53,6 +53,7 @@ async def join(bucket: Bucket, link: Link, shards: int) -> Record:
             if (record := await asyncio.to_thread(read_record, bucket)) is None:
                 raise SetupError(f"The bucket holds shards but no {layout.CLUSTER}: put that object back.")
         else:
+            await asyncio.to_thread(check_create_only, bucket)
             new = Record(BUCKET_VERSION, secrets.token_hex(8), shards, secrets.token_hex(32))
             record = _parse(await asyncio.to_thread(bucket.create, layout.CLUSTER, msgspec.json.encode(new)))
     if record is None or cached not in (None, record.id.encode()):

@@ -35,7 +35,7 @@ from cellq_worker.shard.control import lag_seconds
 from cellq_worker.shard.pool import Pool, raise_descriptor_limit
 from cellq_worker.shard.services import Services
 from cellq_worker.spool import Spool
-from cellq_worker.storage.bucket import Bucket, check_create_only, open_bucket
+from cellq_worker.storage.bucket import Bucket, open_bucket
 from cellq_worker.storage.restores import Restorer
 from cellq_worker.storage.seeds import Seeds
 from cellq_worker.worker import Worker
@@ -80,7 +80,6 @@ async def _join(settings: WorkerSettings, address: Address, bucket: Bucket) -> t
             link = await Link.connect(address)
             try:
                 memory_bytes = await check_redis(link, settings.redis_durability_external)
-                await asyncio.to_thread(check_create_only, bucket)
                 record = await cluster.join(bucket, link, settings.shards)
             finally:
                 link.close()

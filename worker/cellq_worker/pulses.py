@@ -15,7 +15,7 @@ from cellq_worker.protocol.pulse import Pulse, Record, Survey
 from cellq_worker.protocol.tenure import Setback, setbacks
 from cellq_worker.settings import WorkerSettings
 from cellq_worker.storage import layout
-from cellq_worker.storage.bucket import Bucket
+from cellq_worker.storage.bucket import Bucket, check_create_only
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +34,10 @@ class Pulses:
     ) -> None:
         self._settings, self._shards, self._bucket, self._link = settings, shards, bucket, link
         self._pruning: asyncio.Future[Any] | None = None
+
+    async def check_store(self) -> None:
+        with setbacks(OSError):
+            await asyncio.to_thread(check_create_only, self._bucket)
 
     def _read(self, number: int) -> Pulse | None:
         try:

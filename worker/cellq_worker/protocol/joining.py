@@ -51,6 +51,7 @@ class Joining:
             return await self._begin(None, record, survey)
         ours = record.pulse is not None and record.pulse.log == newest.log
         if newest.log == record.proposed or (ours and _number(record.pulse) > self._first):
+            await self._world.check_store()
             return await self._join(newest, record)
         if await self._world.read_record() != record:
             return False
@@ -84,6 +85,7 @@ class Joining:
         return self._still_looks * self.pause_seconds >= _STILL_PULSES * newest.seconds
 
     async def _begin(self, last: Pulse | None, record: Record, survey: Survey) -> bool:
+        await self._world.check_store()
         afresh = last is not None and (record.pulse is None or record.pulse.log != last.log)
         if not (log := await self._world.propose(record, afresh)):
             return False

@@ -90,6 +90,9 @@ class Survey(NamedTuple):
 class World(Protocol):
     """Any call that waits may raise `Setback`, with or without having taken effect."""
 
+    async def check_store(self) -> None:
+        """Refuse a store without create-only PUT. This writes to the bucket, if only for a moment."""
+
     async def read_pulse(self, number: int) -> Pulse | None: ...
 
     async def newest_pulse(self) -> Pulse | None: ...
