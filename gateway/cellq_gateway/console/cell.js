@@ -125,6 +125,8 @@ function open(root, { cell, last, identity, reload }, viewSignal) {
   onState("connecting");
   follow(id, last, { onEvents, onState, signal });
   poll(refresh, signal);
+  const dropRedacted = () => transcript.dropRedacted(cell.updated_at).catch(() => {});
+  poll(coalesced(dropRedacted, REFRESH_REST_MS, signal), signal);
 
   let shown = {};
   return (params) => {

@@ -4,6 +4,7 @@
 // event whose parent is not the window's last has started another branch, and the window is read again.
 
 import { cellAddress, go } from "./address.js";
+import { readEvents } from "./api.js";
 import { fill, h, isShortcut, painter } from "./dom.js";
 import { entryOf } from "./entry.js";
 import { turns } from "./pacing.js";
@@ -33,6 +34,8 @@ export function transcriptPane({ id, actions, signal, onLost }) {
   let held = null;
   let drawn = new Map();
   let frame = 0;
+  // The cell's `updated_at` when the window was last compared with it.
+  let comparedAt = null;
 
   const [top, list, bottom, notice] = [h("div.edge"), h("div.entries"), h("div.edge"), h("div")];
   const [paintTop, paintBottom, paintNotice] = [top, bottom, notice].map(painter);
@@ -128,6 +131,8 @@ export function transcriptPane({ id, actions, signal, onLost }) {
         ? [page.hasMore, hasLater || isCut]
         : [hasEarlier || isCut, page.hasMore];
       isFollowing = false;
+      // A path that is not the active one remembers its events.
+      comparedAt = null;
       draw();
       if (document.activeElement === document.body) scroller.focus({ preventScroll: true });
     };
@@ -202,6 +207,24 @@ export function transcriptPane({ id, actions, signal, onLost }) {
     frame = requestAnimationFrame(() => path && draw());
   }
 
+  /** A redaction is no event, so only reading the window again shows it. */
+  async function dropRedacted(updatedAt) {
+    if (!path || updatedAt === comparedAt) return;
+    for (let rest = events; rest.length;) {
+      const [since, before] = [rest[0].sequence - 1, rest.at(-1).sequence + 1];
+      const page = await readEvents(id, { branch: "all", since, before, limit: WINDOW_EVENTS }, signal);
+      const payloads = new Map(page.events.map((event) => [event.id, event.payload]));
+      const redacted = rest.filter((event) => (payloads.get(event.id) ?? event.payload) !== event.payload);
+      for (const event of redacted) event.payload = payloads.get(event.id);
+      if (redacted.length && path) {
+        drawn = new Map();
+        draw();
+      }
+      rest = page.hasMore ? rest.filter((event) => event.sequence > page.events.at(-1).sequence) : [];
+    }
+    comparedAt = updatedAt;
+  }
+
   function onkeydown(event) {
     const step = { j: 1, k: -1 }[event.key];
     if (!step || !isShortcut(event) || !scroller.clientHeight) return;
@@ -243,5 +266,6 @@ export function transcriptPane({ id, actions, signal, onLost }) {
     if (path) draw();
     if (isMarkDue) mark();
   }
-  return { element: h("div.transcript", {}, notice, scroller, footer), show, receive, resume };
+  const element = h("div.transcript", {}, notice, scroller, footer);
+  return { element, show, receive, resume, dropRedacted };
 }

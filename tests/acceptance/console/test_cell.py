@@ -259,3 +259,13 @@ def test_the_keyboard_alone_reaches_an_event_and_its_payload(console, cell):
     expect(console.entry(2).locator(".payload")).to_contain_text('"content": "two"')
     expect(console.button("JSON of event #2")).to_have_css("outline-style", "solid")
     expect(console.entry(2).locator(".tools")).to_have_css("opacity", "1")
+
+
+def test_redacted_text_leaves_a_transcript_that_is_open(console, cell):
+    cell.say("my card is 4111")
+    page = console.open("cell", id=cell.id)
+    expect(console.entry(1)).to_contain_text("4111")
+    cell.post("/redact", sequences=[1])
+    cell.say("and the page stays live")
+    console.expect_sequences([1, 2])
+    expect(page.locator("body")).not_to_contain_text("4111", timeout=30_000)
