@@ -20,6 +20,7 @@ from cellq.calls import Call, Request, cell_path, check
 from cellq.transport import SLOW_FACTOR, Attempts, Page, Target
 from cellq_core import __version__, errors, jsontext, limits
 from cellq_core.commands.base import Op
+from cellq_core.commands.streams import Bookmark
 from cellq_core.errors import CellqError, OutcomeUnknown, Unavailable
 
 _REQUESTS_AT_ONCE = 100
@@ -110,8 +111,13 @@ class GatewayTransport:
             async for chunk in chunks:
                 yield chunk
 
-    async def follow(self, cell: str, since: int | None, incarnation: int) -> AsyncGenerator[Page, None]:
-        query = {"since": since, "incarnation": incarnation or None, "named": "false"}
+    async def follow(self, cell: str, start: Bookmark) -> AsyncGenerator[Page, None]:
+        place = {
+            "since": start.sequence,
+            "since_id": start.event_id,
+            "incarnation": start.incarnation or None,
+        }
+        query = place | {"named": "false", "bookmarks": "true"}
         request = Request("GET", cell_path(cell, "/stream"), query=query)
         async with self._open(request, _SILENCE_SECONDS) as chunks, aclosing(sse.read_pages(chunks)) as pages:
             async for page in pages:
@@ -157,6 +163,9 @@ class GatewayTransport:
         headers = {**self._headers, **(request.headers or {})}
         if attempts.key:
             headers["idempotency-key"] = attempts.key
+            if attempts.maybe_applied:
+                # The gateway then waits for the first attempt's result, and does not log the write again.
+                headers["x-cellq-repeat"] = "true"
         left = max(attempts.seconds_left(), _LEAST_ATTEMPT_SECONDS)
         timeout = {"connect": min(left, _CONNECT_SECONDS), "write": left, "read": silence_seconds or left}
         return httpx.Request(
@@ -192,6 +201,8 @@ class GatewayTransport:
                 passing = status in _PASSING_STATUSES
                 if coded and not passing and status not in (401, 403):
                     raise error
+                if coded and response.headers.get("x-should-retry") == "false":
+                    passing = False
                 # Only cellq's own word shows that a request which met a server error was not passed on.
                 doubt = isinstance(error, OutcomeUnknown) or (status >= 500 and not coded)
                 attempts.maybe_applied |= writes and doubt

@@ -12,11 +12,22 @@ import msgspec
 
 from cellq_core import cluster, limits, operations
 from cellq_core.access import describe_key
-from cellq_core.commands import cells, documents, history, memory, records, shard, streams, summaries
+from cellq_core.commands import (
+    cells,
+    delivery,
+    documents,
+    history,
+    memory,
+    records,
+    shard,
+    streams,
+    summaries,
+)
 from cellq_core.commands import memory_directory as directory
 from cellq_core.commands.history import Append, NewEvent
 from cellq_core.commands.records import Commit, PutRecord, ReadRecords, RecordQuery
 from cellq_core.errors import Refused, TooLarge
+from cellq_core.identity import cell_name
 from cellq_core.memory.names import DIRECTORY, TRUNK, TRUNK_ID, branch_cell, derived_id
 from cellq_core.wire import digest_of
 
@@ -243,3 +254,5 @@ async def an_operator(run, cell):
     await cluster.revoke_key(run.sender, key.id)
     await asyncio.gather(*(cluster.check_ready(run.sender, 60) for _ in range(100)))
     await cluster.repair_shard(run.sender, 0, accept_loss=False)
+    await run.sender.ask(0, "w", shard.AcknowledgeLoss())
+    await run.sender.ask(0, "w", delivery.ReadPending([cell_name("w", cell)] * (FULL // 34)))

@@ -33,7 +33,7 @@ def server(tmp_path_factory):
 async def link(server):
     link = await Link.connect(parse_address(server.url))
     await link.call("FLUSHALL")
-    await link.call("HSET", names.CLUSTER, "shards", 1)
+    await link.call("HSET", names.CLUSTER, "shards", 1, "pulse_run", link.run)
     assert await scripts.take(link, 0, Lease(), "me", 5)
     yield link
     link.close()
@@ -48,7 +48,7 @@ async def sender(server, link):
 
 
 async def open_log(link, floor=0, limit=2**20, share=2**20):
-    assert (await scripts.open_log(link, 0, "me", 0, floor, limit, share))[0] == "open"
+    assert (await scripts.open_log(link, 0, "me", 0, floor, limit, share))[0] in ("whole", "doubted")
 
 
 async def renew(link, holder, epoch, claimed=1, blocked=""):
@@ -63,6 +63,12 @@ async def logged(link, least=0):
         while len(entries := await link.call("XRANGE", names.log(0), "-", "+")) < least:
             await asyncio.sleep(0.01)
     return [(position_of(stream_id), decode_envelope(fields[1])) for stream_id, fields in entries]
+
+
+async def provoke_resends(link, send):
+    while not send.done():
+        await link.call("PUBLISH", names.Channels(0).served, 0)
+        await asyncio.sleep(0.05)
 
 
 def answer(link, envelope, body, holder="me"):
@@ -129,6 +135,8 @@ async def test_writes_wait_in_order_for_the_log_to_open_in_this_run(link, sender
 async def test_a_write_is_sent_again_until_its_own_shards_owner_answers(link, sender):
     await open_log(link)
     send = asyncio.create_task(sender.send("w", "c", NOTE))
+    while len(await logged(link, 1)) < 2:
+        await link.call("PUBLISH", names.Channels(0).served, 0)
     (_, first), (_, second) = (await logged(link, 2))[:2]
     assert (first.key, first.digest) == (second.key, second.digest)
     assert await answer(link, first, b"stale", holder="deposed") == 1
@@ -138,8 +146,10 @@ async def test_a_write_is_sent_again_until_its_own_shards_owner_answers(link, se
 
 async def test_a_write_that_was_logged_is_never_refused_by_a_later_full_backlog(link, sender):
     await open_log(link, limit=1)
+    send = asyncio.create_task(sender.send("w", "c", NOTE, "key", seconds=1.6))
+    await provoke_resends(link, send)
     with pytest.raises(OutcomeUnknown) as unknown:
-        await sender.send("w", "c", NOTE, "key", seconds=1.6)
+        await send
     assert unknown.value.idempotency_key == "key"
     with pytest.raises(BacklogFull):
         await sender.send("w", "c", NOTE)
@@ -182,3 +192,21 @@ async def test_keys_read_from_the_bucket_before_a_wipe_are_not_cached_after_it(l
     await link.call("SET", "nonce", 1)
     assert await scripts.load_cluster(link, "nonce", record, {}, []) == 1
     assert await scripts.load_cluster(link, "nonce", ("another", 1, "secret"), {}, []) == -1
+
+
+async def test_a_refusal_is_told_even_while_the_log_is_closed(link, sender):
+    await link.call("HSET", names.CLUSTER, "refusal", "The log was superseded.")
+    with pytest.raises(Unavailable, match=r"^The log was superseded\.$"):
+        await sender.send("w", "c", NOTE)
+    assert await logged(link) == []
+
+
+async def test_a_write_that_was_logged_before_a_refusal_is_not_called_refused(link, sender):
+    await open_log(link)
+    send = asyncio.create_task(sender.send("w", "c", NOTE, seconds=2))
+    await logged(link, 1)
+    await link.call("HSET", names.CLUSTER, "refusal", "The log was superseded.")
+    await provoke_resends(link, send)
+    with pytest.raises(OutcomeUnknown, match="superseded"):
+        await send
+    assert len(await logged(link)) == 1

@@ -20,6 +20,7 @@ import msgspec
 
 from cellq_core.commands.base import Op, Read, SeedRead
 from cellq_core.commands.cells import Backup, GetCell
+from cellq_core.commands.delivery import ReadPending
 from cellq_core.commands.memory import SearchMemories
 from cellq_core.commands.shard import ListCells, Ping, SealSeed, StagePart
 from cellq_core.commands.streams import ReadStream
@@ -32,6 +33,7 @@ from cellq_worker.cell import CellFile, Costly, read_missing, read_snapshot
 from cellq_worker.cell.costs import QUICK_MESSAGE_BYTES
 from cellq_worker.runners.pool import Deadly, OutOfMemory
 from cellq_worker.shard.loop import Shard
+from cellq_worker.shard.pending import answer_probe
 from cellq_worker.shard.slot import Slot
 from cellq_worker.spool import INLINE_BYTES
 
@@ -125,7 +127,7 @@ class Reads:
         shard = self._shard
         name = cell_name(envelope.workspace, envelope.cell)
         if type(op) is ReadStream:
-            shard.watch(name)
+            shard.watch(name, envelope.sender)
             op.lost_ms = shard.lost_ms
         doubted = self._doubts(name)
         if (slot := shard.known_slot(name)) is None:
@@ -243,6 +245,9 @@ class Reads:
         match op:
             case Ping():
                 self._shard.reply(envelope, b"")
+            case ReadPending():
+                early = ((waiting.sender, waiting.token) for _, waiting, _ in self._early)
+                answer_probe(self._shard, envelope, op, [*self._started, *early])
             case ListCells():
                 self._beside(envelope, self._list(envelope.workspace, op))
             case StagePart(target, data):

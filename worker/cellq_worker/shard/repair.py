@@ -52,6 +52,8 @@ async def repair_cell(owner: Owner, name: str, accept_loss: bool) -> str:
         raise Conflict(f"The cell is still parked ({slot.failure}); fix the cause, or accept a loss.")
     async with slot.paused():
         if isinstance(slot.failure, DamagedReplica):
+            held = owner.shard.held(name)
+            await owner.losses.record_accepted(held[0][0] if held else owner.tenure.cursor)
             loss = await _salvage_replica(owner, slot)
         elif slot.failed_at:
             loss = _drop_command(owner, slot)
@@ -64,6 +66,9 @@ async def repair_cell(owner: Owner, name: str, accept_loss: bool) -> str:
             await asyncio.sleep(0.05)
             if not owner.has_catalog:
                 raise Unavailable("The shard has moved to another worker; try again.")
+        # As after a new owner, streams read again before they take a live event, and so learn of the loss.
+        services = owner.shard.services
+        services.outbox.publish(owner.shard, services.channels.served, b"%d" % owner.shard.number)
     return loss if await _settled(slot) else f"{loss} The cell is parked again: {slot.failure}."
 
 
