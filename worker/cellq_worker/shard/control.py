@@ -24,7 +24,6 @@ from cellq_core.wire import Envelope, Reply, encode
 from cellq_worker import cluster
 from cellq_worker.jobs.bucket_check import WRONG_BUCKET
 from cellq_worker.jobs.garbage import AOF
-from cellq_worker.protocol.tenure import Setback
 from cellq_worker.shard.loop import DEAD_LETTERS
 from cellq_worker.shard.owner import Owner
 from cellq_worker.shard.reads import as_refusal
@@ -98,10 +97,7 @@ async def _carry_out(owner: Owner, envelope: Envelope, op: Control, restart: Cal
     services = owner.shard.services
     if isinstance(op, ReadStatus):
         return msgspec.json.encode(await _status(owner))
-    try:
-        await services.pairing.look()
-    except Setback as setback:
-        raise Unavailable(f"Nothing was changed. {setback}") from None
+    await services.pairing.look()
     match op:
         case AcknowledgeLoss():
             if not owner.tenure.answering:

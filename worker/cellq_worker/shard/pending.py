@@ -14,7 +14,7 @@ from cellq_worker.shard.loop import Shard
 def answer_probe(shard: Shard, probe: Envelope, op: ReadPending, requests: Iterable[tuple[str, int]]) -> None:
     """`requests` has the sender and token of every read that is under way."""
     tokens = [token for sender, token in requests if sender == probe.sender]
-    for name in op.names:
+    for name in set(op.names):
         if slot := shard.slots.get(name):
             held = shard.held(name)
             unapplied = held[bisect_right(held, slot.position, key=itemgetter(0)) :]

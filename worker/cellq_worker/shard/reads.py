@@ -9,6 +9,7 @@ a runner. So are those that senders repeat when a worker has died, since one of 
 
 import asyncio
 import logging
+import os
 import time
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import closing
@@ -31,11 +32,13 @@ from cellq_core.shapes import Done
 from cellq_core.wire import Envelope, Spooled
 from cellq_worker.cell import CellFile, Costly, read_missing, read_snapshot
 from cellq_worker.cell.costs import QUICK_MESSAGE_BYTES
+from cellq_worker.protocol.tenure import Setback
 from cellq_worker.runners.pool import Deadly, OutOfMemory
 from cellq_worker.shard.loop import Shard
 from cellq_worker.shard.pending import answer_probe
 from cellq_worker.shard.slot import Slot
 from cellq_worker.spool import INLINE_BYTES
+from cellq_worker.storage.seeds import INLINE_SEED_BYTES
 
 log = logging.getLogger(__name__)
 
@@ -53,8 +56,8 @@ def as_refusal(error: Exception) -> CellqError:
         return error
     if isinstance(error, OutOfMemory):
         return TooLarge(f"The read was stopped: {error}.")
-    if isinstance(error, OSError | apsw.Error | Deadly):
-        return Unavailable(f"The worker could not answer: {error}.")
+    if isinstance(error, OSError | apsw.Error | Deadly | Setback):
+        return Unavailable(f"The worker could not answer: {str(error).rstrip('.')}.")
     log.error("a request failed", exc_info=error)
     return Unavailable(f"The worker could not answer: it logged a {type(error).__name__}.")
 
@@ -201,6 +204,9 @@ class Reads:
         if not isinstance(op, SeedRead):
             return services.spool.offer(file)
         with closing(file):
+            if file.seek(0, os.SEEK_END) > INLINE_SEED_BYTES:
+                await services.pairing.look()
+            file.seek(0)
             seed = await asyncio.to_thread(services.seeds.store, cell_name(slot.workspace, op.target), file)
         return msgspec.json.encode(seed)
 
@@ -225,14 +231,13 @@ class Reads:
                 self._backups.append((slot, position, envelope, op, asked_ms))
                 self._want_round()
             return
-        if op.evict:
-            self._beside(envelope, self._evict(slot, position))
-        else:
-            self._shard.reply(envelope, msgspec.json.encode(Done("backed_up")))
+        self._beside(envelope, self._answer_backup(slot, position, op.evict))
 
-    async def _evict(self, slot: Slot, position: int) -> bytes:
-        """Wait a little for a read or a sync to let go of the file. A later write keeps the cell here."""
-        for _ in range(_EVICT_TRIES):
+    async def _answer_backup(self, slot: Slot, position: int, evict: bool) -> bytes:
+        # The round may be long past, and the bucket emptied since.
+        await self._services.pairing.look()
+        # Wait a little for a read or a sync to let go of the file. A later write keeps the cell here.
+        for _ in range(_EVICT_TRIES if evict else 0):
             if slot.evict():
                 return msgspec.json.encode(Done("evicted"))
             if slot.position > position or not slot.caught_up:
@@ -251,8 +256,7 @@ class Reads:
             case ListCells():
                 self._beside(envelope, self._list(envelope.workspace, op))
             case StagePart(target, data):
-                name = cell_name(envelope.workspace, target)
-                self._beside(envelope, asyncio.to_thread(lambda: seeds.stage(name, data).encode()))
+                self._beside(envelope, self._stage(cell_name(envelope.workspace, target), data))
             case SealSeed(target, parts):
                 name = cell_name(envelope.workspace, target)
                 self._beside(
@@ -260,6 +264,10 @@ class Reads:
                 )
             case _:
                 raise Unavailable("A write was sent as a read.")
+
+    async def _stage(self, name: str, data: bytes) -> bytes:
+        await self._services.pairing.look()
+        return (await asyncio.to_thread(self._services.seeds.stage, name, data)).encode()
 
     async def _list(self, workspace: str, op: ListCells) -> bytes:
         shard = self._shard

@@ -17,7 +17,7 @@ from cellq_core.positions import now_ms
 from cellq_worker.storage import layout
 from cellq_worker.storage.bucket import Bucket
 
-_INLINE_BYTES = 128 * 2**10
+INLINE_SEED_BYTES = 128 * 2**10
 _PART_BYTES = 16 * 2**20
 _PART = re.compile(r"(\d{1,15})-[0-9a-f]{32}")
 
@@ -52,7 +52,7 @@ class Seeds:
     def store(self, name: str, source: IO[bytes]) -> Seed:
         expires_ms = now_ms() + self._life_ms
         data = source.read(_PART_BYTES)
-        if len(data) <= _INLINE_BYTES:
+        if len(data) <= INLINE_SEED_BYTES:
             return Seed(expires_ms, inline=data)
         parts = []
         while data:
