@@ -1,6 +1,7 @@
 """Operations on a cell's records, and `commit`, which applies several writes as one."""
 
 from collections.abc import Iterable
+from datetime import datetime
 
 import msgspec
 from msgspec import UNSET, Raw, Struct
@@ -12,6 +13,7 @@ from cellq.models import Event, reader
 from cellq_core.commands.cells import Create, Patch
 from cellq_core.commands.history import Append, SetKv
 from cellq_core.commands.records import Commit, CommitOp, ReadRecords, RecordQuery, RecordsRead
+from cellq_core.positions import rfc3339
 
 
 class OpResult(Struct):
@@ -54,20 +56,24 @@ class Records(Handle):
         *,
         expected_sequence: int | None = None,
         expected_event_id: str | None = None,
+        expected_updated_at: datetime | None = None,
         create: Create | None = None,
         idempotency_key: str | None = None,
     ) -> Call[CommitResult]:
         """Apply all of the ops, which `cellq.ops` makes, or none.
 
-        `expected_event_id` must be the id of the cell's newest event. `create` describes a missing cell.
+        `expected_event_id` must be the id of the cell's newest event, and `expected_updated_at` its
+        `updated_at`. `create` describes a missing cell.
         """
-        command = Commit(list(ops), expected_sequence, expected_event_id, create)
+        updated_at = rfc3339(round(expected_updated_at.timestamp() * 1000)) if expected_updated_at else None
+        command = Commit(list(ops), expected_sequence, expected_event_id, create, updated_at)
 
         def http() -> Request:
             fields = body(
                 ops=list(map(_http_form, command.ops)),
                 expected_sequence=expected_sequence,
                 expected_event_id=expected_event_id,
+                expected_updated_at=updated_at,
                 create=_described(create) if create else None,
             )
             return Request("POST", cell_path(self.id, "/commit"), fields)

@@ -25,7 +25,7 @@ from claude_agent_sdk import (
 from cellq import ops
 from cellq.adapters.base import Server, batches, connect, escape, member, unescape
 from cellq.cell import AsyncCell
-from cellq.models import CellInfo, EventList
+from cellq.models import CellInfo
 from cellq_core.commands.cells import Create
 from cellq_core.commands.history import Append
 from cellq_core.commands.records import MOST_OPS
@@ -144,22 +144,22 @@ class CellqSessionStore(SessionStore):
         entries, appends = [entry for entry, _ in batch], [append for _, append in batch]
         while True:
             try:
-                # A sequence can come again, in a new cell or after a loss. If this event is still the newest
-                # at the commit, what was read in between is of the same history.
-                newest = await cell.events(order="desc", limit=1, branch="all", raw=True)
                 info = await cell.info()
                 sequence, data = info.event_sequence, await self._summary(key, info)
                 metadata = info.metadata if isinstance(info.metadata, dict) else {}
+                # A redaction leaves the sequence alone, and after a deletion or a loss it can come again.
+                updated_at: datetime | None = info.updated_at
             except CellNotFound:
-                newest, sequence, data, metadata = EventList(), 0, {}, {}
-            # No event has the empty id, so an append that came between the two reads starts another round.
-            newest_id = newest[0].id if newest else "" if sequence else None
+                sequence, data, metadata, updated_at = 0, {}, {}, None
             last = sequence + len(entries)
             derived = {"of": [cell.id, last], "summary": _fold(key, data, entries)}
             update = ops.update(metadata={**metadata, **key, "derived": derived})
             with suppress(SequenceConflict):
                 done = await cell.commit(
-                    [*appends, update], expected_sequence=sequence, expected_event_id=newest_id, create=create
+                    [*appends, update],
+                    expected_sequence=sequence,
+                    expected_updated_at=updated_at,
+                    create=create,
                 )
                 if done.event_sequence == last:
                     return

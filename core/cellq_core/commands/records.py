@@ -105,6 +105,8 @@ class Commit(Write, tag="commit"):
     expected_event_id: str | None = None
     # How to create the cell if it is missing.
     create: Create | None = None
+    # The cell's `updated_at`, as it shows it. Every change moves it, also a patch or a redaction.
+    expected_updated_at: str | None = None
 
     def check(self) -> None:
         if sum(max(len(op.events), 1) if isinstance(op, Append) else 1 for op in self.ops) > MOST_OPS:
@@ -115,6 +117,7 @@ class Commit(Write, tag="commit"):
             raise InvalidRequest("A commit holds at most one patch, one redact and one collect_records.")
         check_count("expected_sequence", self.expected_sequence)
         check_text("expected_event_id", self.expected_event_id or "", limits.ID_BYTES)
+        check_text("expected_updated_at", self.expected_updated_at or "", limits.ID_BYTES)
         if self.create:
             self.create.check()
         for op in self.ops:
@@ -123,7 +126,9 @@ class Commit(Write, tag="commit"):
     def request(self) -> object:
         ops = [op.request() if isinstance(op, Write) else op for op in self.ops]
         create = self.create.request() if self.create else None
-        return "commit", ops, self.expected_sequence, self.expected_event_id, create
+        request = "commit", ops, self.expected_sequence, self.expected_event_id, create
+        # Stored receipts hold the digest of these five.
+        return request if self.expected_updated_at is None else (*request, self.expected_updated_at)
 
 
 class RecordQuery(Keys):

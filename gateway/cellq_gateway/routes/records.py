@@ -89,6 +89,7 @@ class CommitBody(Struct):
     ops: list[AppendOp | SetKvOp | DeleteKvOp | PatchOp | RedactOp | RecordWrite]
     expected_sequence: int | None = None
     expected_event_id: str | None = None
+    expected_updated_at: str | None = None
     create: IfMissing | None = None
 
 
@@ -102,7 +103,9 @@ async def commit(call: Call, body: CommitBody) -> bytes:
     """Apply appends, KV and record writes, redactions and patches, all or none."""
     ops = [op.command() if isinstance(op, _HistoryOp) else op for op in body.ops]
     create = body.create.command() if body.create else None
-    return await call.write(Commit(ops, body.expected_sequence, body.expected_event_id, create))
+    return await call.write(
+        Commit(ops, body.expected_sequence, body.expected_event_id, create, body.expected_updated_at)
+    )
 
 
 @route("POST", f"{CELL}/read", needs="read", answers=RecordsRead)

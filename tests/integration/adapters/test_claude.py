@@ -64,6 +64,24 @@ async def test_listing_summaries_reads_no_transcript(store, monkeypatch):
     assert summary["data"]["first_prompt"] == "hello"
 
 
+async def test_a_redaction_during_an_append_is_not_undone_by_its_summary(url, store, monkeypatch):
+    await store.append(KEY, [prompt("my secret")])
+    read_summary, redactions = store._summary, []
+    async with AsyncClient(url) as client:
+        cell = client.cell(store.cell_id(KEY))
+
+        async def redact_after_the_read(*arguments):
+            summary = await read_summary(*arguments)
+            if not redactions:
+                redactions.append(await cell.redact([1]))
+            return summary
+
+        monkeypatch.setattr(store, "_summary", redact_after_the_read)
+        await store.append(KEY, [prompt("later")])
+        assert "my secret" not in str((await cell.info()).metadata)
+    await assert_holds(store, [prompt("later")])
+
+
 async def test_fork_restore_and_redact_show_in_the_session_and_its_summary(url, store):
     entries, child = [prompt(text, customTitle=text) for text in "abc"], KEY | {"session_id": "child"}
     await store.append(KEY, entries)

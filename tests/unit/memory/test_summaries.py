@@ -65,6 +65,20 @@ def test_a_summary_that_comes_too_late_is_dropped(cell, meanwhile, summary, asks
     assert (cell.meta()["summary"], "summarize" in chores(cell)) == (summary, asks_again)
 
 
+def test_a_redaction_erases_a_written_summary_and_asks_for_another_but_keeps_a_given_one(cell):
+    cell.say("again")
+    cell.write(Close("success"))
+    cell.write(answer(cell, "they said hello"))
+    cell.write(SummaryFiled(cell.read(ReadSummaryChange())["position"]))
+    assert cell.write(Patch(name="n"), key="patch")["cell"]["summary"] == "they said hello"
+    cell.write(Redact([1]))
+    assert (cell.meta()["summary"], chores(cell)) == (None, {"summarize", "file_summary"})
+    assert cell.write(Patch(name="n"), key="patch")["cell"]["summary"] is None
+    cell.write(Patch(summary="given"))
+    cell.write(Redact([2]))
+    assert cell.meta()["summary"] == "given"
+
+
 def test_a_long_session_is_told_by_its_start_and_its_end(cell):
     cell.say(*(f"turn {n} " + "é" * 3000 for n in range(100)))
     cell.write(Close("failure"))

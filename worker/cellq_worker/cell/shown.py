@@ -59,12 +59,23 @@ def rewrite_metadata(cell: Cell, change: Callable[[bytes], bytes]) -> None:
     if (metadata := change(cell.description.metadata)) != cell.description.metadata:
         cell.description = replace(cell.description, metadata=metadata)
     quotes.rewrite(cell, "metadata", change)
+    _rewrite_shown(cell, lambda shown: replace(shown, metadata=Raw(change(bytes(shown.metadata)))))
+
+
+def forget_summary(cell: Cell) -> None:
+    """Take the summary out of the cell, and out of all that its receipts show."""
+    cell.description = replace(cell.description, summary=None)
+    quotes.rewrite(cell, "summary", lambda _: b"")
+    _rewrite_shown(cell, lambda shown: replace(shown, summary=None))
+
+
+def _rewrite_shown(cell: Cell, change: Callable[[shapes.Cell], shapes.Cell]) -> None:
     key = ""
     while row := cell.run(
         "SELECT key, body FROM receipts WHERE key > ? AND substr(erased, 1, 8) = ? ORDER BY key LIMIT 1",
         (key, b'{"cell":'),
     ).get:
         key, memo = row[0], jsontext.decode(_MEMO, row[1])
-        if (metadata := change(shown := bytes(memo.cell.metadata))) != shown:
-            memo.cell.metadata = Raw(metadata)
+        if (changed := change(memo.cell)) != memo.cell:
+            memo.cell = changed
             cell.run("UPDATE receipts SET body = ? WHERE key = ?", (encode(memo), key))

@@ -79,6 +79,8 @@ def commit(cell: Cell, op: Commit) -> Answer:
     expected_id = op.expected_event_id
     if expected_id is not None and expected_id != events.by_sequence(cell, cell.header.event_sequence, "id"):
         raise SequenceConflict("The cell's newest event is not the one that expected_event_id names.")
+    if op.expected_updated_at not in (None, cell.header.updated_at):
+        raise SequenceConflict("The cell has changed since the time that expected_updated_at names.")
     if op.create and not cell.header.incarnation:
         registry.write(cell, op.create)
     cell.spend(costs.ROW_WRITTEN * len(op.ops))

@@ -2,7 +2,7 @@
 
 A client that keeps something worked out from the history in the cell's metadata puts it in the member
 `derived`. That may quote what is being redacted, so it goes too: from the cell, and from the receipts that
-show the cell.
+show the cell. So does a summary that a model wrote.
 """
 
 from io import BytesIO
@@ -15,7 +15,7 @@ from cellq_worker.cell import costs
 from cellq_worker.cell.changes import KV
 from cellq_worker.cell.handlers.lifecycle import DONE
 from cellq_worker.cell.registry import Answer, writes
-from cellq_worker.cell.shown import REDACTED, rewrite_metadata
+from cellq_worker.cell.shown import REDACTED, forget_summary, rewrite_metadata
 from cellq_worker.cell.state import Cell
 
 
@@ -43,7 +43,16 @@ def redact(cell: Cell, op: Redact) -> Answer:
         _blank(cell, "changes", "value", named, (KV, *op.keys))
     if cell.header.erased_position == cell.header.position:
         rewrite_metadata(cell, _without_derived)
+        if op.sequences and cell.header.summary_generated:
+            _ask_for_a_new_summary(cell)
     return Answer(DONE)
+
+
+def _ask_for_a_new_summary(cell: Cell) -> None:
+    header = cell.header
+    forget_summary(cell)
+    header.summary_generated, header.summary_changed = False, header.position
+    header.summary_wanted = 0 if cell.description.outcome == "open" else header.position
 
 
 def _without_derived(metadata: bytes) -> bytes:
