@@ -51,6 +51,13 @@ def fill(client, part):
     client.import_cell(document, f"{part}/imported")
     client.create(f"{part}/deleted").delete()
 
+    # Branches that are written in turn get tails, and long metadata is quoted by its receipts.
+    turns = client.create(f"{part}/turns", metadata={"long": "x" * 5000})
+    heads = [turns.append("note", "root").sequence] * 2
+    for turn in range(80):
+        heads[turn % 2] = turns.append("system_message", turn, parent_sequence=heads[turn % 2]).sequence
+        turns.set("turn", turn)
+
     memory = client.memory("agent")
     edited, forgotten = (memory.remember(f"{part} {text}", tags=["tag"]) for text in ("edit", "forget"))
     branch = memory.create_branch(part)

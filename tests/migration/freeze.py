@@ -1,7 +1,8 @@
 """Freezes what this release stores: `python -m tests.migration.freeze tests/migration/format-N`.
 
-The folder gets a bucket, the commands that the bucket does not hold yet, and all that the API then showed.
-Run it once, when a release changes a format. Never write a folder again: users have data like it.
+The folder gets a bucket, the commands that the bucket does not hold yet, the pulse that Redis had recorded,
+and all that the API then showed. Run it once, when a release changes a format. Never write a folder again:
+users have data like it.
 """
 
 import json
@@ -37,9 +38,11 @@ def freeze(folder):
                 seen = observe(client)
             with redis.from_url(stack.redis_url) as server:
                 logs = [server.xrange(names.log(shard)) for shard in range(SHARDS)]
+                pulse = server.hget(names.CLUSTER, "pulse")
             stack.kill()
             shutil.copytree(stack.data / "bucket", folder / "bucket")
     (folder / "logs.msgpack").write_bytes(msgspec.msgpack.encode(logs))
+    (folder / "pulse.json").write_bytes(pulse)
     expected = {"key": key, "revoked_key": revoked, "seen": seen}
     (folder / "expected.json").write_text(json.dumps(expected) + "\n")
 

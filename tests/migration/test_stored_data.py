@@ -25,7 +25,7 @@ from tests.support.redis_servers import RedisServer
 HERE = Path(__file__).parent
 
 
-@pytest.mark.parametrize("frozen", ["format-1"])
+@pytest.mark.parametrize("frozen", ["format-1", "format-2"])
 def test_a_frozen_bucket_and_log_open_whole(frozen, tmp_path):
     expected = json.loads((HERE / frozen / "expected.json").read_text())
     logs = msgspec.msgpack.decode((HERE / frozen / "logs.msgpack").read_bytes())
@@ -33,6 +33,8 @@ def test_a_frozen_bucket_and_log_open_whole(frozen, tmp_path):
     bucket = FileBucket(tmp_path / "bucket")
     shutil.copytree(HERE / frozen / "bucket", tmp_path / "bucket", dirs_exist_ok=True)
     with RedisServer(tmp_path / "redis") as redis:
+        if (pulse := HERE / frozen / "pulse.json").exists():
+            redis.call("HSET", names.CLUSTER, "pulse", pulse.read_bytes())
         for shard, entries in enumerate(logs):
             for stream_id, fields in entries:
                 assert redis.call("XADD", names.log(shard), stream_id, *fields.popitem())
