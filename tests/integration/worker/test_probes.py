@@ -56,7 +56,7 @@ async def worker(server):
     worker, address = StandIn(), parse_address(server.url)
     worker.link, ear = await Link.connect(address), await Link.connect(address, worker.hear)
     await worker.link.call("FLUSHALL")
-    await worker.link.call("HSET", names.CLUSTER, "shards", 1)
+    await worker.link.call("HSET", names.CLUSTER, "shards", 1, "pulse_run", worker.link.run)
     await scripts.take(worker.link, 0, Lease(), "me", 5)
     await scripts.open_log(worker.link, 0, "me", 0, 0, 2**20, 2**20)
     for channel in (CHANNELS.inbox("worker"), CHANNELS.requests(0)):
