@@ -100,15 +100,17 @@ async def failover_after_a_handover(cluster):
 
 
 async def bucket_away(cluster):
-    cluster.sim.route.up = False
+    route = cluster.sim.route
+    route.up = False
     await sleep(cluster.random.uniform(0, 6))
-    cluster.sim.route.up = True
+    route.up = True
 
 
 async def bucket_slow(cluster):
-    cluster.sim.route.slowness = cluster.random.choice((10, 50))
+    route = cluster.sim.route
+    route.slowness = cluster.random.choice((10, 50))
     await sleep(cluster.random.uniform(0, 8))
-    cluster.sim.route.slowness = 1
+    route.slowness = 1
 
 
 async def redis_restored_from_a_backup(cluster):

@@ -253,8 +253,10 @@ class Pairing:
         """Return once Redis has recorded a pulse after `last`, which a look has found to be the newest."""
         if self._sealed <= last.number:
             await self._beat(last)
-        if self._sealed <= last.number:
-            await self.look()
+        # Another worker may have been first to make the pulse, and then first to record it.
+        for _ in range(3):
+            if self._sealed <= last.number:
+                await self.look()
         if self._sealed <= last.number:
             raise Setback("Redis has not recorded the pulse")
 
