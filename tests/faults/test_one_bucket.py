@@ -79,7 +79,7 @@ def test_a_second_up_on_a_running_clusters_bucket_is_refused(new_stack, tmp_path
 @pytest.mark.parametrize("role", ["worker", "jobs"])
 def test_a_process_on_a_copy_of_the_bucket_is_refused_and_leaves_it_untouched(fleet, bucket, tmp_path, role):
     # Each restart leaves catalogs behind as garbage, which no job removes from here on.
-    fleet.jobs.stop()
+    fleet.jobs.kill()
     for number in range(2):
         write(fleet, "a", number)
         fleet.workers[0].stop()

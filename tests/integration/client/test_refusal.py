@@ -10,25 +10,25 @@ import redis
 
 from cellq import AsyncClient, CellClosed, Client, Unavailable
 from cellq_core import names
+from tests.support.programs import wait_until
 from tests.support.stack import Stack
-
-SENTENCE = "Redis no longer fsyncs every write: set `appendonly yes`, and «writes» go on."
 
 
 @pytest.fixture(scope="module")
 def stack(tmp_path_factory):
-    with Stack(tmp_path_factory.mktemp("refusal") / "data") as running:
+    with Stack(tmp_path_factory.mktemp("refusal") / "data", CELLQ_LEASE_SECONDS="1") as running:
         yield running
 
 
 @contextmanager
 def refusing(stack):
     with redis.Redis.from_url(stack.redis_url) as server:
-        server.hset(names.CLUSTER, "refusal", SENTENCE)
+        server.config_set("appendfsync", "everysec")
         try:
-            yield
+            yield wait_until(lambda: server.hget(names.CLUSTER, "refusal"), "the refusal").decode()
         finally:
-            server.hdel(names.CLUSTER, "refusal")
+            server.config_set("appendfsync", "always")
+            wait_until(lambda: not server.hexists(names.CLUSTER, "refusal"), "the refusal to end")
 
 
 def test_a_write_fails_at_once_with_the_clusters_sentence_and_reads_go_on(stack, url, name):
@@ -36,10 +36,10 @@ def test_a_write_fails_at_once_with_the_clusters_sentence_and_reads_go_on(stack,
     with Client(url, timeout_seconds=3600) as client:
         cell = client.cell(name)
         cell.append("note", "before")
-        with refusing(stack):
+        with refusing(stack) as sentence:
             with pytest.raises(Unavailable) as refused:
                 cell.append("note", "refused")
-            assert str(refused.value) == SENTENCE
+            assert str(refused.value) == sentence
             assert [event.payload for event in cell.events()] == ["before"]
         cell.append("note", "after")
         assert [event.payload for event in cell.events()] == ["before", "after"]
@@ -54,7 +54,7 @@ def test_no_write_builds_on_a_failed_enqueue_until_a_flush_has_reported_it(stack
         with pytest.raises(Unavailable, match="flush"):
             write()
     assert cell.redact([1]) == []
-    with pytest.raises(Unavailable, match="fsyncs"):
+    with pytest.raises(Unavailable, match="appendfsync always"):
         cell.flush()
     assert cell.append("note", "A").sequence == 2
 
@@ -78,7 +78,7 @@ def test_an_enqueue_that_failed_as_its_loop_ended_leaves_no_hole_on_the_next(sta
     assert "Enqueued events failed" in caplog.text
     with pytest.raises(Unavailable, match="flush"):
         asyncio.run(cell.append("note", "B"))
-    with pytest.raises(Unavailable, match="fsyncs"):
+    with pytest.raises(Unavailable, match="appendfsync always"):
         asyncio.run(cell.flush())
     assert asyncio.run(cell.append("note", "A")).sequence == 1
 
@@ -86,7 +86,7 @@ def test_an_enqueue_that_failed_as_its_loop_ended_leaves_no_hole_on_the_next(sta
 def test_close_raises_what_stopped_an_enqueue_and_a_programs_end_prints_it(stack, url, name):
     code = "import sys, cellq\ncell = cellq.Client(sys.argv[1]).cell(sys.argv[2])\ncell.enqueue('note', 'A')"
     with refusing(stack):
-        with pytest.raises(Unavailable, match="fsyncs"), Client(url) as client:
+        with pytest.raises(Unavailable, match="appendfsync always"), Client(url) as client:
             client.cell(name).enqueue("note", "A")
         ended = subprocess.run([sys.executable, "-c", code, url, name], capture_output=True, text=True)
     assert f"The last 1 events enqueued on {name!r} are not acknowledged" in ended.stderr

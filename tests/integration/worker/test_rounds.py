@@ -14,6 +14,7 @@ from cellq_worker.settings import WorkerSettings
 from cellq_worker.shard.loop import Shard
 from cellq_worker.shard.pool import Pool
 from cellq_worker.shard.replication import Replication
+from cellq_worker.shard.turns import Turns
 from cellq_worker.storage.bucket import open_bucket
 from cellq_worker.storage.catalog import Catalog, Row
 from cellq_worker.storage.restores import Restorer
@@ -32,6 +33,7 @@ async def shard(tmp_path):
         daemon=litestream.Daemon(binary, bucket, tmp_path),
         restorer=Restorer(binary, bucket),
         pool=Pool(10, 0, 1024),
+        turns=Turns(),
         syncs=asyncio.Semaphore(),
         restores=asyncio.Semaphore(),
         spawn=lambda work: (tasks.append(asyncio.create_task(work)), tasks[-1])[1],
