@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import apsw
 import pytest
 
+from cellq_core.commands.history import Append, NewEvent
 from cellq_worker import litestream
 from cellq_worker.cell import CellFile
 from cellq_worker.protocol.tenure import Round
@@ -72,8 +73,10 @@ async def test_a_catalog_is_written_beside_the_loop(shard, monkeypatch):
     assert shard.catalog.restored().carried == carried
 
 
-async def test_a_cell_is_checkpointed_beside_the_loop_while_its_commands_wait(shard, monkeypatch):
+async def test_a_long_wal_is_checkpointed_beside_the_loop_while_its_commands_wait(shard, monkeypatch):
     slot, seen = await changed_slot(shard), []
+    slot.file.apply(1, "key", b"digest", Append([NewEvent("note", b'"%b"' % (b"x" * 3 * 2**20))]), None)
+    slot.file.commit()
     monkeypatch.setattr(
         CellFile, "checkpoint", lambda _: seen.append((threading.current_thread(), slot.in_use))
     )

@@ -5,7 +5,9 @@ from collections import OrderedDict
 from contextlib import suppress
 from typing import Protocol
 
-# An open cell holds three descriptors here, and a registered one seven in Litestream.
+# An open cell has three files, and SQLite keeps two descriptors of the replica check's until the cell closes.
+# A registered cell holds seven in Litestream.
+_DESCRIPTORS_A_CELL = 5
 _SPARE_DESCRIPTORS = 256
 _MOST_REGISTERED = 256
 _MOST_ON_DISK = 20_000
@@ -29,7 +31,7 @@ def raise_descriptor_limit() -> int:
 class Pool:
     def __init__(self, open_cells: int, cache_bytes: int, descriptors: int) -> None:
         usable = max(descriptors - _SPARE_DESCRIPTORS, descriptors // 4)
-        self._most_open = min(open_cells, usable // 3)
+        self._most_open = min(open_cells, usable // _DESCRIPTORS_A_CELL)
         self._cache_bytes = cache_bytes
         self.most_registered = min(_MOST_REGISTERED, usable // 8)
         self.registered: set[Member] = set()
