@@ -6,6 +6,7 @@ from tests.simulation.stores import Redis
 from tests.simulation.worker import Worker
 
 CELLS = "a", "b", "c"
+CALLERS = 6
 
 
 class Cluster:
@@ -17,7 +18,7 @@ class Cluster:
         self.waiting = 0
         # When a worker last found no other running.
         self.deserted_at = -1
-        for _ in range(3):
+        for _ in range(CALLERS):
             sim.clock.spawn(sim, self._call())
 
     def add_worker(self, route=None):
@@ -44,16 +45,22 @@ class Cluster:
         self.judge.round_completed(owner.round_began, latest)
         self.latest_owner, self.latest_round_began = owner, owner.round_began
 
+    def new_write(self):
+        return Write(self.random.choice(CELLS), f"key-{next(self.sim.serials)}")
+
+    def queue(self, write):
+        if self.redis.up and self.redis.enqueue(write):
+            self.judge.queued.add(write)
+            self._read(write.cell)
+
     async def _call(self):
         while self.sim.storm:
-            write = Write(self.random.choice(CELLS), f"key-{next(self.sim.serials)}")
+            write = self.new_write()
             kind = self.random.random()
             if kind < 0.3:
                 self._read(write.cell)
             elif kind < 0.5:
-                if self.redis.up and self.redis.enqueue(write):
-                    self.judge.queued.add(write)
-                    self._read(write.cell)
+                self.queue(write)
             else:
                 await self._write(write)
             await sleep(self.random.random() / 2)

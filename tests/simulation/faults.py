@@ -90,6 +90,38 @@ async def flush_as_a_replaced_owner_wakes(cluster):
         await redis_flush(cluster)
 
 
+async def _until(cluster, condition):
+    while cluster.sim.storm and not (found := condition()):
+        await sleep(0.02)
+    return cluster.sim.storm and found
+
+
+async def a_round_outlives_its_log_and_the_next_owner(cluster):
+    """The owner stands still in a round. It wakes when another has opened a new log, and died."""
+
+    def in_a_round():
+        return [owner.worker for owner in cluster.owners() if cluster.clock.now - owner.round_began < 0.02]
+
+    def with_a_new_log():
+        return [owner.worker for owner in cluster.owners() if owner.worker is not old and owner.tenure.run]
+
+    if any(worker.paused_until for worker in cluster.workers) or not (
+        found := await _until(cluster, in_a_round)
+    ):
+        return
+    old = found[0]
+    old.paused_until = cluster.clock.now + 18
+    cluster.lose(old)
+    cluster.add_worker()
+    await redis_replaced(cluster)
+    for worker in await _until(cluster, with_a_new_log) or ():
+        cluster.queue(cluster.new_write())
+        worker.alive = False
+        cluster.lose(worker)
+    await sleep(max(old.paused_until - cluster.clock.now, 0))
+    cluster.add_worker()
+
+
 async def failover_after_a_handover(cluster):
     cluster.add_worker()
     await scale(cluster)
@@ -187,6 +219,7 @@ LOSING_REDIS = [
     redis_failover,
     redis_restored_from_a_backup,
     flush_as_a_replaced_owner_wakes,
+    a_round_outlives_its_log_and_the_next_owner,
     failover_after_a_handover,
     stopped_and_given_an_empty_redis,
 ]
@@ -198,5 +231,5 @@ def draw(random):
     """A few kinds of fault for one run, so that rare sequences of them come up; and at most one mistake."""
     mistake = random.choice([None, None, None, None, *SECOND_CLUSTERS, *WRONG_BUCKETS])
     # An empty Redis on an older bucket is how an operator goes back to a copy on purpose.
-    kinds = COMMON if mistake in WRONG_BUCKETS else COMMON + LOSING_REDIS
+    kinds = COMMON if mistake in WRONG_BUCKETS else COMMON + random.sample(LOSING_REDIS, 5)
     return random.sample(kinds, random.randint(2, 6)), mistake

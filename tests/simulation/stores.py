@@ -23,6 +23,7 @@ class Data:
     confirmed_in: str | None = None
     pulse: Pulse | None = None
     proposed: str = ""
+    proposed_in: str | None = None
     # The run and the server in which the pulse was recorded.
     recorded_in: tuple = (None, None)
 
@@ -117,7 +118,9 @@ class Redis:
     def read_record(self):
         data, (run, server) = self.data, self.data.recorded_in
         doubtful = run != self.run and server != self.server and self.rules.a_failover_is_doubted
-        return Record(self.run, data.pulse, data.proposed, run == self.run, doubtful)
+        return Record(
+            self.run, data.pulse, data.proposed, data.proposed_in == self.run, run == self.run, doubtful
+        )
 
     def survey(self):
         data = self.data
@@ -131,8 +134,10 @@ class Redis:
         if data.pulse != seen or (afresh and data.log and self.rules.a_superseded_log_is_kept):
             return ""
         if afresh:
-            self.change(**vars(Data(pulse=data.pulse, log=data.log)))
-        self.change(proposed=data.proposed or log)
+            kept = {name: getattr(data, name) for name in ("pulse", "log", "proposed", "proposed_in")}
+            self.change(**vars(Data(**kept)))
+        if not data.proposed or data.proposed_in != self.run:
+            self.change(proposed=log, proposed_in=self.run)
         return self.data.proposed
 
     def record(self, seen, pulse, lost_tail):

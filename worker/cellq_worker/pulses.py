@@ -19,6 +19,7 @@ from cellq_worker.storage.bucket import Bucket, check_create_only
 
 log = logging.getLogger(__name__)
 
+_RECORD_FIELDS = "pulse", "pulse_run", "pulse_server", "proposed", "proposed_run"
 _decode = msgspec.json.Decoder(Pulse).decode
 
 
@@ -82,13 +83,14 @@ class Pulses:
     async def read_record(self) -> Record:
         with setbacks(OSError):
             link = self._link()
-            fields = await link.call("HMGET", names.CLUSTER, "pulse", "proposed", "pulse_run", "pulse_server")
-        pulse, proposed, run, server = (field.decode() if field else "" for field in fields)
+            fields = await link.call("HMGET", names.CLUSTER, *_RECORD_FIELDS)
+        pulse, run, server, proposed, proposed_run = (field.decode() if field else "" for field in fields)
         # Only a server that fsyncs every write, and that was restarted and not replaced, has all it had.
         restarted = not (link.promoted or self._settings.redis_durability_external) and server == link.master
         current = run == link.run
+        recorded = _decode(pulse) if pulse else None
         return Record(
-            link.run, _decode(pulse) if pulse else None, proposed, current, not (current or restarted)
+            link.run, recorded, proposed, proposed_run == link.run, current, not (current or restarted)
         )
 
     async def survey(self) -> Survey:

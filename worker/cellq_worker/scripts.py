@@ -105,7 +105,8 @@ async def survey(link: Link, shards: int, lease_ms: int) -> Survey:
 
 
 async def propose(link: Link, shards: int, seen: bytes, log: str, afresh: bool) -> str:
-    agreed = await link.script(_PROPOSE, [names.CLUSTER, *_all_shard_keys(shards)], seen, log, int(afresh))
+    keys = [names.CLUSTER, *_all_shard_keys(shards)]
+    agreed = await link.script(_PROPOSE, keys, seen, log, int(afresh), link.run)
     return agreed.decode() if agreed else ""
 
 

@@ -49,8 +49,9 @@ class Joining:
             self._first = _number(newest)
         if newest is None:
             return await self._begin(None, record, survey)
-        ours = record.pulse is not None and record.pulse.log == newest.log
-        if newest.log == record.proposed or (ours and _number(record.pulse) > self._first):
+        ours = _is_ours(newest, record)
+        has_advanced = _number(record.pulse) > self._first and record.pulse and record.pulse.log == newest.log
+        if has_advanced or (record.proposed_here and record.proposed == newest.log):
             await self._world.check_store()
             return await self._join(newest, record)
         if await self._world.read_record() != record:
@@ -86,10 +87,11 @@ class Joining:
 
     async def _begin(self, last: Pulse | None, record: Record, survey: Survey) -> bool:
         await self._world.check_store()
-        afresh = last is not None and (record.pulse is None or record.pulse.log != last.log)
+        afresh = last is not None and not _is_ours(last, record)
         if not (log := await self._world.propose(record, afresh)):
             return False
-        whole = last is None or last.mark == "stopped"
+        # Nothing is acknowledged before a round, whose pulse has no mark.
+        whole = last is None or last.mark != ""
         # What another log left in this Redis says nothing of the bucket.
         survey = survey._replace(confirmed=False)
         if (pulse := await self._pairing.follow(last, log, "whole" if whole else "", survey)) is None:
@@ -101,6 +103,10 @@ class Joining:
         with suppress(Setback):
             await self._pairing.adopt(pulse, record)
         return True
+
+
+def _is_ours(pulse: Pulse, record: Record) -> bool:
+    return pulse.log in (record.pulse and record.pulse.log, record.proposed)
 
 
 def _number(pulse: Pulse | None) -> int:

@@ -67,8 +67,10 @@ class Record(NamedTuple):
 
     run: str
     pulse: Pulse | None
-    # The id that starting workers have agreed on for a new log.
+    # The id that starting workers have agreed on for a new log, and whether they did so in this run. One
+    # from another run is never taken up, since a clone of Redis has it too.
     proposed: str
+    proposed_here: bool
     # Whether the pulse was recorded in this run. No log opens before that.
     current: bool
     # Whether this run may lack the last writes of the one before, as after a failover.
