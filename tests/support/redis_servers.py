@@ -121,6 +121,8 @@ class SentinelSet:
     def fail_over(self, lose_tail):
         """Kill the master once `lose_tail()` has run with the replica cut off, and let the Sentinels act."""
         self._wait_for_replica()
+        # They meet through the master, so after its death it is too late for a quorum.
+        wait_until(self._have_met, "the Sentinels to find each other")
         self.replica.call("CONFIG", "SET", "masterauth", "wrong")
         self.master.call("CLIENT", "KILL", "TYPE", "replica")
         lose_tail()
@@ -144,6 +146,9 @@ class SentinelSet:
         self._wait_for_promotion()
         meanwhile()
         self.replica.call("REPLICAOF", "127.0.0.1", self.master.port)
+
+    def _have_met(self):
+        return all(len(call(port, "SENTINEL", "SENTINELS", self._SERVICE) or ()) >= 2 for port in self._ports)
 
     def _named_ports(self):
         answers = [call(port, "SENTINEL", "GET-MASTER-ADDR-BY-NAME", self._SERVICE) for port in self._ports]
