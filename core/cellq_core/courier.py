@@ -36,10 +36,10 @@ _TICK_SECONDS = 0.1
 _LONGEST_TIMED_SECONDS = 2.0
 MOVED = "The shard moved to another worker while its result was being fetched."
 _FULL = {
-    "f": "The shard's backlog is full, because its writes are not yet confirmed in the bucket.",
+    "f": "The shard's backlog is full, because the bucket is not keeping up; see `cellq status`.",
     "m": "Redis has reached its memory limit.",
     "w": "This workspace has used its share of the shard's backlog.",
-    "p": "The cell is parked and holds as many commands as it may; see `cellq status`.",
+    "p": "The cell is parked or cannot be replicated, and has all the commands it may; see `cellq status`.",
 }
 
 

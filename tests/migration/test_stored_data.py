@@ -48,7 +48,7 @@ def test_a_frozen_bucket_and_log_open_whole(frozen, tmp_path):
             assert [shard.parked for shard in fleet.status()] == [[]] * len(logs)
 
 
-def as_written_by_a_later_release(path, version=2):
+def as_written_by_a_later_release(path, version=3):
     with closing(apsw.Connection(str(path))) as db:
         db.pragma("user_version", version)
 
@@ -62,12 +62,12 @@ def test_a_newer_bucket_is_refused(tmp_path):
 def test_a_newer_catalog_is_refused(tmp_path):
     Catalog(tmp_path / "db", 0).close()
     as_written_by_a_later_release(tmp_path / "db")
-    with pytest.raises(Stopped, match=r"format 2.*upgrade cellq"):
+    with pytest.raises(Stopped, match=r"format 3.*upgrade cellq"):
         Catalog(tmp_path / "db", 0)
 
 
 def test_a_newer_cell_is_refused(tmp_path):
     CellFile(tmp_path / "db", "w", "c").close()
-    as_written_by_a_later_release(tmp_path / "db", 3)
+    as_written_by_a_later_release(tmp_path / "db")
     with pytest.raises(BadCellFile, match="format 3"):
         CellFile(tmp_path / "db", "w", "c")

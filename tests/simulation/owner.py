@@ -1,4 +1,4 @@
-"""A simulated owner: the real `Tenure`, with models for its I/O and for cells."""
+"""A simulated owner: the real `Tenure` and its `Ledger`, with models for their I/O."""
 
 from functools import partial
 from itertools import count
@@ -6,18 +6,10 @@ from itertools import count
 from cellq_worker.protocol.tenure import Deposed, Opened, Restored, Setback, Stopped
 from tests.simulation.clock import sleep
 from tests.simulation.judge import Violation
+from tests.simulation.slot import Slot
 from tests.simulation.stores import Catalog
 
 ROUND_SECONDS = 4
-
-
-class Cell:
-    """A cell's local file: the keys that it has applied, in order, which are also its receipts."""
-
-    def __init__(self):
-        self.position, self.keys = 0, ()
-        self.local = self.restoring = False
-        self.prefix = None
 
 
 class Owner:
@@ -29,7 +21,10 @@ class Owner:
         self.tenure = self.sim.rules.tenure(self, epoch)
         self.deposed = False
         self.catalog = None
-        self.cells, self.rows, self.uploaded = {}, {}, {}
+        self.ledger = self.tenure.ledger
+        self.slots, self.uploaded = {}, {}
+        # What the next round writes.
+        self.rows, self.outlines = {}, {}
         self.catalog_epoch, self.daemon_died = 0, False
         self.serials = count()
         self.round_began = 0
@@ -58,43 +53,43 @@ class Owner:
                         tenure.admit(message.cell, (position, message))
             await sleep(self.sim.random.random() / 8)
 
+    def slot(self, name):
+        if name not in self.slots:
+            self.slots[name] = Slot(self, name, self.catalog.rows.get(name), self.catalog.outlines.get(name))
+        return self.slots[name]
+
     def apply(self, name, command):
-        self.catch_up(name)
+        slot = self.slot(name)
+        if command[0] <= slot.state.covered:
+            self.ledger.cover(name, command[0])
+        slot.write(command)
 
-    def catch_up(self, name):
-        cell = self.cells.setdefault(name, Cell())
-        if not cell.local and name in self.catalog.rows:
-            if not cell.restoring:
-                cell.restoring = True
-                self.sim.clock.spawn(self.worker, self._restore(name, cell))
-            return None
-        cell.local = True
-        if self.sim.parked == name:
-            return None
-        for position, message in self.tenure.held.get(name, ()):
-            if position > cell.position:
-                cell.position = position
-                if message.key not in cell.keys or not self.sim.rules.receipts:
-                    cell.keys += (message.key,)
-                self.reply(
-                    partial(self.worker.cluster.judge.acknowledged, message, cell.keys.index(message.key))
-                )
-        return cell
+    def resume(self):
+        for name in list(self.ledger.accounts):
+            self.slot(name).wake()
+        self.sim.clock.spawn(self.worker, self._replicate())
 
-    async def _restore(self, name, cell):
-        prefix, txid, _ = self.catalog.rows[name]
-        while self.current and not cell.local:
-            try:
-                versions = await self.worker.bucket(lambda: self.bucket.replicas.get(prefix))
-            except Setback:
-                continue
-            if versions and txid < len(versions):
-                (cell.position, cell.keys), cell.local = versions[txid], True
-                self.catch_up(name)
-            elif self.bucket is self.sim.bucket and self.bucket.highest_claim() == self.tenure.epoch:
-                raise Violation(f"the replica of {name} was deleted while the catalog named it")
-            else:
-                return
+    def next_command(self, name, position):
+        carried, held = self.ledger.next_after(name, position, 1, 1)
+        if carried and carried[0] not in self.catalog.commands:
+            raise Violation("the ledger takes a command for carried that the catalog lacks")
+        if not (carried or held):
+            raise Violation(f"{name} has been answered beyond its replica and its commands")
+        return held[0] if held else (carried[0], self.catalog.commands[carried[0]])
+
+    async def _replicate(self):
+        """Cells get replicas at any time, in some runs hardly ever, and lose their files as freely."""
+        random = self.sim.random
+        while self.current:
+            await sleep(random.expovariate(self.sim.replicas_a_second))
+            if self.tenure.answering and self.slots:
+                slot = random.choice(list(self.slots.values()))
+                random.choice((slot.shelve, slot.evict))()
+                await random.choice(list(self.slots.values())).replicate()
+
+    def add_row(self, slot, row):
+        self.rows[slot.name] = row, slot.state.replicated(row.position, self.ledger.last(slot.name))
+        self.ledger.cover(slot.name, row.position)
 
     def reply(self, deliver):
         async def publish(link):
@@ -111,8 +106,8 @@ class Owner:
             self.sim.clock.spawn(self.worker, publish(self.worker.link))
 
     def read(self, name, position, deliver):
-        if self.tenure.answering and self.tenure.cursor >= position and (cell := self.catch_up(name)):
-            self.reply(lambda keys=cell.keys: deliver(keys))
+        if self.tenure.answering and self.tenure.cursor >= position:
+            self.slot(name).when_ready(lambda keys: self.reply(partial(deliver, keys)))
 
     async def _pause(self, seconds):
         await sleep(seconds)
@@ -145,7 +140,9 @@ class Owner:
         )
         if self.catalog is None:
             raise Setback("the catalog was replaced while it was being restored")
-        carried = {name: list(commands) for name, commands in self.catalog.carried.items()}
+        carried = {}
+        for position, write in self.catalog.carried():
+            carried.setdefault(write.cell, []).append((position, len(write)))
         return Restored(self.catalog.watermark, self.catalog.highest, carried)
 
     def needs_epoch(self):
@@ -167,38 +164,34 @@ class Owner:
         while self.sim.clock.now < due and self.tenure.run and not self.tenure.leaving:
             await self._pause(0.2)
 
-    async def sync_cells(self):
+    def note_outlines(self):
         self.round_began = self.sim.clock.now
-        for name, cell in list(self.cells.items()):
-            self.catch_up(name)
-            _, _, position = self.rows.get(name) or self.catalog.rows.get(name) or (None, 0, 0)
-            if cell.local and cell.position > position and self.sim.random.random() > 0.1:
-                if cell.prefix is None or self.daemon_died or self.sim.random.random() < 0.5:
-                    cell.prefix = f"{name}.{self.holder}.{next(self.serials)}"
-                position = cell.position
-                self.rows[name] = (
-                    cell.prefix,
-                    await self.worker.write(lambda c=cell: self._upload(c)),
-                    position,
-                )
-        return {name: position for name, (_, _, position) in self.rows.items()}
+        for name, slot in self.slots.items():
+            if (outline := slot.read_outline()) and slot.state.may_store_outline:
+                slot.state.note(outline.position)
+                self.outlines[name] = outline
 
-    def _upload(self, cell):
-        versions = self.bucket.replicas.setdefault(cell.prefix, [])
-        versions.append((cell.position, cell.keys))
-        return len(versions) - 1
+    async def sync_cells(self):
+        for slot in list(self.slots.values()) if self.tenure.answering else ():
+            if self.sim.random.random() < self.sim.replicas_a_second / 4:
+                await slot.replicate()
 
     async def write_catalog(self, round):
         old, bucket = self.catalog, self.bucket
-        rows = old.rows | self.rows
-        garbage = {prefix for name, (prefix, _, _) in old.rows.items() if prefix != rows[name][0]}
+        rows = old.rows | {name: row for name, (row, _) in self.rows.items()}
+        garbage = {row.prefix for name, row in old.rows.items() if row.prefix != rows[name].prefix}
         garbage |= {epoch for epoch in bucket.catalogs if epoch < round.epoch}
-        carried = {}
-        for name in sorted({*old.carried, *round.carried}):
-            commands = dict([*old.carried.get(name, ()), *round.carried.get(name, ())])
-            carried[name] = sorted(c for c in commands.items() if c[0] > rows.get(name, (0, 0, 0))[2])
-        self.catalog = Catalog(round.watermark, round.highest, rows, carried, old.garbage | garbage)
-        self.rows = {}
+        commands = old.commands if round.epoch == self.catalog_epoch else dict(old.carried())
+        commands = commands | dict(command for held in round.carried.values() for command in held)
+        outlines = {
+            name: outline
+            for name, outline in (old.outlines | self.outlines).items()
+            if name not in self.rows or outline.position >= self.rows[name][1]
+        }
+        self.catalog = Catalog(
+            round.watermark, round.highest, rows, commands, outlines, old.garbage | garbage
+        )
+        self.rows, self.outlines = {}, {}
         if round.epoch != self.catalog_epoch:
             self.catalog_epoch, self.daemon_died = round.epoch, False
         if self.daemon_died:

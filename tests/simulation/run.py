@@ -7,6 +7,7 @@ from itertools import count
 from cellq_worker.protocol import lease
 from cellq_worker.protocol.joining import Joining
 from cellq_worker.protocol.pulse import Pairing, Superseded
+from cellq_worker.protocol.slot import SlotState
 from cellq_worker.protocol.tenure import Tenure
 from tests.simulation import faults
 from tests.simulation.clock import Clock, Process, sleep
@@ -22,6 +23,7 @@ class Rules:
     """The protocol as it is. Changing a field removes a rule."""
 
     tenure: type = Tenure
+    slot: type = SlotState
     pairing: type = Pairing
     joining: type = Joining
     next_epoch: Callable = lease.next_epoch
@@ -43,6 +45,7 @@ class Simulation(Process):
         self.random = self.clock.random
         self.storm = True
         self.drop_rate = self.random.choice((0, 0.002, 0.02))
+        self.replicas_a_second = self.random.choice((0.05, 0.5, 4))
         self.parked = None
         self.serials = count()
         self.bucket = Bucket()
@@ -169,8 +172,8 @@ class Simulation(Process):
             if prefix not in self.bucket.replicas:
                 raise Violation(f"the replica of {cell} is gone")
             position, keys = self.bucket.replicas[prefix][txid]
-        for carried_position, write in catalog.carried.get(cell, ()):
-            if carried_position > position and write.key not in keys:
+        for carried_position, write in catalog.carried():
+            if write.cell == cell and carried_position > position and write.key not in keys:
                 keys += (write.key,)
         return keys
 

@@ -2,6 +2,7 @@
 
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from cellq_worker.protocol.lease import Lease
 from cellq_worker.protocol.pulse import Pulse, Record, Survey
@@ -153,14 +154,25 @@ class Redis:
         return True
 
 
+class Row(NamedTuple):
+    prefix: str
+    txid: int
+    position: int
+
+
 @dataclass(frozen=True)
 class Catalog:
     watermark: int = 0
     highest: int = 0
-    # By cell: (prefix, txid, position), and the commands carried.
     rows: dict = field(default_factory=dict)
-    carried: dict = field(default_factory=dict)
+    # By position. Some may be covered.
+    commands: dict = field(default_factory=dict)
+    outlines: dict = field(default_factory=dict)
     garbage: frozenset = frozenset()
+
+    def carried(self):
+        covered = {name: row.position for name, row in self.rows.items()}
+        return sorted(each for each in self.commands.items() if each[0] > covered.get(each[1].cell, 0))
 
 
 class Route:

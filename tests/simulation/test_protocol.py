@@ -5,6 +5,7 @@ import pytest
 from cellq_worker.protocol.joining import Joining
 from cellq_worker.protocol.lease import next_epoch
 from cellq_worker.protocol.pulse import Pairing, Superseded
+from cellq_worker.protocol.slot import SlotState
 from cellq_worker.protocol.tenure import Tenure
 from tests.simulation.judge import Violation
 from tests.simulation.run import Rules, simulate
@@ -70,20 +71,67 @@ class LeavesPositionsLow(Tenure):
 
 
 class CarriesNothing(Tenure):
-    def _to_carry(self, watermark):
-        return {}
+    def __init__(self, world, epoch):
+        super().__init__(world, epoch)
+        self.ledger.to_carry = lambda watermark: {}
+
+
+class NotesOutlinesLate(Tenure):
+    async def _write_round(self, watermark):
+        self._world.note_outlines()
+        await self._world.sync_cells()
+        began = self._world.round_began
+        self._world.note_outlines()
+        self._world.round_began = began
+        return await self._write(watermark)
+
+
+class CarriesBeforeTheCatalog(Tenure):
+    async def _write(self, watermark):
+        try:
+            return await super()._write(watermark)
+        finally:
+            self.ledger.carry(watermark)
+
+
+class KeepsAnEarlyOutline(SlotState):
+    def replicated(self, position, last):
+        return super().replicated(position, 0)
+
+
+class UsesAStaleOutline(SlotState):
+    def closed(self):
+        super().closed()
+        self.outlined = self.answered if self.outlined >= 0 else self.outlined
+
+
+class ReadsALaggingFile(SlotState):
+    @property
+    def file_is_level(self):
+        return self.is_open
+
+
+class KeepsWhatWasNotCommitted(SlotState):
+    def opened(self, position, shared):
+        stored = self.stored
+        super().opened(position, shared)
+        self.stored = max(position, stored)
+
+    def closed(self):
+        self.commit()
+        super().closed()
 
 
 class TrimsBeforeTheCatalog(Tenure):
-    async def _write(self, watermark, rows):
+    async def _write(self, watermark):
         if self.run:
             await self._world.trim(self.run, watermark)
-        return await super()._write(watermark, rows)
+        return await super()._write(watermark)
 
 
 class CollectsBeforeCheckingClaims(Tenure):
-    async def _write(self, watermark, rows):
-        round = await super()._write(watermark, rows)
+    async def _write(self, watermark):
+        round = await super()._write(watermark)
         self._world.collect_garbage()
         return round
 
@@ -172,6 +220,12 @@ VARIANTS = {
     "answers before confirming": Rules(tenure=AnswersBeforeConfirming),
     "opens the log without raising its last ID": Rules(tenure=LeavesPositionsLow),
     "carries no commands in the catalog": Rules(tenure=CarriesNothing),
+    "lets go of commands that a failed round lacks": Rules(tenure=CarriesBeforeTheCatalog),
+    "stores outlines above the watermark": Rules(tenure=NotesOutlinesLate),
+    "keeps an outline that its replica may have passed": Rules(slot=KeepsAnEarlyOutline),
+    "answers from a stale outline": Rules(slot=UsesAStaleOutline),
+    "takes a lagging file for level": Rules(slot=ReadsALaggingFile),
+    "counts what a closed file did not commit": Rules(slot=KeepsWhatWasNotCommitted),
     "trims before the catalog is written": Rules(tenure=TrimsBeforeTheCatalog),
     "collects garbage before checking claims": Rules(tenure=CollectsBeforeCheckingClaims),
     "releases without a round": Rules(tenure=ReleasesWithoutARound),

@@ -10,7 +10,7 @@ from cellq_core.link import Link
 from cellq_worker import scripts
 from cellq_worker.protocol.lease import Lease, Watch, assign, next_epoch
 from cellq_worker.protocol.tenure import Deposed, Stopped
-from cellq_worker.shard.control import blocked_cells
+from cellq_worker.shard.control import bounds_of
 from cellq_worker.shard.owner import Owner, highest_claim
 from cellq_worker.shard.services import Services
 
@@ -45,9 +45,7 @@ class Leases:
         services = self._services
         owners = [owner for owner in self.owners.values() if not owner.deposed and not owner.tenure.released]
         held = [
-            scripts.Held(
-                o.shard.number, o.shard.holder, o.tenure.epoch, int(o.tenure.claimed), blocked_cells(o)
-            )
+            scripts.Held(o.shard.number, o.shard.holder, o.tenure.epoch, int(o.tenure.claimed), *bounds_of(o))
             for o in owners
         ]
         # A worker that has not yet joined only watches the leases.
@@ -90,8 +88,9 @@ class Leases:
             epoch = next_epoch(lease, claimed, watch.stood_still(shard, lease, time.monotonic()))
             holder = f"{services.worker}/{secrets.token_hex(4)}"
             if epoch and not self.stopping and await scripts.take(link, shard, lease, holder, epoch):
-                owner = Owner(services, shard, holder, epoch, self._restarts.pop(shard, False))
-                owner.shard.after_death = not lease.vacant
+                owner = Owner(services, shard, holder, epoch, lease, self._restarts.pop(shard, False))
+                if owner.shard.after_death:
+                    services.runners.start_one()
                 await self._hold(owner)
         except OSError as error:
             log.warning("cannot take a shard", extra={"shard": shard, "cause": str(error)})

@@ -120,7 +120,7 @@ async def _serve(
     )
     cores = os.cpu_count() or 1
     # A sync to S3 mostly waits, and one to a directory mostly computes.
-    at_once = max(2, cores) if bucket.directory else max(8, cores)
+    at_once = max(4, cores) if bucket.directory else max(16, cores)
     spool = Spool(name, cache, min(60, settings.survey_seconds))
     pulses = Pulses(settings, record.shards, bucket, lambda: services.link)
     services: Services = Services(
@@ -141,6 +141,7 @@ async def _serve(
         jobs=Jobs(address),
         runners=Runners(settings.command_memory_bytes),
         syncs=asyncio.Semaphore(at_once),
+        slow_syncs=asyncio.Semaphore(at_once * 3 // 4),
         restores=asyncio.Semaphore(at_once + 1),
         snapshots=asyncio.Semaphore(4),
     )
@@ -195,7 +196,7 @@ def _export_metrics(settings: WorkerSettings, services: Services, leases: Leases
             metrics.STOPPED_SHARDS.set(sum(bool(owner.stopped) for owner in owners))
             metrics.OPEN_CELLS.set(len(services.pool.open))
             metrics.PARKED_CELLS.set(sum(len(owner.shard.parked) for owner in owners))
-            metrics.BACKLOG_COMMANDS.set(sum(len(held) for o in owners for held in o.tenure.held.values()))
+            metrics.BACKLOG_COMMANDS.set(sum(owner.tenure.ledger.commands for owner in owners))
             lost = [ms for owner in owners if (ms := owner.losses.since_ms) is not None]
             metrics.LOSS_SINCE_SECONDS.set(min(lost, default=0) / 1000)
             metrics.LAG_SECONDS.set(max(map(lag_seconds, owners), default=0))

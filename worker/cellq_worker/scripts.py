@@ -27,6 +27,7 @@ class Held(NamedTuple):
     epoch: int
     claimed: int
     blocked: str
+    limit_bytes: int
 
 
 class Beat(NamedTuple):

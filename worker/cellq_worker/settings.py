@@ -14,6 +14,7 @@ class WorkerSettings(Settings):
     erase_seconds: float = Field(3600, ge=10)
     drill_seconds: float = Field(3600, gt=0)
     backlog_bytes: int = Field(2**30, ge=2**16)
+    carry_bytes: int = Field(2**30, ge=2**16)
     workspace_share: float = Field(0.5, gt=0, le=1)
     open_cells: int = Field(512, ge=1)
     cache_bytes: int = Field(8 * 2**30, ge=0)

@@ -1,22 +1,34 @@
-"""`cellq verify`: restores every catalog and cell from the bucket alone, and checks each."""
+"""`cellq verify`: makes every catalog and cell again from the bucket alone, and checks each."""
 
 import asyncio
 import os
 import shutil
 import tempfile
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
+from typing import TypeVar
 
+from cellq_core.commands.base import SeededWrite
 from cellq_core.errors import SetupError, Unavailable
+from cellq_core.wire import decode_envelope
+from cellq_worker.cell import BadCellFile, CellFile
+from cellq_worker.cell.state import Header
 from cellq_worker.cluster import read_record
 from cellq_worker.litestream import find_binary
+from cellq_worker.protocol.ledger import DEAD_LETTERS, Command
 from cellq_worker.protocol.tenure import Stopped
+from cellq_worker.runners.work import UnknownCommand, write_in
 from cellq_worker.settings import WorkerSettings
 from cellq_worker.storage.bucket import open_bucket
-from cellq_worker.storage.catalog import Row
+from cellq_worker.storage.catalog import Catalog, Outlined
+from cellq_worker.storage.changes import Row
 from cellq_worker.storage.restores import DamagedReplica, Restorer
+from cellq_worker.storage.seeds import Seeds
+
+T = TypeVar("T")
 
 # A running cluster replaces replicas and catalogs as they are read, so a failure is looked at again.
 _LOOKS = 5
@@ -39,64 +51,119 @@ class Report:
 
 
 class _Checker:
-    def __init__(self, restorer: Restorer, scratch: Path) -> None:
-        self._restorer, self._scratch = restorer, scratch
+    """Checks one shard."""
+
+    def __init__(self, shard: int, restorer: Restorer, seeds: Seeds, scratch: Path) -> None:
+        self._shard, self._restorer, self._seeds, self._scratch = shard, restorer, seeds, scratch
         self._serials = count()
-        self._turns = asyncio.Semaphore(2 * (os.cpu_count() or 1))
+        self._catalog: Catalog | None = None
+        self._carried: Mapping[str, Iterable[tuple[int, int]]] = {}
+        self._loading = asyncio.Lock()
 
     def _path(self) -> Path:
-        return self._scratch / str(next(self._serials)) / "db"
+        return self._scratch / f"{self._shard}.{next(self._serials)}" / "db"
 
-    async def rows(self, shard: int, looks: int = 2) -> dict[str, Row] | Damage:
-        async with self._turns:
-            try:
-                catalog = await self._restorer.catalog(shard, path := self._path())
-            except Stopped as cause:
-                damage = Damage(shard, None, None, str(cause))
-            else:
-                rows = {row.name: row for row in catalog.rows()}
-                catalog.close()
-                shutil.rmtree(path.parent)
-                return rows
-        return await self.rows(shard, looks - 1) if looks > 1 else damage
+    def close(self) -> None:
+        if self._catalog:
+            self._catalog.close()
+            shutil.rmtree(self._catalog.path.parent)
+            self._catalog = None
 
-    async def cell(self, shard: int, row: Row) -> Damage | None:
+    async def load(self, looks: int = 2) -> Damage | None:
+        try:
+            catalog = await self._restorer.catalog(self._shard, self._path())
+        except Stopped as cause:
+            return await self.load(looks - 1) if looks > 1 else Damage(self._shard, None, None, str(cause))
+        carried = (await asyncio.to_thread(catalog.restored)).carried
+        self.close()
+        self._catalog, self._carried = catalog, carried
+        return None
+
+    def names(self) -> list[str]:
+        if self._catalog is None:
+            return []
+        rows = (row.name for row in self._catalog.rows())
+        return list({*rows, *self._catalog.answered(), *self._carried} - {DEAD_LETTERS})
+
+    async def cell(self, name: str) -> Damage | bool:
+        """The damage, or else whether the cell exists."""
         for _ in range(_LOOKS):
-            async with self._turns:
-                try:
-                    await self._restorer.cell(row, path := self._path())
-                except DamagedReplica as cause:
-                    damage = Damage(shard, row.workspace, row.id, str(cause))
-                else:
-                    shutil.rmtree(path.parent)
-                    return None
-            rows = await self.rows(shard)
-            newer = row if isinstance(rows, Damage) else rows.get(row.name)
-            if newer is None:
-                return None
-            if newer.prefix == row.prefix:
+            catalog = self._catalog
+            assert catalog
+            row, outlined = catalog.row(name), catalog.outlined(name)
+            try:
+                return await self._rebuild(name, row, outlined)
+            except (DamagedReplica, BadCellFile, FileNotFoundError, UnknownCommand) as cause:
+                found = row or outlined
+                assert found
+                damage = Damage(self._shard, found.workspace, found.id, str(cause))
+            async with self._loading:
+                if catalog is self._catalog:
+                    await self.load()
+            if self._catalog and self._catalog.row(name) == row:
                 break
-            row = newer
         return damage
+
+    async def _rebuild(self, name: str, row: Row | None, outlined: Outlined | None) -> bool:
+        """Commands that were never answered are left out, since one of them may be deadly."""
+        assert self._catalog
+        answered, path = outlined.position if outlined else 0, self._path()
+        positions = [position for position, _ in self._carried.get(name, ())]
+        commands = self._catalog.commands([position for position in positions if position <= answered])
+        try:
+            if row:
+                await self._restorer.cell(row, path)
+            else:
+                path.parent.mkdir()
+            if outlined is None:
+                return bool(row.created if row else positions)
+            header = await asyncio.to_thread(self._replay, name, outlined, path, commands)
+        finally:
+            shutil.rmtree(path.parent, ignore_errors=True)
+        expected = outlined.outline.header.event_sequence if outlined.outline else header.event_sequence
+        if (header.position, header.event_sequence) != (answered, expected):
+            raise DamagedReplica(
+                "its replica and its carried commands do not give the cell that was answered"
+            )
+        return bool(header.incarnation)
+
+    def _replay(self, name: str, cell: Outlined, path: Path, commands: list[Command]) -> Header:
+        with closing(CellFile(path, cell.workspace, cell.id, shared=False)) as file:
+            for position, message in commands:
+                op, seed_path = write_in(envelope := decode_envelope(message)), None
+                if isinstance(op, SeededWrite) and file.needs_seed(position, envelope.key, op):
+                    file.commit()
+                    self._seeds.fetch(name, op.seed, seed_path := path.with_name(f"seed.{position}"))
+                file.apply(position, envelope.key, envelope.digest, op, seed_path)
+            return file.outline().header
 
 
 async def verify(settings: WorkerSettings, on_progress: Callable[[int, int], None]) -> Report:
     """`on_progress` gets the number of cells checked and their total."""
     bucket, report = open_bucket(settings.bucket_url), Report()
+    turns = asyncio.Semaphore(2 * (os.cpu_count() or 1))
+
+    async def in_turn(work: Awaitable[T]) -> T:
+        async with turns:
+            return await work
+
     try:
         if (record := await asyncio.to_thread(read_record, bucket)) is None:
             raise SetupError("The bucket holds no cellq cluster: check CELLQ_BUCKET_URL.")
-        with tempfile.TemporaryDirectory(prefix="cellq-verify-") as scratch:
-            checker = _Checker(Restorer(find_binary(settings.litestream), bucket), Path(scratch))
-            catalogs = await asyncio.gather(*map(checker.rows, range(record.shards)))
-            report.damaged += [found for found in catalogs if isinstance(found, Damage)]
-            cells = [
-                (n, row) for n, rows in enumerate(catalogs) if isinstance(rows, dict) for row in rows.values()
-            ]
-            report.cells = sum(bool(row.created) for _, row in cells)
+        restorer = Restorer(find_binary(settings.litestream), bucket)
+        seeds = Seeds(bucket, record.shards, settings.seed_seconds)
+        with tempfile.TemporaryDirectory(prefix="cellq-verify-") as scratch, ExitStack() as open_catalogs:
+            checkers = [_Checker(shard, restorer, seeds, Path(scratch)) for shard in range(record.shards)]
+            for checker in checkers:
+                open_catalogs.callback(checker.close)
+            report.damaged += filter(None, await asyncio.gather(*(in_turn(each.load()) for each in checkers)))
+            cells = [(checker, name) for checker in checkers for name in checker.names()]
             for at in range(0, len(cells), 32):
-                found = await asyncio.gather(*(checker.cell(*cell) for cell in cells[at : at + 32]))
-                report.damaged += filter(None, found)
+                found = await asyncio.gather(
+                    *(in_turn(each.cell(name)) for each, name in cells[at : at + 32])
+                )
+                report.cells += sum(map(bool, found))
+                report.damaged += [damage for damage in found if isinstance(damage, Damage)]
                 on_progress(at + len(found), len(cells))
     except OSError as error:
         raise Unavailable(f"The bucket could not be checked: {error}.") from None

@@ -115,6 +115,9 @@ class ShardStatus(Struct):
     # Bytes in the log that no confirm round has trimmed, and the age of the oldest such command.
     backlog_bytes: int = 0
     replication_lag_seconds: float = 0
+    # The commands that no cell's replica holds yet, and how many cells have some.
+    carried_bytes: int = 0
+    carried_cells: int = 0
     last_confirm_at: str | None = None
     parked: list[ParkedCell] = []
     pending_erasures: int = 0

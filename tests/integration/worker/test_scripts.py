@@ -53,7 +53,7 @@ async def open_log(link, floor=0, limit=2**20, share=2**20):
 
 async def renew(link, holder, epoch, claimed=1, blocked=""):
     beat = await scripts.beat(
-        link, "worker", True, 3000, 1, [scripts.Held(0, holder, epoch, claimed, blocked)]
+        link, "worker", True, 3000, 1, [scripts.Held(0, holder, epoch, claimed, blocked, 2**20)]
     )
     return beat.renewals[0]
 

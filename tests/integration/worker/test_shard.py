@@ -135,6 +135,7 @@ async def test_evicting_removes_the_local_file_and_a_missing_cell_cannot_be_evic
         return list((stack.data / "workers").rglob(f"{cell_name('w', 'evicted')}.*"))
 
     await sender.send("w", "evicted", note(1))
+    assert await payloads(sender, "evicted") == [1]
     assert folders()
     await sender.send("w", "evicted", Backup(evict=True))
     await status_when(sender, lambda _: not folders())
@@ -171,7 +172,7 @@ async def test_a_drill_finds_a_damaged_replica_and_the_owner_uploads_it_again(ne
 
 
 async def test_a_tombstone_leaves_the_bucket_a_day_after_its_last_command(new_stack):
-    stack = new_stack(CELLQ_SHARDS="1", CELLQ_ERASE_SECONDS="10")
+    stack = new_stack(CELLQ_SHARDS="1", CELLQ_ERASE_SECONDS="10", CELLQ_CONFIRM_SECONDS="0.2")
     async with Sender(stack.redis_url) as sender:
         # The log is still empty, so a command can be put in it as of long ago.
         old = Envelope(COMMAND_VERSION, "w", "old", "", 0, Raw(encode(Delete())), "key")
@@ -183,7 +184,7 @@ async def test_a_tombstone_leaves_the_bucket_a_day_after_its_last_command(new_st
         def replicated():
             return {path.name.partition(".")[0] for path in replicas.glob("*")}
 
-        await status_when(sender, lambda _: len(replicated()) == 2)
+        await status_when(sender, lambda _: cell_name("w", "old") in replicated())
         await status_when(sender, lambda _: replicated() == {cell_name("w", "recent")})
 
 

@@ -55,12 +55,26 @@ class Driver:
         self.file = CellFile(self.path, WORKSPACE, cell_id)
         # How many writes were too much for a quick try.
         self.costly = 0
+        # How many the outline could answer.
+        self.outlined = 0
 
     def apply(self, op, key=None, seed=None):
+        """Whatever the cell's outline can answer, it must answer as the file does."""
         op.check()
         self.world.position += 1
         position = self.world.position
-        key, seed_path = key or f"{position:x}", None
+        key, foreseen = key or f"{position:029x}", None
+        with suppress(Costly):
+            if not isinstance(op, SeededWrite):
+                foreseen = self.file.outline().apply(position, key, digest_of(op), op)
+        applied = self._apply_to_file(position, key, op, seed)
+        if foreseen:
+            self.outlined += 1
+            assert foreseen == (self.file.outline(), applied)
+        return applied
+
+    def _apply_to_file(self, position, key, op, seed):
+        seed_path = None
         if isinstance(op, SeededWrite) and self.file.needs_seed(position, key, op):
             self.file.commit()
             seed_path = self.world.new_path()

@@ -219,11 +219,11 @@ def large(tmp_path_factory):
 )
 def test_a_quick_try_of_long_work_gives_up_and_changes_nothing(large, op):
     large.file.commit()
-    before = content_digest(large.path), large.file.position, large.file.summary()
+    before = content_digest(large.path), large.file.position, large.file.outline()
     with pytest.raises(Costly):
         large.file.apply(large.world.position + 1, "key", b"", op, quick=True)
     assert not large.file._db.in_transaction
-    assert (content_digest(large.path), large.file.position, large.file.summary()) == before
+    assert (content_digest(large.path), large.file.position, large.file.outline()) == before
 
 
 def test_a_quick_try_that_gives_up_keeps_the_uncommitted_commands_before_it(large):

@@ -158,7 +158,7 @@ def test_a_vacuumed_copy_is_the_same_cell(world, cell):
     cell.file._db.execute("INSERT INTO _litestream_seq VALUES (1, 1)")
     copy = cell.vacuumed()
     with closing(CellFile(copy, WORKSPACE, cell.id)) as opened:
-        assert opened.summary() == cell.file.summary()
+        assert opened.outline() == cell.file.outline()
         opened._db.execute("UPDATE _litestream_seq SET seq = 2")
     assert check_file(copy, WORKSPACE, cell.id) == world.position
     assert content_digest(copy) == content_digest(cell.path)

@@ -94,9 +94,9 @@ def test_only_appends_and_kv_writes_create_a_cell(cell):
     for op in (Patch(), Close("success"), Reopen(), Delete(), MakeCheckpoint(), Restore(Point(0)), Redact()):
         with pytest.raises(CellNotFound):
             cell.write(op)
-    assert cell.file.summary().cell == b""
+    assert cell.file.outline().shown() == b""
     cell.set("k", 1)
-    assert json.loads(cell.file.summary().cell) == cell.meta()
+    assert json.loads(cell.file.outline().shown()) == cell.meta()
 
 
 def test_a_patch_changes_only_what_it_names(world, cell):
@@ -139,7 +139,7 @@ def test_a_cell_created_after_a_delete_is_a_new_incarnation(cell):
 def test_a_cell_is_gone_the_moment_it_expires(world, cell):
     cell.write(Create(ttl_seconds=10))
     cell.say("old")
-    assert cell.file.summary().chores == {"expire": world.now_ms + 10_000}
+    assert cell.file.outline().chores == {"expire": world.now_ms + 10_000}
     world.wait(9.999)
     cell.write(Expire())
     assert cell.sequences() == [1]
@@ -148,8 +148,9 @@ def test_a_cell_is_gone_the_moment_it_expires(world, cell):
         cell.meta()
     assert cell.read(ReadStream(0))["incarnation"] == 0
     assert cell.append()["sequence"] == 1
-    summary = cell.file.summary()
-    assert (summary.erased_position, summary.expires_ms, summary.chores) == (world.position, None, {})
+    outline = cell.file.outline()
+    assert outline.header.erased_position == world.position
+    assert (outline.description.expires_ms, outline.chores) == (None, {})
 
 
 def test_a_redaction_reaches_every_branch_and_version_and_no_byte_is_left(world, cell):
@@ -172,7 +173,7 @@ def test_a_redaction_reaches_every_branch_and_version_and_no_byte_is_left(world,
     assert (cell.fork(checkpoint_id=early).kv(), cell.fork(sequence=2).kv()) == ({"k": REDACTED}, {})
     assert cell.write(append, "append")["event"] == cell.events()[0]
     cell.write(Redact([1], ["k"]))
-    assert cell.file.summary().erased_position == erased_position
+    assert cell.file.outline().header.erased_position == erased_position
     assert cell.meta()["size_bytes"] == world.cell().load(cell.export()).meta()["size_bytes"] < 2000
 
 
@@ -184,7 +185,7 @@ def test_a_redaction_that_names_something_unknown_does_nothing(cell, op, error):
     before = cell.export()
     with pytest.raises(error):
         cell.write(op)
-    assert (cell.export(), cell.file.summary().erased_position) == (before, 0)
+    assert (cell.export(), cell.file.outline().header.erased_position) == (before, 0)
 
 
 @pytest.mark.parametrize("ending", [Delete(), Expire()], ids=["deleted", "expired"])

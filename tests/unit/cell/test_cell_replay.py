@@ -80,7 +80,7 @@ def test_replaying_a_log_from_any_cut_gives_the_same_answers_and_the_same_cell(w
                     assert answer == answers[earlier[0]] if is_new else not answer.events
         with closing(file):
             file.commit()
-            return answers, file.summary(), content_digest(path)
+            return answers, file.outline(), content_digest(path)
 
     @settings(derandomize=True, deadline=None, database=None, max_examples=80)
     @given(logs, interruptions)

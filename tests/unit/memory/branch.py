@@ -57,7 +57,7 @@ class Branch:
         return self.cell.write(merge, seed=source.seed_for(self))
 
     def chores(self):
-        return self.cell.file.summary().chores
+        return self.cell.file.outline().chores
 
     def begin(self, idle_ms=1000, agent_id="a"):
         begin = commands.Begin(idle_ms, transaction=self.new_id(), agent_id=agent_id)

@@ -245,7 +245,7 @@ def test_erasing_leaves_no_byte_of_a_memory(trunk, erase):
         return memory
 
     erase(trunk, add)
-    assert trunk.cell.file.summary().erased_position == trunk.world.position
+    assert trunk.cell.file.outline().header.erased_position == trunk.world.position
     path = trunk.cell.vacuumed()
     assert b"secret" not in path.read_bytes()
     assert embedding.data not in path.read_bytes()

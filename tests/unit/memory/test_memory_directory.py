@@ -34,12 +34,12 @@ def test_of_two_reservations_of_a_name_the_first_to_be_published_gets_it(directo
     with pytest.raises(BranchExists):
         directory.write(PublishBranch("a"))
     assert directory.write(CollectBranches()) == []
-    world.wait((directory.file.summary().chores["collect"] - world.now_ms) / 1000)
+    world.wait((directory.file.outline().chores["collect"] - world.now_ms) / 1000)
     assert directory.write(CollectBranches()) == ["a"]
     with pytest.raises(InvalidRequest, match="too long"):
         directory.write(PublishBranch("a"))
     assert directory.write(CollectBranches(["a", "b"])) == []
-    assert (directory.read(FindBranch("idea"))["id"], directory.file.summary().chores) == ("b", {})
+    assert (directory.read(FindBranch("idea"))["id"], directory.file.outline().chores) == ("b", {})
 
 
 def test_a_retired_branch_loses_its_name_at_once_and_asks_for_its_cell_to_be_deleted(directory, world):
@@ -49,7 +49,7 @@ def test_a_retired_branch_loses_its_name_at_once_and_asks_for_its_cell_to_be_del
     assert directory.write(RetireBranch("secret")) == "a"
     with pytest.raises(BranchNotFound):
         directory.read(FindBranch("a"))
-    assert directory.file.summary().chores == {"collect": world.now_ms}
+    assert directory.file.outline().chores == {"collect": world.now_ms}
     assert b"secret" not in directory.vacuumed().read_bytes()
 
 

@@ -22,7 +22,7 @@ def cell(world):
 
 
 def chores(cell):
-    return set(cell.file.summary().chores)
+    return set(cell.file.outline().chores)
 
 
 def answer(cell, text):

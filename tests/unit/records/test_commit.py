@@ -67,12 +67,12 @@ def test_a_commit_applies_every_kind_of_op_and_answers_each(cell):
 
 def test_a_refused_commit_changes_nothing_and_names_its_op(cell):
     commit(cell, put(b"r", b"old"))
-    before = cell.read(GetCell()), cell.file.summary().erased_position
+    before = cell.read(GetCell()), cell.file.outline().header.erased_position
     changes = ops.append("note", 1), ops.set("k", 2), delete(prefix=b""), put(b"x", b"", expected_version=7)
     applied = cell.apply(Commit(list(changes)))
     assert (applied.code, list(applied.events)) == ("version_conflict", [])
     assert b"ops[3]" in applied.body
-    assert (cell.read(GetCell()), cell.file.summary().erased_position) == before
+    assert (cell.read(GetCell()), cell.file.outline().header.erased_position) == before
     assert (cell.read(ReadEvents())["events"], cell.read(ReadKv())["kv"]) == ([], {})
     assert stored(cell) == {b"r": b"old"}
 
@@ -119,7 +119,7 @@ def test_a_repeat_gets_the_first_result_from_a_receipt_without_values(cell):
 def test_deletions_ask_for_erasure_and_ordinary_puts_do_not(cell):
     def erases(change):
         commit(cell, change)
-        return cell.file.summary().erased_position == cell.file.position
+        return cell.file.outline().header.erased_position == cell.file.position
 
     assert not any(map(erases, [put(b"r", b"1", erase=True), put(b"r", b"2"), delete(key=b"none")]))
     assert all(map(erases, [put(b"r", b"3", erase=True), delete(key=b"r")]))

@@ -54,13 +54,16 @@ def test_a_ttl_runs_from_the_last_write_or_refresh(world, cell):
 def test_the_chore_erases_what_has_expired_and_then_rests(world, cell):
     many = [NewDocument([b"n"], b"%d" % n, b'{"a":"SECRET"}', [vector(1)], 5000) for n in range(250)]
     cell.write(WriteDocuments(put=many))
-    assert cell.file.summary().chores == {"expire_documents": world.now_ms + 5000}
-    assert (cell.write(ExpireDocuments()), cell.file.summary().erased_position) == ({"has_more": False}, 0)
+    assert cell.file.outline().chores == {"expire_documents": world.now_ms + 5000}
+    assert (cell.write(ExpireDocuments()), cell.file.outline().header.erased_position) == (
+        {"has_more": False},
+        0,
+    )
     world.wait(5)
     assert ask(cell, ListNamespaces()) == {"namespaces": []}
     assert [cell.write(ExpireDocuments())["has_more"] for _ in range(2)] == [True, False]
-    summary = cell.file.summary()
-    assert (summary.chores, summary.erased_position) == ({}, world.position)
+    outline = cell.file.outline()
+    assert (outline.chores, outline.header.erased_position) == ({}, world.position)
     assert cell.read(GetCell())["cell"]["size_bytes"] == 0
     assert b"SECRET" not in cell.vacuumed().read_bytes()
 
@@ -69,7 +72,7 @@ def test_writing_and_refreshing_ask_for_no_erasure(cell):
     put(cell, b"a", vectors=[vector(1)], ttl_ms=1000)
     cell.write(WriteDocuments(refresh=[Name([b"n"], b"a")]))
     put(cell, b"a")
-    assert cell.file.summary().erased_position == 0
+    assert cell.file.outline().header.erased_position == 0
 
 
 def test_odd_vectors_rank_without_failing(cell):
@@ -121,7 +124,7 @@ def test_records_overwritten_by_a_commit_do_not_stop_the_cell(world, cell, junk)
     assert keys(cell, vector=vector(1)) == []
     world.wait(1)
     cell.write(ExpireDocuments())
-    assert cell.file.summary().chores == {}
+    assert cell.file.outline().chores == {}
     put(cell, b"a")
     assert set(keys(cell)) == {b"a"}
 

@@ -1,11 +1,13 @@
 """The cell state machine: a function of its commands that needs a SQLite file and nothing else.
 
-`file` applies commands and keeps their receipts, `tree` holds the history, and `handlers` has a module per
-topic. No code here reads a clock, a setting or a source of randomness.
+`file` applies commands, and `outline` answers the plainest without one. `tree` holds the history, and
+`handlers` has a module per topic. No code here reads a clock, a setting or a source of randomness.
 """
 
 from cellq_worker.cell.costs import Costly
-from cellq_worker.cell.file import Applied, CellFile, Summary
+from cellq_worker.cell.file import CellFile
+from cellq_worker.cell.handling import Applied
+from cellq_worker.cell.outline import Outline
 from cellq_worker.cell.schema import BadCellFile
 from cellq_worker.cell.snapshots import check_file, content_digest, read_identity, read_missing, read_snapshot
 
@@ -14,7 +16,7 @@ __all__ = [
     "BadCellFile",
     "CellFile",
     "Costly",
-    "Summary",
+    "Outline",
     "check_file",
     "content_digest",
     "read_identity",

@@ -7,20 +7,21 @@ replay.
 """
 
 import math
-from collections.abc import Sequence
 from contextlib import suppress
+from copy import copy
 from pathlib import Path
 
 import apsw
-import msgspec
-from msgspec import Struct
 
 from cellq_core.commands.base import Read, SeededWrite, Write
-from cellq_core.errors import InvalidRequest, Refused, Unavailable
+from cellq_core.errors import Refused, Unavailable
 from cellq_core.positions import ms_of
 from cellq_worker.cell import costs, receipts, registry, schema
 from cellq_worker.cell.handlers.lifecycle import erase
-from cellq_worker.cell.registry import Answer, Result
+from cellq_worker.cell.handling import Applied, handle, result
+from cellq_worker.cell.keys import UsedKeys
+from cellq_worker.cell.outline import Outline, chores_of
+from cellq_worker.cell.registry import Result
 from cellq_worker.cell.state import DESCRIPTION_PART, HEADER_PART, Cell, write_part
 
 # A few free pages are kept for the next writes; more go back to the file system, a bounded number a commit.
@@ -31,42 +32,16 @@ _QUICK_RELEASE_PAGES = 256
 _QUICK_SCAN_ENTRIES = 2000
 
 
-class Applied(Struct, gc=False):
-    """A result's JSON, or with `code` a refusal's message; the new events; and the cell afterwards."""
-
-    body: bytes
-    code: str = ""
-    events: Sequence[tuple[int, str, bytes]] = ()
-    incarnation: int = 0
-    event_sequence: int = 0
-
-
-class Summary(Struct):
-    """What the catalog keeps of a cell."""
-
-    incarnation: int
-    kind: str
-    caller_id: str | None
-    outcome: str
-    forked_from: str | None
-    created_ms: int
-    expires_ms: int | None
-    # `shapes.Cell` as JSON; empty for a tombstone.
-    cell: bytes
-    # The latest redaction, deletion or expiry that erased something.
-    erased_position: int
-    # Background work that the cell wants, and when it is due, in ms.
-    chores: dict[str, int]
-    ancestors: tuple[str, ...] = ()
-
-
 class CellFile:
     """One thread at a time may use it. A missing file becomes an empty cell at position 0."""
 
-    def __init__(self, path: Path, workspace: str, cell_id: str) -> None:
+    def __init__(
+        self, path: Path, workspace: str, cell_id: str, shared: bool = True, known: Outline | None = None
+    ) -> None:
+        """Only a `shared` file may be opened by others meanwhile. A `known` outline saves reading keys."""
         registry.discover()
         self.path = path
-        self._db = schema.open_writer(path)
+        self._db = schema.open_writer(path, shared)
         try:
             self._cell = Cell(self._db, path, workspace, cell_id)
         except BaseException:
@@ -74,11 +49,12 @@ class CellFile:
             raise
         self._stored_description = self._cell.description
         self._uncommitted = 0
+        self._keys = known.keys if known and known.position >= self.position else None
 
     def reload(self) -> None:
         """Take in what another process has committed. Nothing here is uncommitted."""
         self._cell = Cell(self._db, self.path, self._cell.header.workspace, self._cell.id)
-        self._stored_description = self._cell.description
+        self._stored_description, self._keys = self._cell.description, None
 
     @property
     def position(self) -> int:
@@ -125,11 +101,10 @@ class CellFile:
         if receipt := receipts.find(cell, key, ms_of(position)):
             applied = self._repeat(receipt, digest, op)
         elif is_new:
-            applied = self._handle(key, digest, op)
+            applied = handle(cell, key, digest, op)
+            self._keys = self._keys and self._keys.add(key)
         else:
-            applied = Applied(b"", Unavailable.code)
-        applied.incarnation = cell.header.incarnation
-        applied.event_sequence = cell.header.event_sequence
+            applied = result(cell, b"", Unavailable.code)
         if seed is not None:
             self.commit()
             for name in set(self._db.db_names()) - {"main", "temp"}:
@@ -139,28 +114,9 @@ class CellFile:
     def _repeat(self, receipt: receipts.Receipt, digest: bytes, op: Write) -> Applied:
         self._cell.ms = ms_of(self.position)
         try:
-            return Applied(receipts.repeat(self._cell, receipt, digest, op))
+            return result(self._cell, receipts.repeat(self._cell, receipt, digest, op))
         except Refused as refusal:
-            return Applied(str(refusal).encode(), refusal.code)
-
-    def _handle(self, key: str, digest: bytes, op: Write) -> Applied:
-        cell = self._cell
-        try:
-            if isinstance(op, SeededWrite) and cell.ms > op.seed.expires_ms:
-                raise InvalidRequest("The copy took too long to reach the log. Send it again with a new key.")
-            if registry.WRITERS[type(op)].checks_first:
-                answer = registry.write(cell, op)
-            else:
-                with cell.all_or_none():
-                    answer = registry.write(cell, op)
-        except Refused as refusal:
-            message = str(refusal).encode(errors="backslashreplace")
-            receipts.keep(cell, key, digest, Answer(message), refusal.code)
-            return Applied(message, refusal.code)
-        receipts.keep(cell, key, digest, answer)
-        # An open cell should not hold on to its last batch.
-        events, cell.appended = cell.appended, []
-        return Applied(answer.body, "", events)
+            return result(self._cell, str(refusal).encode(), refusal.code)
 
     def read(self, op: Read, now_ms: int, quick: bool = False) -> Result:
         """Sees what is uncommitted. Finish or drop an iterator before the next call.
@@ -207,22 +163,10 @@ class CellFile:
         with suppress(apsw.BusyError):
             self._db.wal_checkpoint("main", apsw.SQLITE_CHECKPOINT_TRUNCATE)
 
-    def summary(self) -> Summary:
+    def outline(self) -> Outline:
         cell = self._cell
-        header, about = cell.header, cell.description
-        return Summary(
-            incarnation=header.incarnation,
-            kind=about.kind,
-            caller_id=about.caller_id,
-            outcome=about.outcome,
-            forked_from=about.forked_from.cell_id if about.forked_from else None,
-            created_ms=about.created_ms,
-            expires_ms=about.expires_ms,
-            cell=msgspec.json.encode(cell.shape()) if header.incarnation else b"",
-            erased_position=header.erased_position,
-            chores={name: ms for name, due in registry.CHORES.items() if (ms := due(cell)) is not None},
-            ancestors=about.ancestors,
-        )
+        self._keys = self._keys or UsedKeys.read(cell)
+        return Outline(copy(cell.header), cell.description, self._keys, chores_of(cell, {}))
 
     def vacuum_into(self, path: Path) -> None:
         """Write a copy of the committed cell that has live rows only, and so no erased byte."""

@@ -82,7 +82,8 @@ class Track:
         )
 
     def add_entry(self, kind: str, key: str, entry: int) -> None:
-        self._cell.run(f"INSERT INTO {self._entries} VALUES (?, ?, ?{self._mark})", (kind, key, entry))
+        statement = f"INSERT INTO {self._entries} VALUES (?, ?, ?{self._mark})"
+        self._cell.insert_later(statement, [(kind, key, entry)], len(key))
 
     def follow(self, route: list[Stretch]) -> None:
         """End in these stretches, the newest first. The last is of a run that the track has, if any."""

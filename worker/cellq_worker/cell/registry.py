@@ -92,7 +92,7 @@ def repeats(form: str) -> Callable[[Repeater], Repeater]:
 
 
 def chore(name: str) -> Callable[[Callable[[Cell], int | None]], Callable[[Cell], int | None]]:
-    """Registers background work. The function says from the header alone when it is due, in ms, or None."""
+    """Registers background work. The function says when it is due, in ms, or None. No append changes that."""
     return lambda due_ms: CHORES.setdefault(name, due_ms)
 
 

@@ -54,6 +54,9 @@ CREATE TABLE _litestream_lock (id INTEGER);
 
 # Pages that spill into the WAL before their commit would be read again by Litestream every second.
 _CACHE = "PRAGMA cache_size = -96; PRAGMA cache_spill = 2048"
+# Litestream decides when to checkpoint.
+_SHARED = f"PRAGMA journal_mode = WAL; PRAGMA wal_autocheckpoint = 0; {_CACHE}"
+_PRIVATE = f"PRAGMA journal_mode = MEMORY; PRAGMA locking_mode = EXCLUSIVE; {_CACHE}"
 
 
 class BadCellFile(Exception):
@@ -74,16 +77,15 @@ def open_empty() -> apsw.Connection:
     return db
 
 
-def open_writer(path: Path) -> apsw.Connection:
+def open_writer(path: Path, shared: bool) -> apsw.Connection:
+    """Litestream and readers need a WAL. Without one, opening, writing and closing cost less than half."""
     if not path.exists():
         # SQLite would replay a log that an earlier file of this name left behind.
         for suffix in ("-wal", "-shm"):
             path.with_name(path.name + suffix).unlink(missing_ok=True)
-        # Bytes 18 and 19 of the header put a file in WAL mode.
-        path.write_bytes(_template()[:18] + b"\2\2" + _template()[20:])
-    # The log in Redis makes writes durable, and Litestream decides when to checkpoint.
-    pragmas = "PRAGMA journal_mode = WAL; PRAGMA synchronous = OFF; PRAGMA wal_autocheckpoint = 0"
-    return _open(path, "mode=rw", f"{pragmas}; {_CACHE}")
+        path.write_bytes(_template())
+    # The log in Redis makes writes durable.
+    return _open(path, "mode=rw", f"PRAGMA synchronous = OFF; {_SHARED if shared else _PRIVATE}")
 
 
 def open_reader(path: Path, *, immutable: bool = False) -> apsw.Connection:

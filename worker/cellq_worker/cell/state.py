@@ -40,7 +40,7 @@ SELECT (SELECT total({ROW_BYTES} + length(payload) + octet_length(event_type)
 """
 
 
-class Header(Struct, omit_defaults=True):
+class Header(Struct, omit_defaults=True, gc=False):
     # A file says whose it is, so that a lost catalog can be rebuilt from replicas.
     workspace: str
     cell_id: str
@@ -114,14 +114,15 @@ class Cell:
         self._db, self._run = db, db.cursor().execute
         self._deferred: dict[str, list[Row]] = {}
         self._deferred_bytes = 0
+        header, description = read_header(db)
+        if header and (header.workspace, header.cell_id) != (workspace, cell_id):
+            raise BadCellFile("The cell's file belongs to another cell.")
+        self._start(path, header or Header(workspace, cell_id), description)
+
+    def _start(self, path: Path, header: Header, description: Description) -> None:
+        self.path, self.id, self.header, self.description = path, header.cell_id, header, description
         # No receipt has a higher key. None until one is looked for.
         self.highest_key: str | None = None
-        self.path = path
-        self.id = cell_id
-        header, self.description = read_header(db)
-        self.header = header or Header(workspace, cell_id)
-        if (self.header.workspace, self.header.cell_id) != (workspace, cell_id):
-            raise BadCellFile("The cell's file belongs to another cell.")
         self.ms = 0
         self.allowance = math.inf
         # How many bytes of earlier events' payloads the result at hand shows.
@@ -133,7 +134,7 @@ class Cell:
         self.ids_made = 0
         self.appended: list[tuple[int, str, bytes]] = []
         # What sets this cell's UUIDs apart. The low half starts with the variant, and leaves room to count.
-        name = cell_name(workspace, cell_id)
+        name = cell_name(header.workspace, header.cell_id)
         self._id_middle, self._id_base = f"-7{name[-19:-16]}-", 1 << 63 | int(name[-16:], 16) >> 3
 
     @property

@@ -95,8 +95,8 @@ def locate(cell: Cell, point: Point) -> Place:
 
 def plant(cell: Cell) -> None:
     """Start the first run, as the only branch."""
-    cell.run("INSERT INTO runs VALUES (0, 0, 0, 0, NULL, ?)", (cell.new_id(),))
-    cell.run("INSERT INTO path VALUES (0, ?, 0, ?)", _OPEN_END)
+    cell.insert_later("INSERT INTO runs VALUES (0, 0, 0, 0, NULL, ?)", [(cell.new_id(),)], 0)
+    cell.insert_later("INSERT INTO path VALUES (0, ?, 0, ?)", [_OPEN_END], 0)
 
 
 def activate(cell: Cell) -> None:

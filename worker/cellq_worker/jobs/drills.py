@@ -13,7 +13,7 @@ from cellq_core import names
 from cellq_worker.jobs import context
 from cellq_worker.jobs.bucket_check import bucket_is_the_clusters
 from cellq_worker.litestream import find_binary
-from cellq_worker.storage.catalog import Row
+from cellq_worker.storage.changes import Row
 from cellq_worker.storage.restores import DamagedReplica, Restorer
 
 log = logging.getLogger(__name__)

@@ -10,7 +10,7 @@ from rq import Queue
 from cellq_core.address import Address
 from cellq_core.link import LinkError
 from cellq_worker.jobs.chores import MODELS, UPKEEP, enabled_chores
-from cellq_worker.storage.catalog import Row
+from cellq_worker.storage.changes import Row
 
 QUEUES = UPKEEP, MODELS
 # A job that waits this long is dropped, so that queues stay short while no `cellq jobs` runs.

@@ -2,7 +2,8 @@
 --
 -- KEYS: workers, cluster, then every shard's state.
 -- ARGV: run, worker, lease time in ms, '1' to stay a member, why writes must be refused or '', then for each
---   lease held: shard, holder, epoch, '1' if the holder has claimed that epoch, blocked cells.
+--   lease held: shard, holder, epoch, '1' if the holder has claimed that epoch, blocked cells, the
+--   most that the log may hold now.
 -- Returns: the run in which the cluster's record was loaded, the live workers, a Renewal for each lease held,
 --   and holder, epoch, beat and released for every shard.
 
@@ -17,7 +18,7 @@ if ARGV[4] == '1' then redis.call('ZADD', KEYS[1], now, ARGV[2]) else redis.call
 redis.call('ZREMRANGEBYSCORE', KEYS[1], '-inf', now - ARGV[3])
 redis.call('ZREMRANGEBYSCORE', KEYS[1], now + ARGV[3], '+inf')
 
-local function renew(state, holder, epoch, claimed, blocked)
+local function renew(state, holder, epoch, claimed, blocked, limit)
   local lease = redis.call('HMGET', state, 'holder', 'epoch', 'run', 'released')
   local open = lease[3] == run
   if lease[1] == holder then
@@ -30,14 +31,14 @@ local function renew(state, holder, epoch, claimed, blocked)
   else
     return 0
   end
-  redis.call('HSET', state, 'holder', holder, 'epoch', epoch, 'blocked', blocked)
+  redis.call('HSET', state, 'holder', holder, 'epoch', epoch, 'blocked', blocked, 'limit', limit)
   redis.call('HINCRBY', state, 'beat', 1)
   return open and 2 or 1
 end
 
 local renewals, leases = {}, {}
-for at = 6, #ARGV, 5 do
-  renewals[#renewals + 1] = renew(KEYS[ARGV[at] + 3], unpack(ARGV, at + 1, at + 4))
+for at = 6, #ARGV, 6 do
+  renewals[#renewals + 1] = renew(KEYS[ARGV[at] + 3], unpack(ARGV, at + 1, at + 5))
 end
 for at = 3, #KEYS do
   leases[#leases + 1] = redis.call('HMGET', KEYS[at], 'holder', 'epoch', 'beat', 'released')

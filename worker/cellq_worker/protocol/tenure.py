@@ -17,17 +17,12 @@ while it is in Redis *and* on its worker, or else in the bucket. The owner keeps
 `Tenure` awaits nothing but its `World`, so a simulation can stop it at every step.
 """
 
-from bisect import bisect_right
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from enum import IntEnum
-from operator import itemgetter
 from typing import NamedTuple, Protocol
 
-# A command as the log holds it: its position and its message.
-Command = tuple[int, bytes]
-
-_position = itemgetter(0)
+from cellq_worker.protocol.ledger import Command, Ledger
 
 
 class Setback(Exception):
@@ -63,7 +58,8 @@ class Renewal(IntEnum):
 class Restored(NamedTuple):
     watermark: int
     highest: int
-    carried: Mapping[str, list[Command]]
+    # By cell, the position and size of each command that the catalog carries.
+    carried: Mapping[str, Iterable[tuple[int, int]]]
 
 
 class Opened(NamedTuple):
@@ -75,7 +71,7 @@ class Opened(NamedTuple):
 
 
 class Round(NamedTuple):
-    """One catalog transaction, beside the rows of the cells that were synced for it."""
+    """One catalog transaction, beside the rows of the replicas that were made since the last."""
 
     epoch: int
     watermark: int
@@ -105,6 +101,9 @@ class World(Protocol):
     async def restore_catalog(self) -> Restored:
         """Restore the highest epoch that holds a catalog."""
 
+    def resume(self) -> None:
+        """The ledger is loaded. Start on the commands in it that were never answered."""
+
     def needs_epoch(self) -> bool:
         """Whether the catalog needs a new prefix: a prefix has one writer, ever."""
 
@@ -123,11 +122,14 @@ class World(Protocol):
     async def wait_for_round(self) -> None:
         """Wait until a round is due, Redis has changed, or the shard should be handed over."""
 
-    async def sync_cells(self) -> Mapping[str, int]:
-        """Replicate the cells that are ahead of their rows. Returns the position of each new row."""
+    def note_outlines(self) -> None:
+        """Take the changed cells' outlines for the next catalog, which carries all that they rest on."""
+
+    async def sync_cells(self) -> None:
+        """Wait a while for replicas that would save carrying much. Others are made apart from the rounds."""
 
     async def write_catalog(self, round: Round) -> None:
-        """Commit the round and the new rows, and wait until the bucket holds them."""
+        """Commit the round, with the rows and outlines so far, and wait until the bucket holds them."""
 
     async def trim(self, run: str, watermark: int) -> bool:
         """Trim the log, if the lease is held and the log is still open in `run`."""
@@ -154,8 +156,7 @@ class Tenure:
         self.answering = False
         self.leaving = False
         self.released = False
-        # Each cell's commands that are above its confirmed row, to apply again after a rollback.
-        self.held: dict[str, list[Command]] = {}
+        self.ledger = Ledger()
         self._world = world
         self._loaded = False
         self._claiming = epoch
@@ -168,15 +169,11 @@ class Tenure:
         # Whether every acknowledged write is in the bucket, held here, or recorded as perhaps lost.
         self._accounted = False
         self._confirmed_run: str | None = None
-        self._unconfirmed_rows: dict[str, int] = {}
 
     def admit(self, name: str, command: Command) -> None:
         """Take the log's next entry. The caller has checked `may_read`."""
         self.cursor = command[0]
-        if (held := self.held.get(name)) is None:
-            self.held[name] = [command]
-        else:
-            held.append(command)
+        self.ledger.hold(name, command)
         self._world.apply(name, command)
 
     def may_read(self, run: str) -> bool:
@@ -222,11 +219,10 @@ class Tenure:
         await self._check_bucket()
         await self._claim(self.epoch)
         self._watermark, self._highest, carried = await self._world.restore_catalog()
-        for name, commands in carried.items():
-            for command in commands:
-                self.admit(name, command)
+        self.ledger.load(carried)
         self.cursor = self._watermark
         self._loaded = True
+        self._world.resume()
 
     async def _claim(self, epoch: int) -> None:
         self._claiming = epoch
@@ -259,7 +255,7 @@ class Tenure:
     async def _adopt_catalog(self) -> None:
         # The previous owner may still be writing its catalog, from a log that Redis no longer has. Once this
         # log takes commands, no successor may restore that one, whose watermark could skip them.
-        await self._write(self.cursor, {})
+        await self._write(self.cursor)
 
     async def _replay(self) -> None:
         # The first epoch has no owner before it who could have acknowledged anything.
@@ -292,7 +288,8 @@ class Tenure:
         run, watermark = self.run, self.cursor
         if run is None:
             raise Setback("Redis has changed")
-        round = await self._write(watermark, await self._world.sync_cells())
+        self.ledger.mark()
+        round = await self._write_round(watermark)
         await self._check_claims()
         await self._check_bucket()
         await self._world.seal()
@@ -300,30 +297,21 @@ class Tenure:
             self.redis_changed()
             raise Setback("Redis has changed")
         self._confirmed_run = run
-        for name, position in self._unconfirmed_rows.items():
-            if above := _above(self.held.pop(name, []), position):
-                self.held[name] = above
-        self._unconfirmed_rows.clear()
+        self.ledger.confirm(watermark)
         self._world.confirmed(round)
 
-    async def _write(self, watermark: int, rows: Mapping[str, int]) -> Round:
-        self._unconfirmed_rows.update(rows)
+    async def _write_round(self, watermark: int) -> Round:
+        # Before any wait: an outline above the watermark would rest on commands that only the log has.
+        self._world.note_outlines()
+        await self._world.sync_cells()
+        return await self._write(watermark)
+
+    async def _write(self, watermark: int) -> Round:
         if self._world.needs_epoch():
             await self._claim(self.epoch + 1)
         self._highest = max(self._highest, self.cursor)
-        round = Round(self.epoch, watermark, self._highest, self._to_carry(watermark))
+        round = Round(self.epoch, watermark, self._highest, self.ledger.to_carry(watermark))
         await self._world.write_catalog(round)
+        self.ledger.carry(watermark)
         self._watermark, self._written_epoch = watermark, round.epoch
         return round
-
-    def _to_carry(self, watermark: int) -> dict[str, list[Command]]:
-        carried = {}
-        for name, commands in self.held.items():
-            above = _above(commands, max(self._unconfirmed_rows.get(name, 0), self._watermark))
-            if count := bisect_right(above, watermark, key=_position):
-                carried[name] = above[:count]
-        return carried
-
-
-def _above(commands: list[Command], position: int) -> list[Command]:
-    return commands[bisect_right(commands, position, key=_position) :]

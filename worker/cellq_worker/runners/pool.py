@@ -69,8 +69,8 @@ class Runners:
         # Writes take turns in lanes of their own, so that a takeover's many short ones wait for no long one.
         self.quick_lanes = asyncio.Semaphore(2)
         self.costly_lanes = asyncio.Semaphore(3)
-        # Costly commands that are inherited go one at a time: together they may have taken a machine down.
-        self.inherited_lane = asyncio.Semaphore(1)
+        # Costly commands that are doubted go one at a time: together they may have taken a machine down.
+        self.doubted_lane = asyncio.Semaphore(1)
         self._memory_bytes = memory_bytes
         self._idle: dict[_Runner, asyncio.TimerHandle] = {}
         self._threads = ThreadPoolExecutor(_THREADS)
@@ -91,7 +91,7 @@ class Runners:
         if isinstance(outcome, Exception) and not isinstance(outcome, _HARMLESS):
             self._threads.submit(runner.end)
         else:
-            self._idle[runner] = loop.call_later(_IDLE_SECONDS, self._retire, runner)
+            self._keep(runner)
         if not isinstance(outcome, Exception):
             return file, outcome
         file.close()
@@ -99,6 +99,13 @@ class Runners:
             limit = f"{self._memory_bytes // 2**20} MiB of CELLQ_COMMAND_MEMORY_BYTES"
             raise OutOfMemory(f"a command needs more memory than the {limit}")
         raise outcome
+
+    def start_one(self) -> None:
+        """Have a runner ready, since one takes a second to start."""
+        self._keep(self._take())
+
+    def _keep(self, runner: _Runner) -> None:
+        self._idle[runner] = asyncio.get_running_loop().call_later(_IDLE_SECONDS, self._retire, runner)
 
     def _take(self) -> _Runner:
         while self._idle:

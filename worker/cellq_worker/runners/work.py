@@ -1,7 +1,7 @@
-"""Applying logged commands to a file: one as a quick try, or several in a runner."""
+"""Applying logged commands to a file or an outline: one as a quick try, or several in a runner."""
 
 from collections.abc import Generator
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
 import msgspec
@@ -9,8 +9,9 @@ import msgspec
 from cellq_core.commands import op_decoder
 from cellq_core.commands.base import SeededWrite, Write
 from cellq_core.wire import COMMAND_VERSION, Envelope, decode_envelope
-from cellq_worker.cell import Applied, CellFile, Costly
+from cellq_worker.cell import Applied, CellFile, Costly, Outline
 from cellq_worker.cell.costs import QUICK_MESSAGE_BYTES
+from cellq_worker.protocol.ledger import Command
 
 # Streams read events that are larger than this together, and are only told of them.
 LIVE_BYTES = 64 * 2**10
@@ -33,11 +34,33 @@ def write_in(envelope: Envelope) -> Write:
     return op
 
 
-def apply_quickly(file: CellFile, position: int, envelope: Envelope) -> Applied:
-    """Raises `Costly`, with nothing changed, for a command that may take long or need much memory."""
+def _quick_write_in(envelope: Envelope) -> Write:
     if len(envelope.op) > QUICK_MESSAGE_BYTES or isinstance(op := write_in(envelope), SeededWrite):
         raise Costly
-    return file.apply(position, envelope.key, envelope.digest, op, None, True)
+    return op
+
+
+def apply_quickly(file: CellFile, position: int, envelope: Envelope) -> Applied:
+    """Raises `Costly`, with nothing changed, for a command that may take long or need much memory."""
+    return file.apply(position, envelope.key, envelope.digest, _quick_write_in(envelope), None, True)
+
+
+def apply_to_outline(outline: Outline, position: int, envelope: Envelope) -> tuple[Outline, Applied]:
+    """Raises `Costly` for a command that needs the file."""
+    return outline.apply(position, envelope.key, envelope.digest, _quick_write_in(envelope))
+
+
+def apply_some_to_outline(
+    outline: Outline, commands: list[Command]
+) -> Generator[bytes, None, tuple[Outline, list[Applied]]]:
+    """Apply the first commands, as far as they need no file."""
+    yield from ()
+    results: list[Applied] = []
+    with suppress(Costly, UnknownCommand):
+        for position, message in commands:
+            outline, applied = apply_to_outline(outline, position, decode_envelope(message))
+            results.append(applied)
+    return outline, results
 
 
 def apply_costly(
@@ -56,7 +79,7 @@ def apply_costly(
     return applied
 
 
-def apply_quick_ones(path: Path, commands: list[tuple[int, bytes]]) -> Generator[bytes, None, list[Applied]]:
+def apply_quick_ones(path: Path, commands: list[Command]) -> Generator[bytes, None, list[Applied]]:
     """Apply and commit one or more of the first commands. What it raises is about the very first."""
     results: list[Applied] = []
     first = decode_envelope(commands[0][1])

@@ -1,51 +1,72 @@
-"""A cell's writes that apply apart from the worker, in a runner: the costly ones, and the inherited ones.
+"""A cell's writes that apply apart from the worker, in a runner: the costly ones, and the doubted ones.
 
-A command is *inherited* if it was in the catalog or the log when this worker took the shard. It may be what
-killed the last owner, so none is trusted. Thus no worker has to note what it is about to try, and no command
-is blamed for a worker's death. One is at fault only if it kills a runner that was given no other.
+A command is *doubted* if it was in the catalog or the log when an owner went without a handover. It may be
+what killed that owner, so it stays doubted until a replica covers it. Thus no worker has to note what it is
+about to try, and no command is blamed for a worker's death. One is at fault only if it kills a runner that
+was given no other.
 """
 
+import time
 from collections.abc import Iterator
 from contextlib import AsyncExitStack
-from itertools import accumulate, takewhile
 from pathlib import Path
-from typing import IO
+from typing import IO, NamedTuple
 
 from cellq_core.commands.base import Seed, SeededWrite
 from cellq_core.wire import Envelope, decode_envelope
-from cellq_worker.cell import Applied, CellFile, Costly
+from cellq_worker.cell import Applied, CellFile, Costly, Outline
 from cellq_worker.cell.costs import QUICK_MESSAGE_BYTES
-from cellq_worker.protocol.tenure import Command
+from cellq_worker.protocol.ledger import Command
 from cellq_worker.runners import work
 from cellq_worker.runners.pool import Deadly
 from cellq_worker.shard.services import Services, in_thread
 
-BATCH_COMMANDS = 256
 
-# A command's position and envelope, what it did, and its result if that came as a file.
-Outcome = tuple[int, Envelope, Applied, IO[bytes] | None]
+class Outcome(NamedTuple):
+    position: int
+    envelope: Envelope
+    applied: Applied
+    # The result, if it came as a file.
+    body: IO[bytes] | None = None
+    # Of a costly command.
+    seconds: float = 0
+    had_seed: bool = False
+
+
+async def apply_apart_to_outline(
+    services: Services, outline: Outline, commands: list[Command]
+) -> tuple[Outline, list[Applied]]:
+    """Apply doubted commands as far as they need no file. After any failure the file gets them all."""
+    try:
+        async with services.runners.quick_lanes:
+            empty, outcome = await services.runners.run(
+                services.spool.fill, work.apply_some_to_outline, outline, commands
+            )
+    except Exception:
+        return outline, []
+    empty.close()
+    return outcome
 
 
 async def apply_apart(
-    services: Services, name: str, file: CellFile, commands: list[Command], inherited: bool
+    services: Services, name: str, file: CellFile, commands: list[Command], doubted: bool
 ) -> Iterator[Outcome]:
-    """Apply and commit the first command, and if they are `inherited` perhaps more. A failure is the first's.
+    """Apply and commit the first command, and if they are `doubted` perhaps more. A failure is the first's.
 
-    The file is committed, and nothing else uses it meanwhile.
+    The file is shared and committed, and nothing else writes to it meanwhile.
     """
     try:
-        if not inherited or len(commands[0][1]) > QUICK_MESSAGE_BYTES:
+        if not doubted or len(commands[0][1]) > QUICK_MESSAGE_BYTES:
             raise Costly
         outcomes = await _apply_quick_ones(services, file.path, commands)
     except Costly:
-        outcomes = iter([await _apply_costly(services, name, file, commands[0], inherited)])
+        outcomes = iter([await _apply_costly(services, name, file, commands[0], doubted)])
     file.reload()
     return outcomes
 
 
 async def _apply_quick_ones(services: Services, path: Path, commands: list[Command]) -> Iterator[Outcome]:
-    sizes = accumulate(len(message) for _, message in commands)
-    count = sum(1 for _ in takewhile(lambda size: size <= QUICK_MESSAGE_BYTES, sizes))
+    count = len(commands)
     while True:
         try:
             async with services.runners.quick_lanes:
@@ -59,13 +80,13 @@ async def _apply_quick_ones(services: Services, path: Path, commands: list[Comma
             count //= 2
     empty.close()
     return (
-        (position, decode_envelope(message), applied, None)
+        Outcome(position, decode_envelope(message), applied)
         for (position, message), applied in zip(commands, results, strict=False)
     )
 
 
 async def _apply_costly(
-    services: Services, name: str, file: CellFile, command: Command, inherited: bool
+    services: Services, name: str, file: CellFile, command: Command, doubted: bool
 ) -> Outcome:
     runners, position, envelope = services.runners, command[0], decode_envelope(command[1])
     async with AsyncExitStack() as stack:
@@ -74,11 +95,12 @@ async def _apply_costly(
             seed_path = file.path.with_name("seed")
             stack.push_async_callback(in_thread, seed_path.unlink, True)
             await in_thread(services.seeds.fetch, name, seed, seed_path)
-        async with runners.inherited_lane if inherited else runners.costly_lanes:
+        async with runners.doubted_lane if doubted else runners.costly_lanes:
+            began = time.monotonic()
             body, applied = await runners.run(
                 services.spool.fill, work.apply_costly, file.path, *command, seed_path
             )
-    return position, envelope, applied, body
+    return Outcome(position, envelope, applied, body, time.monotonic() - began, seed is not None)
 
 
 def _seed_for(file: CellFile, position: int, envelope: Envelope) -> Seed | None:

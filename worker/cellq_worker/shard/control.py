@@ -24,33 +24,37 @@ from cellq_core.wire import Envelope, Reply, encode
 from cellq_worker import cluster
 from cellq_worker.jobs.bucket_check import WRONG_BUCKET
 from cellq_worker.jobs.garbage import AOF
-from cellq_worker.shard.loop import DEAD_LETTERS
+from cellq_worker.protocol.ledger import DEAD_LETTERS
 from cellq_worker.shard.owner import Owner
 from cellq_worker.shard.reads import as_refusal
 from cellq_worker.shard.repair import repair_cell, repair_shard
+from cellq_worker.shard.slot import Slot
 from cellq_worker.shard.upkeep import read_problems
 
 _PARKED_COMMANDS = 10_000
-_PARKED_BYTES = 16 * 2**20
+_STUCK_BYTES = 16 * 2**20
+_FULL = "writes get 429 until more cells have replicas: the shard carries all that CELLQ_CARRY_BYTES allows"
 
 
-def blocked_cells(owner: Owner) -> str:
-    """The parked cells that hold all the commands they may. The enqueue script refuses more for them."""
+def bounds_of(owner: Owner) -> tuple[str, int]:
+    """The cells that may have no more commands, and the most that the log may hold. Past them comes 429."""
     shard = owner.shard
-    sizes = {name: sum(len(message) for _, message in shard.held(name)) for name in shard.parked}
-    # Their commands leave the log for the catalog, so the log's own limit does not bound them.
-    all_full = sum(sizes.values()) >= shard.services.backlog_bytes
-    return " ".join(
-        name
-        for name, size in sizes.items()
-        if all_full or size >= _PARKED_BYTES or len(shard.held(name)) >= _PARKED_COMMANDS
-    )
+    ledger, limit_bytes = shard.ledger, shard.pacing.limit_bytes
+    sizes = {name: ledger.size_of(name) for name in (*shard.parked, *owner.replicas.failed)}
+    # Stuck cells must leave room for the others.
+    most_bytes = 0 if sum(sizes.values()) >= limit_bytes // 2 else min(_STUCK_BYTES, limit_bytes // 4)
+    blocked = {name for name, size_bytes in sizes.items() if size_bytes >= most_bytes}
+    blocked |= {slot.name for slot in shard.parked.values() if _unanswered(owner, slot) >= _PARKED_COMMANDS}
+    return " ".join(blocked), 0 if shard.pacing.is_full else shard.services.backlog_bytes
+
+
+def _unanswered(owner: Owner, slot: Slot) -> int:
+    return owner.shard.ledger.count_above(slot.name, slot.state.answered)
 
 
 def lag_seconds(owner: Owner) -> float:
     """The age of the oldest command that the bucket does not hold."""
-    firsts = (next((p for p, _ in held if p > owner.watermark), 0) for held in owner.tenure.held.values())
-    oldest = min(filter(None, firsts), default=0)
+    oldest = owner.shard.ledger.first_unconfirmed
     return max(now_ms() - ms_of(oldest), 0) / 1000 if oldest else 0
 
 
@@ -68,21 +72,22 @@ async def _status(owner: Owner) -> ShardStatus:
     status = ShardStatus(shard.number, _state(owner), shard.services.worker, owner.tenure.epoch)
     status.backlog_bytes = int(backlog or 0)
     causes = shard.services.refusal, str(shard.services.pairing.trouble or ""), owner.stopped, owner.setback
-    status.problems = [
-        *filter(None, dict.fromkeys((*causes, owner.replication.failure, owner.upkeep_failure)))
-    ]
+    status.problems = [*filter(None, dict.fromkeys((*causes, owner.replicas.failure, owner.upkeep_failure)))]
     status.possible_loss = owner.losses.describe()
     if not owner.has_catalog:
         return status
     status.replication_lag_seconds = lag_seconds(owner)
+    status.carried_bytes = shard.ledger.size_bytes
+    status.carried_cells = len(shard.ledger.accounts) - (DEAD_LETTERS in shard.ledger.accounts)
+    status.problems += [_FULL] if shard.pacing.is_full else []
     status.last_confirm_at = rfc3339(owner.confirmed_ms) if owner.confirmed_ms else None
     shard.update_listings()
     status.cells = shard.catalog.listings.count()
-    status.dead_letters = len(shard.held(DEAD_LETTERS))
+    status.dead_letters = shard.ledger.count_above(DEAD_LETTERS, -1)
     status.pending_erasures = owner.upkeep.pending_erasures()
     status.parked = [
-        ParkedCell(slot.workspace, slot.id, str(slot.failure), len(shard.held(name)))
-        for name, slot in shard.parked.items()
+        ParkedCell(slot.workspace, slot.id, str(slot.failure), _unanswered(owner, slot))
+        for slot in shard.parked.values()
     ]
     status.problems += (await owner.upkeep.failed_drills()).values()
     reported = await read_problems(shard)

@@ -1,6 +1,7 @@
 """The shard loop: commands from the log go to their cells, and results go back to their senders."""
 
 import time
+from collections.abc import Iterator, Mapping
 from itertools import count
 from pathlib import Path
 from typing import IO
@@ -13,38 +14,52 @@ from cellq_core.follow import REREAD_SECONDS
 from cellq_core.identity import cell_name, shard_of
 from cellq_core.positions import position_of
 from cellq_core.wire import Envelope, LiveEvents, Reply, Spooled, decode_envelope
-from cellq_worker.cell import Applied
-from cellq_worker.protocol.tenure import Command, Tenure, World
+from cellq_worker.cell import Applied, Outline
+from cellq_worker.cell.costs import QUICK_MESSAGE_BYTES
+from cellq_worker.protocol.lease import Lease
+from cellq_worker.protocol.ledger import DEAD_LETTERS, Command
+from cellq_worker.protocol.pacing import Pacing
+from cellq_worker.protocol.slot import Work
+from cellq_worker.protocol.tenure import Tenure, World
 from cellq_worker.runners.work import LIVE_BYTES
 from cellq_worker.shard.services import Services
 from cellq_worker.shard.slot import Slot
-from cellq_worker.storage.catalog import Catalog
+from cellq_worker.storage.catalog import Catalog, Outlined
 
-# Entries that name no cell of this shard are held under this name, and so carried in the catalog.
-DEAD_LETTERS = ""
+_BATCH_COMMANDS = 256
 
 
 class Shard:
     catalog: Catalog
 
-    def __init__(self, services: Services, number: int, holder: str, epoch: int, world: World) -> None:
+    def __init__(
+        self, services: Services, number: int, holder: str, epoch: int, lease: Lease, world: World
+    ) -> None:
+        """`lease` is the one that the last owner left."""
         self.services, self.number, self.holder = services, number, holder
         self.state_key = names.state(number)
         self.tenure = Tenure(world, epoch)
+        self.ledger = self.tenure.ledger
+        settings = services.settings
+        limit_bytes = settings.carry_bytes // services.shards
+        self.pacing = Pacing(self.ledger, limit_bytes, settings.round_seconds, self.size_of)
         self.directory = services.directory / f"{number}.{epoch}"
         self.slots: dict[str, Slot] = {}
+        # The cells that are catching up, and those that have failed to.
+        self.behind: dict[str, Slot] = {}
         self.parked: dict[str, Slot] = {}
-        # The cells that the next round should sync, and those changed since the last listing.
-        self.ahead: dict[str, Slot] = {}
-        self.unlisted: dict[str, Slot] = {}
+        # The cells changed since the last round, and since the last listing.
+        self.changed: dict[str, Slot] = {}
+        self._unlisted: dict[str, Slot] = {}
         # What has been read since the last round took its watermark.
         self.unconfirmed_bytes = 0
         # The log's time of the shard's first possible loss of writes, or 0.
         self.lost_ms = 0
-        # The last command read before the shard first answered, and whether its last owner died. See `apart`.
-        self.inherited_to = 0
-        self.after_death = False
-        self._has_answered = False
+        # The last command that may have killed a worker. See `apart`.
+        self.doubted_to = 0
+        # Whether the last owner is known to have died, and whether what the log holds now is doubted too.
+        self.after_death = not lease.vacant
+        self._doubts_log = not lease.released
         self._listed_ahead: dict[str, Slot] = {}
         # For each cell with a stream, the senders that follow it, and until when.
         self._watchers: dict[str, dict[str, float]] = {}
@@ -69,21 +84,28 @@ class Shard:
         self.tenure.admit(name, (position, message))
 
     def apply(self, name: str, command: Command) -> None:
-        # `take` has decoded the command already, unless it comes from the catalog.
-        envelope, self._envelope = self._envelope, None
-        if not self._has_answered:
-            self._has_answered = self.tenure.answering
-            self.inherited_to = (
-                self.inherited_to if self._has_answered else max(self.inherited_to, command[0])
-            )
-        if name != DEAD_LETTERS:
-            envelope = envelope or decode_envelope(command[1])
-            slot = self.slots.get(name) or self.slot(name, envelope.workspace, envelope.cell)
-            slot.write(command[0], envelope)
+        """The command is the one that `take` has just decoded."""
+        position, envelope, self._envelope = command[0], self._envelope, None
+        if self._doubts_log:
+            self._doubts_log = not self.tenure.answering
+            self.doubted_to = position if self._doubts_log else self.doubted_to
+        if name != DEAD_LETTERS and envelope:
+            slot = self.slots.get(name) or self._new_slot(name, envelope.workspace, envelope.cell)
+            if position <= slot.state.covered:
+                self.ledger.cover(name, position)
+            slot.write(position, envelope)
+
+    def resume(self, answered: Mapping[str, int]) -> None:
+        """Wake the cells with carried commands that the last owner did not get to."""
+        stored = None if self._doubts_log else self.catalog.doubted_to()
+        self.doubted_to = self.tenure.cursor if stored is None else stored
+        for name, account in self.ledger.accounts.items():
+            if name != DEAD_LETTERS and account.last > answered.get(name, 0):
+                self.known_slot(name)
 
     def applied(self, slot: Slot, envelope: Envelope, applied: Applied, body: IO[bytes] | None) -> None:
         """A result comes in `applied`, or as the file `body`."""
-        self.ahead[slot.name] = self.unlisted[slot.name] = slot
+        self.changed[slot.name] = self._unlisted[slot.name] = slot
         if envelope.sender and self.tenure.answering:
             result = applied.body if body is None or applied.code else self.services.spool.offer(body)
             self.reply(envelope, result, applied.code)
@@ -101,25 +123,64 @@ class Shard:
     def refuse(self, envelope: Envelope, error: CellqError) -> None:
         self.reply(envelope, str(error).encode(errors="backslashreplace"), error.code)
 
-    def slot(self, name: str, workspace: str, cell_id: str) -> Slot:
-        if name not in self.slots:
-            self.slots[name] = Slot(self, name, workspace, cell_id, self.catalog.row(name))
-        return self.slots[name]
-
     def known_slot(self, name: str) -> Slot | None:
-        """The slot of a cell that has a file, here or in the bucket."""
-        if (slot := self.slots.get(name)) is None and (row := self.catalog.row(name)):
-            slot = self.slots[name] = Slot(self, name, row.workspace, row.id, row)
+        """The slot of a cell that has ever had a command."""
+        if slot := self.slots.get(name):
+            return slot
+        if found := self.catalog.row(name) or self.catalog.outlined(name):
+            slot = self._new_slot(name, found.workspace, found.id)
+        elif commands := self.next_commands(name, 0):
+            envelope = decode_envelope(commands[0][1])
+            slot = self._new_slot(name, envelope.workspace, envelope.cell)
+        if slot and self.ledger.last(name) > slot.state.answered:
+            slot.wake()
         return slot
+
+    def _new_slot(self, name: str, workspace: str, cell_id: str) -> Slot:
+        row = self.catalog.row(name)
+        outline = None if row else Outline.empty(workspace, cell_id)
+        outlined = self.catalog.outlined(name) or Outlined(workspace, cell_id, 0, outline)
+        slot = self.slots[name] = Slot(self, name, row, outlined)
+        return slot
+
+    def let_go(self, slot: Slot) -> None:
+        """Forget a slot that has no file, if the catalog holds all that it knows."""
+        name = slot.name
+        settled = slot.row is slot.confirmed_row and name not in self.changed and not self.ledger.last(name)
+        if settled and self.slots.get(name) is slot:
+            for slots in (self.slots, self.parked, self._unlisted):
+                slots.pop(name, None)
+
+    def size_of(self, name: str) -> int:
+        """What a cell holds, in bytes, or 0 if that is not known without its file."""
+        outline = slot.outline() if (slot := self.known_slot(name)) else None
+        return outline.header.size_bytes if outline else 0
 
     def new_path(self, name: str) -> Path:
         return self.directory / f"{name}.{next(self._serials)}" / "db"
 
-    def held(self, name: str) -> list[Command]:
-        return self.tenure.held.get(name, [])
+    def next_commands(self, name: str, position: int) -> list[Command]:
+        """A batch of the cell's commands after a position: one, or as many as make a quick message."""
+        carried, held = self.ledger.next_after(name, position, _BATCH_COMMANDS, QUICK_MESSAGE_BYTES)
+        return self.catalog.commands(carried) if carried else held
 
-    def changed(self, slot: Slot) -> None:
-        self.ahead[slot.name] = self.unlisted[slot.name] = slot
+    def commands_after(self, name: str, position: int) -> Iterator[Command]:
+        while commands := self.next_commands(name, position):
+            yield from commands
+            position = commands[-1][0]
+
+    def mark_changed(self, slot: Slot) -> None:
+        self.changed[slot.name] = self._unlisted[slot.name] = slot
+
+    def take_changed(self) -> list[Slot]:
+        slots, self.changed = list(self.changed.values()), {}
+        return slots
+
+    def mark_work(self, slot: Slot) -> None:
+        self.behind.pop(slot.name, None)
+        self.parked.pop(slot.name, None)
+        if slot.state.work is not Work.LEVEL:
+            (self.behind if slot.state.work is Work.BEHIND else self.parked)[slot.name] = slot
 
     def watch(self, name: str, sender: str) -> None:
         self._watchers.setdefault(name, {})[sender] = time.monotonic() + 3 * REREAD_SECONDS
@@ -133,20 +194,21 @@ class Shard:
         }
 
     def update_listings(self) -> None:
-        for name, slot in self.unlisted.items():
-            if summary := slot.summary():
-                self.catalog.listings.note(name, slot.workspace, slot.id, summary)
-                self._listed_ahead[name] = slot
-        self.unlisted.clear()
+        slots, self._unlisted = self._unlisted, {}
+        outlines = {name: outline for name, slot in slots.items() if (outline := slot.outline())}
+        self.catalog.listings.note(outlines)
+        self._listed_ahead |= {name: slots[name] for name in outlines}
 
     def use_catalog(self, catalog: Catalog) -> None:
         self.catalog = catalog
-        self.unlisted |= self._listed_ahead
+        self._unlisted |= self._listed_ahead
 
-    def rows_written(self, cells: list[str]) -> None:
-        """Let listings go by the rows of these cells, unless they have changed again."""
-        level = [name for name in cells if name not in self.ahead and name not in self.parked]
-        self.catalog.listings.caught_up(level)
+    def outlines_written(self, positions: Mapping[str, int]) -> None:
+        """Let listings go by the catalog's rows for these cells, unless they have changed again."""
+        slots = self.slots
+        level = [
+            n for n, position in positions.items() if n not in slots or slots[n].state.answered == position
+        ]
+        self.catalog.listings.caught_up([name for name in level if self._listed_ahead.pop(name, None)])
         for name in level:
-            self._listed_ahead.pop(name, None)
-            self.unlisted.pop(name, None)
+            self._unlisted.pop(name, None)

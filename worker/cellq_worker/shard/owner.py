@@ -5,7 +5,6 @@ import logging
 import math
 import shutil
 import time
-from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
 
@@ -13,11 +12,15 @@ import apsw
 
 from cellq_core.positions import ms_of, now_ms, position_at
 from cellq_worker import metrics, scripts
-from cellq_worker.protocol.tenure import Command, Deposed, Opened, Restored, Round, Setback, Stopped, setbacks
+from cellq_worker.protocol.lease import Lease
+from cellq_worker.protocol.ledger import Command
+from cellq_worker.protocol.tenure import Deposed, Opened, Restored, Round, Setback, Stopped, setbacks
+from cellq_worker.shard.backups import Backups
+from cellq_worker.shard.catalogs import Catalogs
 from cellq_worker.shard.loop import Shard
 from cellq_worker.shard.losses import Losses
 from cellq_worker.shard.reads import Reads
-from cellq_worker.shard.replication import Replication
+from cellq_worker.shard.replicas import Replicas
 from cellq_worker.shard.services import Services, in_thread
 from cellq_worker.shard.upkeep import Upkeep
 from cellq_worker.storage import layout
@@ -29,9 +32,10 @@ log = logging.getLogger(__name__)
 _UPKEEP_SECONDS = 1
 # A round starts early when the log has grown by this part of its limit.
 _EARLY_ROUND_PART = 8
-# How long a round syncs cells while requests wait for it, and while the shard waits to be handed over.
-_URGENT_SYNC_SECONDS = 1
-_LEAVING_SYNC_SECONDS = 12
+# The parts of its period for which a round that nobody waits for may itself wait: for the replicas of cells
+# that have grown, and for a pulse that another shard makes.
+_SYNC_PART = 0.3
+_SEAL_PART = 0.125
 _NOT_OPENED = {"lost": "the lease is not held", "unpaired": "Redis has not recorded the pulse"}
 
 _setbacks = partial(setbacks, OSError, apsw.Error)
@@ -46,24 +50,29 @@ def _short_catalog(watermark: int, trimmed: int) -> Stopped:
 
 
 class Owner:
-    def __init__(self, services: Services, number: int, holder: str, epoch: int, accept_loss: bool) -> None:
-        self.shard = Shard(services, number, holder, epoch, self)
+    def __init__(
+        self, services: Services, number: int, holder: str, epoch: int, lease: Lease, accept_loss: bool
+    ) -> None:
+        self.shard = Shard(services, number, holder, epoch, lease, self)
         self.tenure = self.shard.tenure
-        self.reads = Reads(self.shard, self.want_round)
-        self.replication = Replication(self.shard)
-        self.upkeep = Upkeep(self.shard, self.replication)
+        self.catalogs = Catalogs(self.shard)
+        self.replicas = Replicas(self.shard, self.catalogs)
+        self.reads = Reads(self.shard, Backups(self.shard, self.replicas, self.next_round))
+        self.upkeep = Upkeep(self.shard, self.catalogs, self.replicas)
         self.losses = Losses(self.shard)
         self.has_catalog = False
         self.deposed = False
         self.setback = self.upkeep_failure = ""
         self.stopped = ""
         self.confirmed_ms = 0
-        self.watermark = 0
-        self.rounds = 0
         self._services, self._accept_loss = services, accept_loss
         self._news = asyncio.Event()
-        self._round_wanted = False
-        self._round_at = self._leaving_at = math.inf
+        self._round_wanted = self._is_early = False
+        # What waits for the next round, and for those that have begun and are not confirmed.
+        self._round_awaited: asyncio.Event | None = None
+        self._under_way: list[asyncio.Event] = []
+        self._answered: dict[str, tuple[int, int | None]] = {}
+        self._round_at = math.inf
         self._round_began = self._upkeep_at = 0.0
         self._setbacks = 0
 
@@ -73,6 +82,12 @@ class Owner:
     def want_round(self) -> None:
         self._round_wanted = True
         self.wake()
+
+    async def next_round(self) -> None:
+        """Return once a round that begins after this call is confirmed."""
+        self._round_awaited = awaited = self._round_awaited or asyncio.Event()
+        self.want_round()
+        await awaited.wait()
 
     def cursor_moved(self) -> None:
         self.reads.cursor_moved()
@@ -93,21 +108,25 @@ class Owner:
 
     async def close(self) -> None:
         self.tenure.redis_changed()
+        await self.replicas.close()
         for slot in list(self.shard.slots.values()):
             await slot.close()
         if self.has_catalog:
             self.has_catalog = False
-            await self.replication.close()
+            await self.catalogs.close()
         await asyncio.to_thread(shutil.rmtree, self.shard.directory, ignore_errors=True)
 
     # The rest is `World`.
 
     async def check_bucket(self) -> int:
-        await self._services.pairing.look()
+        await self._services.look()
         return self._services.pairing.strays
 
     async def seal(self) -> None:
         last = self._services.pairing.newest
+        until = time.monotonic() + _SEAL_PART * self._services.settings.round_seconds
+        while self._has_time(until) and not (self._is_early or self._round_wanted):
+            await self.pause(until - time.monotonic())
         async with self._services.sealing:
             await self._services.pairing.seal(last)
 
@@ -143,14 +162,19 @@ class Owner:
                 catalog = await services.restorer.catalog(shard.number, path)
             shard.use_catalog(catalog)
             self.has_catalog = True
-            restored = await in_thread(catalog.restored)
+            restored, self._answered = await in_thread(catalog.restored), await in_thread(catalog.answered)
         # Opening the log checks this too, but by then the short catalog would hide one that is put back.
         if restored.watermark < trimmed:
             raise _short_catalog(restored.watermark, trimmed)
         return restored
 
+    def resume(self) -> None:
+        answered, self._answered = self._answered, {}
+        self.catalogs.due = {name: due_ms for name, (_, due_ms) in answered.items() if due_ms is not None}
+        self.shard.resume({name: position for name, (position, _) in answered.items()})
+
     def needs_epoch(self) -> bool:
-        return self.replication.needs_epoch()
+        return self.catalogs.needs_epoch()
 
     async def open_log(self, cursor: int, floor: int) -> Opened:
         limit_bytes = self._services.backlog_bytes
@@ -181,7 +205,7 @@ class Owner:
         period = self._services.settings.round_seconds
         while self.tenure.run is not None and not self.tenure.leaving:
             now = time.monotonic()
-            changed = self.tenure.cursor > self.watermark or self._has_cells_to_sync()
+            changed = self.tenure.cursor > self.tenure.ledger.confirmed or self._has_news()
             if changed and self._round_at == math.inf:
                 # Each shard has its own phase, which spreads a worker's rounds over the period.
                 phase = period * self.shard.number / self._services.shards
@@ -191,6 +215,7 @@ class Owner:
             if now >= self._upkeep_at:
                 await self._keep_up()
                 idle = not changed and now_ms() - self.confirmed_ms > period * 1000
+                idle = idle and not self.tenure.ledger.accounts
                 self._upkeep_at = time.monotonic() + max(period / 3 if idle else 0, _UPKEEP_SECONDS)
             if self._round_wanted or time.monotonic() >= self._round_at:
                 return
@@ -208,32 +233,32 @@ class Owner:
                 log.warning("upkeep failed", extra={"shard": self.shard.number, "cause": str(setback)})
             self.upkeep_failure = f"upkeep failed: {setback}"
 
-    def _has_cells_to_sync(self) -> bool:
-        return bool(self.shard.ahead or self.replication.changes.rows)
+    def _has_news(self) -> bool:
+        # A parked cell stays changed, and must not keep rounds coming.
+        return bool(self.catalogs.changes.rows or self.shard.changed.keys() - self.shard.parked.keys())
 
-    async def sync_cells(self) -> Mapping[str, int]:
+    def note_outlines(self) -> None:
         self._round_began = time.monotonic()
+        self._is_early = self._round_wanted
         self._round_wanted, self.shard.unconfirmed_bytes = False, 0
-        with _setbacks():
-            return await self.replication.sync_cells(self.reads.cells_to_back_up(), self._time_is_up)
+        if self._round_awaited:
+            self._under_way.append(self._round_awaited)
+            self._round_awaited = None
+        self.catalogs.note_outlines()
 
-    def _time_is_up(self) -> bool:
-        """Whether somebody has waited long enough for this round. The catalog carries what is left."""
-        now = time.monotonic()
-        self._leaving_at = min(self._leaving_at, now) if self.tenure.leaving else math.inf
-        if now - self._round_began < _URGENT_SYNC_SECONDS:
-            return False
-        if not self.tenure.answering or now - self._leaving_at > _LEAVING_SYNC_SECONDS:
-            return True
-        # Carrying empties the log, so backups alone could otherwise let the backlog grow without bound.
-        held = self.tenure.held.values() if self.reads.cells_to_back_up() else None
-        return (
-            held is not None and sum(len(m) for each in held for _, m in each) < self._services.backlog_bytes
-        )
+    async def sync_cells(self) -> None:
+        until = time.monotonic() + _SYNC_PART * self._services.settings.round_seconds
+        syncs = self.replicas.start_grown() if self.tenure.answering and not self.tenure.leaving else []
+        while self._has_time(until) and (syncs := [sync for sync in syncs if not sync.done()]):
+            await asyncio.wait(syncs, timeout=min(until - time.monotonic(), 0.1))
+
+    def _has_time(self, until: float) -> bool:
+        awaited = self._round_awaited or self._under_way or self.tenure.leaving or not self.tenure.answering
+        return not awaited and time.monotonic() < until
 
     async def write_catalog(self, round: Round) -> None:
         with _setbacks():
-            await self.replication.write_catalog(round)
+            await self.catalogs.write(round)
 
     async def trim(self, run: str, watermark: int) -> bool:
         with _setbacks():
@@ -244,15 +269,12 @@ class Owner:
 
     def confirmed(self, round: Round) -> None:
         metrics.ROUND_SECONDS.observe(time.monotonic() - self._round_began)
-        self.watermark, self.confirmed_ms = round.watermark, now_ms()
-        self.rounds += 1
+        self.confirmed_ms = now_ms()
         self.setback, self._setbacks, self._round_at = "", 0, math.inf
-        self.replication.confirmed()
+        self.catalogs.confirmed()
         self.upkeep.confirmed()
-        self.reads.round_confirmed()
-        if self._round_wanted and self._has_cells_to_sync():
-            # A backup that one round did not settle waits for its cell, which more rounds would not hurry.
-            self._round_wanted, self._round_at = False, time.monotonic() + 0.05
+        while self._under_way:
+            self._under_way.pop().set()
 
     def started_answering(self) -> None:
         self._services.outbox.publish(self.shard, self._services.channels.served, b"%d" % self.shard.number)

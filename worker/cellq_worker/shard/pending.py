@@ -1,8 +1,6 @@
 """The answer to a sender's probe: which of its commands are still to be answered, and so are not lost."""
 
-from bisect import bisect_right
 from collections.abc import Iterable
-from operator import itemgetter
 
 import msgspec
 
@@ -16,8 +14,7 @@ def answer_probe(shard: Shard, probe: Envelope, op: ReadPending, requests: Itera
     tokens = [token for sender, token in requests if sender == probe.sender]
     for name in set(op.names):
         if slot := shard.slots.get(name):
-            held = shard.held(name)
-            unapplied = held[bisect_right(held, slot.position, key=itemgetter(0)) :]
-            envelopes = (decode_envelope(message) for _, message in unapplied)
+            unanswered = shard.commands_after(name, slot.state.answered)
+            envelopes = (decode_envelope(message) for _, message in unanswered)
             tokens += (envelope.token for envelope in envelopes if envelope.sender == probe.sender)
     shard.services.outbox.reply_last(shard, probe.sender, Reply(probe.token, msgspec.json.encode(tokens)))

@@ -1,4 +1,4 @@
-"""The bounds on a worker's cells: how many are open, stay registered, and stay on its disk."""
+"""The bounds on a worker's cells: how many are open, are watched by Litestream, and stay on its disk."""
 
 import resource
 from collections import OrderedDict
@@ -6,10 +6,10 @@ from contextlib import suppress
 from typing import Protocol
 
 # An open cell has three files, and SQLite keeps two descriptors of the replica check's until the cell closes.
-# A registered cell holds seven in Litestream.
+# A watched cell holds seven in Litestream.
 _DESCRIPTORS_A_CELL = 5
 _SPARE_DESCRIPTORS = 256
-_MOST_REGISTERED = 256
+_MOST_WATCHED = 256
 _MOST_ON_DISK = 20_000
 
 
@@ -18,7 +18,7 @@ class Member(Protocol):
         """Commit and close the file, unless it is in use."""
 
     def evict(self) -> bool:
-        """Remove the local file, unless it holds something that the bucket does not."""
+        """Remove the local file, unless it is in use."""
 
 
 def raise_descriptor_limit() -> int:
@@ -33,8 +33,8 @@ class Pool:
         usable = max(descriptors - _SPARE_DESCRIPTORS, descriptors // 4)
         self._most_open = min(open_cells, usable // _DESCRIPTORS_A_CELL)
         self._cache_bytes = cache_bytes
-        self.most_registered = min(_MOST_REGISTERED, usable // 8)
-        self.registered: set[Member] = set()
+        self.most_watched = min(_MOST_WATCHED, usable // 8)
+        self.watched: set[Member] = set()
         # Both are in order of last use.
         self.open: OrderedDict[Member, None] = OrderedDict()
         self._closed: dict[Member, int] = {}

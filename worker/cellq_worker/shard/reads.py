@@ -11,7 +11,7 @@ import asyncio
 import logging
 import os
 import time
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Coroutine, Iterator
 from contextlib import closing
 from pathlib import Path
 from typing import IO, Any
@@ -28,12 +28,12 @@ from cellq_core.commands.streams import ReadStream
 from cellq_core.errors import CellqError, TooLarge, Unavailable
 from cellq_core.identity import cell_name
 from cellq_core.positions import now_ms
-from cellq_core.shapes import Done
 from cellq_core.wire import Envelope, Spooled
-from cellq_worker.cell import CellFile, Costly, read_missing, read_snapshot
+from cellq_worker.cell import BadCellFile, CellFile, Costly, read_missing, read_snapshot
 from cellq_worker.cell.costs import QUICK_MESSAGE_BYTES
 from cellq_worker.protocol.tenure import Setback
 from cellq_worker.runners.pool import Deadly, OutOfMemory
+from cellq_worker.shard.backups import Backups
 from cellq_worker.shard.loop import Shard
 from cellq_worker.shard.pending import answer_probe
 from cellq_worker.shard.slot import Slot
@@ -46,8 +46,6 @@ log = logging.getLogger(__name__)
 _DOUBT_SECONDS = 2
 # A sender waits this many times the request time for a slow read.
 _SLOW_READ_PATIENCE = 10
-_EVICT_TRIES = 50
-_EVICT_PAUSE_SECONDS = 0.02
 
 
 def as_refusal(error: Exception) -> CellqError:
@@ -84,10 +82,9 @@ def _if_quick(file: CellFile, envelope: Envelope, op: Read) -> bytes | None:
 
 
 class Reads:
-    def __init__(self, shard: Shard, want_round: Callable[[], None]) -> None:
-        self._shard, self._services, self._want_round = shard, shard.services, want_round
+    def __init__(self, shard: Shard, backups: Backups) -> None:
+        self._shard, self._services, self._backups = shard, shard.services, backups
         self._early: list[tuple[int, Envelope, Op]] = []
-        self._backups: list[tuple[Slot, int, Envelope, Backup, int]] = []
         # Requests under way, so that one sent again does not start the work again.
         self._started: set[tuple[str, int]] = set()
         self._doubt_until: float | None = None
@@ -114,14 +111,6 @@ class Reads:
             for request in early:
                 self.take(*request)
 
-    def cells_to_back_up(self) -> set[Slot]:
-        return {backup[0] for backup in self._backups}
-
-    def round_confirmed(self) -> None:
-        backups, self._backups = self._backups, []
-        for backup in backups:
-            self._back_up(*backup)
-
     def forget_early(self) -> None:
         """Positions from another run of Redis may never come. Their senders ask again."""
         self._early.clear()
@@ -136,11 +125,11 @@ class Reads:
         if (slot := shard.known_slot(name)) is None:
             asked = GetCell() if isinstance(op, Backup) else op
             shard.reply(envelope, read_missing(envelope.workspace, envelope.cell, asked))
-        elif file := slot.idle_file():
-            self._read_file(slot, envelope, op, file, doubted)
+        elif slot.is_readable():
+            self._read_file(slot, envelope, op, None, doubted)
         else:
             self._started.add((envelope.sender, envelope.token))
-            slot.when_ready(lambda file: self._read_file(slot, envelope, op, file, doubted))
+            slot.when_ready(lambda refusal: self._read_file(slot, envelope, op, refusal, doubted))
 
     def _doubts(self, name: str) -> bool:
         if not self._shard.after_death:
@@ -149,24 +138,25 @@ class Reads:
         return time.monotonic() < self._doubt_until or name in self._deadly
 
     def _read_file(
-        self, slot: Slot, envelope: Envelope, op: Read, file: CellFile | Unavailable, doubted: bool
+        self, slot: Slot, envelope: Envelope, op: Read, refusal: Unavailable | None, doubted: bool
     ) -> None:
         self._started.discard((envelope.sender, envelope.token))
         try:
-            if isinstance(file, Unavailable):
-                raise file
+            if refusal or (file := slot.local.open) is None:
+                raise refusal or Unavailable("The cell's file is not open.")
             if isinstance(op, Backup):
                 _if_small(file.read(GetCell(), now_ms()))
-                self._back_up(slot, slot.position, envelope, op, now_ms())
+                self._beside(envelope, self._backups.back_up(slot, op.evict))
             elif not doubted and (body := _if_quick(file, envelope, op)) is not None:
                 self._shard.reply(envelope, body)
-            elif slot.commit() and slot.path:
-                slot.readers += 1
-                self._beside(envelope, self._read_snapshot(slot, slot.path, envelope, op, doubted))
+            else:
+                path = slot.share().path
+                slot.state.lend()
+                self._beside(envelope, self._read_snapshot(slot, path, envelope, op, doubted))
         except apsw.BusyError:
             asyncio.get_running_loop().call_later(0.002, self.take, 0, envelope, op)
         except Exception as error:
-            if isinstance(error, apsw.Error):
+            if isinstance(error, apsw.Error | BadCellFile):
                 # SQLite may have rolled back the open transaction.
                 slot.reopen(error)
             self._shard.refuse(envelope, as_refusal(error))
@@ -194,13 +184,13 @@ class Reads:
         except Exception as error:
             if isinstance(error, Deadly) and doubted:
                 self._deadly.add(slot.name)
-            if slot.path == path and not isinstance(error, apsw.BusyError):
+            if slot.local.path == path and not isinstance(error, apsw.BusyError):
                 raise
             # The file was locked for a moment, or a scrub replaced it.
             asyncio.get_running_loop().call_later(0.002, self.take, 0, envelope, op)
             return None
         finally:
-            slot.readers -= 1
+            slot.state.take_back()
         if not isinstance(op, SeedRead):
             return services.spool.offer(file)
         with closing(file):
@@ -220,30 +210,6 @@ class Reads:
                 return (await services.runners.run(services.spool.fill, read_snapshot, *arguments))[0]
         except TimeoutError:
             raise TooLarge("The read took longer than any sender waits; ask for less at once.") from None
-
-    def _back_up(self, slot: Slot, position: int, envelope: Envelope, op: Backup, asked_ms: int) -> None:
-        request = envelope.sender, envelope.token
-        self._started.discard(request)
-        if slot.confirmed_row is None or slot.confirmed_row.position < position:
-            # A cell that cannot sync must not keep rounds coming for a sender that has given up.
-            if now_ms() - asked_ms < self._services.settings.request_seconds * 1000:
-                self._started.add(request)
-                self._backups.append((slot, position, envelope, op, asked_ms))
-                self._want_round()
-            return
-        self._beside(envelope, self._answer_backup(slot, position, op.evict))
-
-    async def _answer_backup(self, slot: Slot, position: int, evict: bool) -> bytes:
-        # The round may be long past, and the bucket emptied since.
-        await self._services.pairing.look()
-        # Wait a little for a read or a sync to let go of the file. A later write keeps the cell here.
-        for _ in range(_EVICT_TRIES if evict else 0):
-            if slot.evict():
-                return msgspec.json.encode(Done("evicted"))
-            if slot.position > position or not slot.caught_up:
-                break
-            await asyncio.sleep(_EVICT_PAUSE_SECONDS)
-        return msgspec.json.encode(Done("backed_up"))
 
     def _ask_shard(self, envelope: Envelope, op: Op) -> None:
         seeds = self._services.seeds
@@ -271,13 +237,11 @@ class Reads:
 
     async def _list(self, workspace: str, op: ListCells) -> bytes:
         shard = self._shard
-        waits = []
-        for name in shard.tenure.held:
-            slot = shard.slots.get(name)
-            if slot and slot.workspace == workspace and not slot.caught_up:
-                waits.append(ready := asyncio.Event())
-                slot.when_ready(lambda _, ready=ready: ready.set())  # type: ignore[misc]
-        for ready in waits:
-            await ready.wait()
+        waiting = [
+            slot for slot in (*shard.behind.values(), *shard.parked.values()) if slot.workspace == workspace
+        ]
+        for slot, position in [(slot, shard.ledger.last(slot.name)) for slot in waiting]:
+            if slot.state.answered < position:
+                await slot.ready(needs_file=False)
         shard.update_listings()
         return shard.catalog.listings.page(workspace, op, now_ms())

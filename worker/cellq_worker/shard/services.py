@@ -1,6 +1,8 @@
 """What all of a worker's shards share."""
 
 import asyncio
+import math
+import time
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -45,6 +47,7 @@ class Services:
     runners: Runners
     # Work beside the shard loops takes turns, so that it cannot crowd them out.
     syncs: asyncio.Semaphore
+    slow_syncs: asyncio.Semaphore
     restores: asyncio.Semaphore
     snapshots: asyncio.Semaphore
     turns: Turns = field(default_factory=Turns)
@@ -57,12 +60,20 @@ class Services:
     # Why Redis must take no writes, or nothing.
     refusal: str = ""
     tasks: set["asyncio.Task[Any]"] = field(default_factory=set)
+    _looked_at: float = -math.inf
 
     @property
     def link(self) -> Link:
         if self.outbox.link is None:
             raise LinkError("there is no connection to Redis")
         return self.outbox.link
+
+    async def look(self, seconds: float = 0) -> None:
+        """Raise `Setback` unless the bucket has shown itself to be this log's, within so many seconds."""
+        now = time.monotonic()
+        if self.pairing.trouble or now >= self._looked_at + seconds:
+            await self.pairing.look()
+            self._looked_at = now
 
     def spawn(self, work: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
         task = asyncio.create_task(work)

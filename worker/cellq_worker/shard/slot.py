@@ -1,130 +1,120 @@
-"""A cell's place on its worker: its local file, and what waits for it.
+"""A cell's place on its worker: its outline, its local file, and what waits for them.
 
-While the file is open and nothing waits, a command applies at once. Anything else (a restore, a command that
-has to apply `apart`, a lock that Litestream holds, a failure) starts the slot's own task, so other cells
-carry on.
-
-A slot keeps no queue of writes. The tenure holds every command above the cell's confirmed row, and the next
-one to apply is the first above the file's position. So recovering from any failure is closing the file, which
-drops what was not committed, and opening it again. A command that keeps failing *parks* the cell: it is never
-skipped.
+`protocol.slot` decides each step, and this takes it. While nothing waits, a command is answered at once.
+Anything else (a restore, a file that has to catch up, a command that has to apply `apart`, a lock that
+Litestream holds, a failure) starts the slot's own task, so other cells carry on. A slot keeps no queue of
+writes: they are in the shard's ledger.
 """
 
 import asyncio
 import logging
-import math
-import shutil
-from bisect import bisect_right
 from collections import deque
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, suppress
-from functools import partial
-from operator import itemgetter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO, NamedTuple, Protocol, TypeVar
+from typing import IO, NamedTuple, Protocol
 
 import apsw
 
 from cellq_core.errors import Unavailable
 from cellq_core.wire import Envelope, decode_envelope
-from cellq_worker.cell import Applied, BadCellFile, CellFile, Costly, Summary
-from cellq_worker.litestream import Registration
-from cellq_worker.protocol.tenure import Command
+from cellq_worker.cell import Applied, BadCellFile, CellFile, Costly, Outline
+from cellq_worker.protocol.ledger import Command, Ledger
+from cellq_worker.protocol.slot import File, SlotState, Step, Work
 from cellq_worker.runners.pool import Deadly
-from cellq_worker.runners.work import UnknownCommand, apply_quickly
-from cellq_worker.shard.apart import BATCH_COMMANDS, apply_apart
-from cellq_worker.shard.services import Services, in_thread
-from cellq_worker.storage.catalog import Row
+from cellq_worker.runners.work import UnknownCommand, apply_quickly, apply_to_outline
+from cellq_worker.shard.apart import apply_apart, apply_apart_to_outline
+from cellq_worker.shard.local_file import LocalFile
+from cellq_worker.shard.services import Services
+from cellq_worker.storage.catalog import Outlined
+from cellq_worker.storage.changes import Row
 from cellq_worker.storage.restores import DamagedReplica
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
-
 _BUSY_SECONDS = 0.002
 _LONGEST_RETRY_SECONDS = 5
 _LONGEST_DEADLY_RETRY_SECONDS = 60
-_BYTES_A_TURN = 256 * 2**10
-_QUICK_WAL_BYTES = 2 * 2**20
+# A cell whose commands have taken runners this long gets a replica, so that no takeover repeats much more.
+_SLOW_REPLAY_SECONDS = 2
 _EXPECTED = OSError, apsw.Error, DamagedReplica, BadCellFile, UnknownCommand, Deadly
+_DAMAGE = BadCellFile, apsw.CorruptError, apsw.NotADBError, apsw.CantOpenError
 
 
 class Host(Protocol):
     """The shard, as its slots see it."""
 
     services: Services
-    slots: dict[str, "Slot"]
-    parked: dict[str, "Slot"]
-    # Commands up to this position are inherited.
-    inherited_to: int
+    ledger: Ledger
+    # Commands up to this position are doubted.
+    doubted_to: int
 
     def new_path(self, name: str) -> Path:
         """A file in a directory that does not exist yet, and never has."""
 
-    def held(self, name: str) -> list[Command]: ...
-
-    def changed(self, slot: "Slot") -> None: ...
+    def next_commands(self, name: str, position: int) -> list[Command]: ...
 
     def applied(self, slot: "Slot", envelope: Envelope, applied: Applied, body: IO[bytes] | None) -> None: ...
 
+    def mark_changed(self, slot: "Slot") -> None: ...
+
+    def mark_work(self, slot: "Slot") -> None:
+        """The slot's `Work` may have changed."""
+
+    def let_go(self, slot: "Slot") -> None:
+        """The slot has no file any more."""
+
 
 class Waiter(NamedTuple):
-    """Waits until the cell has applied `position`, and then gets its file, or why it cannot."""
+    """Waits until the cell has come to `position`, and is then told nothing, or why it cannot."""
 
     position: int
-    then: Callable[[CellFile | Unavailable], None]
+    needs_file: bool
+    then: Callable[[Unavailable | None], None]
 
 
 class Slot:
-    def __init__(self, host: Host, name: str, workspace: str, cell_id: str, row: Row | None) -> None:
-        self.name, self.workspace, self.id = name, workspace, cell_id
-        # The row of the latest sync, and the latest that a round has confirmed.
+    def __init__(self, host: Host, name: str, row: Row | None, outlined: Outlined) -> None:
+        self.name, self.workspace, self.id = name, outlined.workspace, outlined.id
+        # The row of the latest replica, and the latest that a round has confirmed.
         self.row = self.confirmed_row = row
-        self.path: Path | None = None
-        self.file: CellFile | None = None
-        self.position = self.committed = row.position if row else 0
-        # The local file holds no byte that was erased at or below this position.
-        self.scrubbed = row.scrubbed if row else 0
-        self.registration: Registration | None = None
-        self.synced_at = -math.inf
-        # Litestream needs the write lock during a sync, so meanwhile each command commits at once.
-        self.syncing = False
-        self.needs_new_prefix = False
-        self.readers = 0
+        self.state = SlotState(row.position if row else 0, outlined.position, outlined.outline is not None)
+        self.local = LocalFile(host.services, self, self.state)
         self.failure: Exception | None = None
-        self.failed_at = 0
+        # The last command that should not be left to a replay: it has a seed, or it is slow.
+        self.hard_to_replay = 0
         self._host, self._services = host, host.services
-        self._touch = host.services.pool.open.move_to_end
-        self._turns = host.services.turns
-        self._summary: Summary | None = None
-        self._failures = 0
+        self._outline = outlined.outline
+        self._runner_seconds = 0.0
+        # Litestream needs the write lock during a sync, so meanwhile each command commits at once.
+        self._syncing = False
         self._waiters: deque[Waiter] | None = None
         self._task: asyncio.Task[None] | None = None
         self._lock = asyncio.Lock()
         self._retry: asyncio.Event | None = None
 
     @property
-    def in_use(self) -> bool:
-        """Whether a runner, a thread or a restore has the file."""
-        return self._lock.locked()
+    def paused(self) -> asyncio.Lock:
+        """Holding this keeps commands and reads off the cell."""
+        return self._lock
 
-    @property
-    def caught_up(self) -> bool:
-        return self._last_held() <= self.position
-
-    def summary(self) -> Summary | None:
-        return self.file.summary() if self.file and not self.in_use else self._summary
-
-    def size_bytes(self) -> int:
-        return _size_of(self.path) + self._wal_bytes() if self.path else 0
+    def outline(self) -> Outline | None:
+        """The cell's latest outline, which is behind only while it is paused or has failed."""
+        if not self._lock.locked():
+            self._guard(self._read_outline)
+        return self._outline
 
     def write(self, position: int, envelope: Envelope) -> None:
-        if (file := self.file) is not None and self._task is None and not self._lock.locked():
-            if position <= self.position:
-                return
+        step = self.state.on_command(position)
+        if step is Step.NOTHING:
+            return
+        trusted = position > self._host.doubted_to
+        if step is not Step.WAIT and trusted and not self._lock.locked() and not self._services.turns.over():
             try:
-                if position > self._host.inherited_to and not self._turns.over():
-                    self._took(position, envelope, apply_quickly(file, position, envelope))
+                if step is Step.USE_FILE:
+                    self._try_file(position, envelope)
+                    return
+                if self._try_outline(position, envelope):
                     return
             except (apsw.BusyError, Costly):
                 pass
@@ -132,260 +122,303 @@ class Slot:
                 self._fail(error, position)
         self.wake()
 
-    def idle_file(self) -> CellFile | None:
-        """The file, if it can be read now."""
-        if self.file is None or self._task is not None or self._lock.locked() or self._turns.over():
-            return None
-        self._touch(self)
-        return self.file
+    def is_readable(self) -> bool:
+        """Whether the file can be read now."""
+        state = self.state
+        ready = state.work is Work.LEVEL and state.file_is_level and not self._lock.locked()
+        if ready := ready and not self._services.turns.over():
+            self._services.pool.open.move_to_end(self)
+        return ready
 
-    def when_ready(self, then: Callable[[CellFile | Unavailable], None]) -> None:
-        """Call `then` once the cell has applied every command that is held for it now."""
-        if self._failures > 1:
+    def when_ready(self, then: Callable[[Unavailable | None], None], needs_file: bool = True) -> None:
+        """Call `then` once the cell, or its open file, has taken every command that has been read for it."""
+        if self.state.work is Work.PARKED:
             then(self._unavailable())
         else:
             self._waiters = self._waiters or deque()
-            self._waiters.append(Waiter(self._last_held(), then))
+            self._waiters.append(Waiter(self._host.ledger.last(self.name), needs_file, then))
         self.wake()
+
+    async def ready(self, needs_file: bool = True) -> bool:
+        """`when_ready`, to await. False if the cell is parked."""
+        outcome: asyncio.Future[object] = asyncio.get_running_loop().create_future()
+        self.when_ready(lambda refusal: None if outcome.done() else outcome.set_result(refusal), needs_file)
+        return await outcome is None
 
     def wake(self) -> None:
         if self._task is None:
+            self.state.woken()
+            self._host.mark_work(self)
             self._task = self._services.spawn(self._work())
 
     def retry(self) -> None:
-        self._failures = 0
+        self.state.retried()
         if self._retry:
             self._retry.set()
         self.wake()
-
-    def commit(self) -> bool:
-        """Returns whether the file on disk now holds all that was applied."""
-        if self.file is not None and self.position != self.committed:
-            try:
-                self.file.commit(quick=True)
-            except Exception as error:
-                self.reopen(error)
-                return False
-            self.committed, self._summary = self.position, self.file.summary()
-        return True
-
-    async def checkpoint(self) -> None:
-        """Move the WAL into the file, unless that is in use. Never while Litestream has the file."""
-        if self.in_use:
-            return
-        async with self._lock:
-            with suppress(apsw.Error):
-                if self.commit() and self.file:
-                    await self._beside_if_long(self.file.checkpoint)
 
     def reopen(self, error: Exception) -> None:
         """Drop what is uncommitted, and apply it again."""
         self._fail(error, 0)
         self.wake()
 
+    # For whoever has paused the slot, or is called by it.
+
+    async def open_shared(self) -> CellFile:
+        return self.share() if self.local.open else await self._open(shared=True)
+
+    async def _open(self, shared: bool) -> CellFile:
+        local = self.local
+        if local.path is None:
+            await local.fetch(self._host.new_path(self.name), self.row)
+        answered = self.state.answered
+        file = await local.connect(self.workspace, self.id, shared, self._outline)
+        if self.state.answered > answered:
+            self._host.mark_changed(self)
+        return file
+
+    def share(self) -> CellFile:
+        """Commit the open file, and let others open it too."""
+        self._commit()
+        return self.local.share(self.workspace, self.id, self._outline)
+
+    @contextmanager
+    def lent(self) -> Iterator[None]:
+        """Keep the cell on the worker, and its file shared, for a reader or a sync."""
+        self.state.lend()
+        try:
+            yield
+        finally:
+            self.state.take_back()
+
+    @contextmanager
+    def syncing(self) -> Iterator[None]:
+        self._syncing = True
+        try:
+            yield
+        finally:
+            self._syncing = False
+
+    def replicated(self, row: Row) -> int:
+        """Take a new replica. Returns the lowest position of an outline that may stand beside it."""
+        self.row, self._runner_seconds = row, 0
+        return self.state.replicated(row.position, self._host.ledger.last(self.name))
+
+    def confirm(self, row: Row) -> None:
+        self.confirmed_row = row
+        if self.local.path is None:
+            self.evict()
+
+    def start_over(self, row: Row | None) -> None:
+        """Answer afresh all that the file lacks, since an operator has given up something before it."""
+        self.row, self._outline = row, None
+        self.confirmed_row = row and self.confirmed_row
+        self.state.start_over(row.position if row else 0)
+        self._host.mark_changed(self)
+
+    # For the pool and the rounds.
+
+    def tidy(self) -> None:
+        """Bound what an open file keeps in memory and in its WAL. Litestream would upload each commit."""
+        local = self.local
+        idle = local.open and not local.registration and not self._lock.locked()
+        if idle and self._guard(self._commit) and local.has_long_wal:
+            self._services.spawn(self.checkpoint())
+
+    async def checkpoint(self) -> None:
+        if not self._lock.locked():
+            async with self._lock:
+                if self._guard(self._commit):
+                    await self.local.checkpoint()
+
     def shelve(self) -> None:
-        if not self.in_use and self.commit():
-            self._close()
+        if not self._lock.locked() and self._guard(self._commit):
+            self.local.close()
 
     def evict(self) -> bool:
-        """Returns whether this slot is off the worker now."""
-        if self._host.slots.get(self.name) is not self:
-            return True
-        unconfirmed = self.row is not self.confirmed_row or self.position != (
-            self.row.position if self.row else 0
-        )
-        busy = self._task or self.in_use or self.syncing or self.readers or self.needs_new_prefix
-        if unconfirmed or busy or self._host.held(self.name):
+        """Returns whether the cell has no local file now."""
+        if self._task or self._lock.locked() or self.state.borrowers:
             return False
-        self.discard()
-        self._host.slots.pop(self.name, None)
-        self._host.parked.pop(self.name, None)
+        self.outline()
+        self.local.discard()
+        self._host.let_go(self)
         return True
-
-    def discard(self) -> None:
-        """Forget the local file. The cell starts again from its row, and the commands held above it."""
-        self.adopt(None, self.row.position if self.row else 0)
-        self.scrubbed = self.row.scrubbed if self.row else 0
-
-    def adopt(self, path: Path | None, position: int) -> None:
-        """Use another file from now on, and remove the present one."""
-        self._close()
-        self._services.pool.forget(self)
-        self._services.pool.registered.discard(self)
-        if self.path:
-            self._services.spawn(_remove(self._services, self.path, self.registration))
-        self.path, self.registration = path, None
-        self.position = self.committed = position
-
-    @asynccontextmanager
-    async def paused(self) -> AsyncIterator[None]:
-        """Keep commands and reads off the file."""
-        async with self._lock:
-            yield
-
-    async def open(self) -> CellFile:
-        """Restore the cell if need be, and open it. The caller has paused the slot."""
-        if self.file is not None:
-            return self.file
-        if self.path is None:
-            path = self._host.new_path(self.name)
-            if self.row:
-                async with self._services.restores:
-                    await self._services.restorer.cell(self.row, path)
-            else:
-                path.parent.mkdir()
-            self.path = path
-        self._services.pool.make_room()
-        file = await self._beside_if_long(partial(CellFile, self.path, self.workspace, self.id))
-        if file.position < self.committed:
-            file.close()
-            raise BadCellFile("the local file has lost what was committed to it")
-        self.file, self._summary = file, file.summary()
-        self.position = self.committed = file.position
-        self._services.pool.opened(self)
-        if self.position > (self.row.position if self.row else 0):
-            self._host.changed(self)
-        return file
 
     async def close(self) -> None:
         if self._task:
             self._task.cancel()
             await asyncio.wait([self._task])
-        self.discard()
+        self.local.discard()
 
-    def _close(self) -> None:
-        if self.file is not None:
-            file, self.file, self.position = self.file, None, self.committed
-            with suppress(apsw.Error):
-                file.close()
-            self._services.pool.closed(self, self.size_bytes())
+    def _guard(self, work: Callable[[], None]) -> bool:
+        try:
+            work()
+        except Exception as error:
+            self.reopen(error)
+            return False
+        return True
 
-    def _wal_bytes(self) -> int:
-        return _size_of(Path(f"{self.path}-wal"))
+    def _read_outline(self) -> None:
+        if self.state.outlined != self.state.answered and self.state.file_is_level and self.local.open:
+            self._outline = self.local.open.outline()
+            self.state.outline_read()
 
-    async def _beside_if_long(self, work: Callable[[], T]) -> T:
-        """Do work that goes over the whole WAL, in a thread if that is long."""
-        return work() if self._wal_bytes() <= _QUICK_WAL_BYTES else await in_thread(work)
+    def _commit(self) -> None:
+        if self.local.open and self.state.stored != self.state.committed:
+            self.local.open.commit(quick=True)
+            self.state.commit()
+        self._read_outline()
 
-    def _last_held(self) -> int:
-        held = self._host.held(self.name)
-        return held[-1][0] if held else 0
+    def _try_outline(self, position: int, envelope: Envelope) -> bool:
+        assert self._outline
+        try:
+            self._outline, applied = apply_to_outline(self._outline, position, envelope)
+        except Exception:
+            # Whatever it was, the file meets it too, and that is where a cell is parked.
+            self.state.outline_refused(position)
+            return False
+        self.state.outline_took(position)
+        self._host.applied(self, envelope, applied, None)
+        return True
 
-    def _took(
-        self, position: int, envelope: Envelope, applied: Applied, body: IO[bytes] | None = None
-    ) -> None:
-        self.position = position
-        self._touch(self)
-        self._host.applied(self, envelope, applied, body)
-        if self.syncing:
-            self.commit()
+    def _try_file(self, position: int, envelope: Envelope) -> None:
+        assert self.local.open
+        self._file_took(position, envelope, apply_quickly(self.local.open, position, envelope), None)
+        if self._syncing:
+            self._commit()
+
+    def _file_took(self, position: int, envelope: Envelope, applied: Applied, body: IO[bytes] | None) -> None:
+        self._services.pool.open.move_to_end(self)
+        if self.state.file_took(position):
+            self._host.applied(self, envelope, applied, body)
+        elif body:
+            body.close()
 
     async def _work(self) -> None:
+        state = self.state
         try:
             while not await self._try_to_catch_up():
                 self._retry = asyncio.Event()
                 deadly = isinstance(self.failure, Deadly)
                 longest_seconds = _LONGEST_DEADLY_RETRY_SECONDS if deadly else _LONGEST_RETRY_SECONDS
                 with suppress(TimeoutError):
-                    async with asyncio.timeout(min(0.05 * 2 ** min(self._failures, 12), longest_seconds)):
+                    async with asyncio.timeout(min(0.05 * 2 ** min(state.failures, 12), longest_seconds)):
                         await self._retry.wait()
-                if self._failures > 1 and self.caught_up:
+                if state.work is Work.PARKED and self._host.ledger.last(self.name) <= state.answered:
                     return
-            self.failure, self.failed_at, self._failures, self._retry = None, 0, 0, None
-            self._host.parked.pop(self.name, None)
+            self.failure = self._retry = None
+            state.caught_up()
+            self._host.mark_work(self)
         finally:
             self._task = None
 
     async def _try_to_catch_up(self) -> bool:
         while True:
+            await self._services.turns.wait()
             try:
-                await self._turns.wait()
                 async with self._lock:
-                    await self.open()
-                if await self._apply_some():
-                    return True
+                    if (outcome := await self._take_steps()) is not None:
+                        return outcome
                 await asyncio.sleep(0)
             except apsw.BusyError:
                 await asyncio.sleep(_BUSY_SECONDS)
             except Exception as error:
-                self._fail(error, self.failed_at)
+                self._fail(error, self.state.failed_at)
                 return False
 
-    async def _apply_some(self) -> bool:
-        """Apply held commands for one turn of the event loop. Returns whether nothing is left."""
-        budget_bytes = _BYTES_A_TURN
-        while (file := self.file) is not None and budget_bytes > 0:
-            if self._waiters and self._waiters[0].position <= self.position:
-                self._waiters.popleft().then(file)
-                budget_bytes = 0 if self._turns.over() else budget_bytes
+    async def _take_steps(self) -> bool | None:
+        """Work for one turn of the event loop. Returns whether the cell has caught up, or None for now."""
+        state, failure = self.state, self.failure
+        while not self._services.turns.over():
+            if self.failure is not failure:
+                return False
+            waiter = self._waiters[0] if self._waiters else None
+            wants_file = waiter is not None and waiter.needs_file
+            reached = (state.stored if state.is_open else -1) if wants_file else state.answered
+            if self._waiters and waiter and waiter.position <= reached:
+                self._waiters.popleft().then(None)
                 continue
-            held = self._host.held(self.name)
-            at = bisect_right(held, self.position, key=itemgetter(0))
-            if at == len(held):
+            step = state.next_step(self._host.ledger.last(self.name), wants_file)
+            if step is Step.NOTHING:
+                # What they waited for has been given up.
+                while self._waiters:
+                    self._waiters.popleft().then(self._unavailable())
                 return True
-            position, message = held[at]
+            if step is Step.OPEN:
+                await self._open(shared=False)
+            elif step is Step.USE_OUTLINE:
+                await self._feed_outline()
+            elif await self._feed_file():
+                # It had to wait, so whoever waits to pause the slot comes next.
+                break
+        return None
+
+    async def _feed_outline(self) -> None:
+        assert self._outline
+        commands = self._host.next_commands(self.name, self.state.answered)
+        if commands[0][0] > self._host.doubted_to:
+            for position, message in commands:
+                if not self._try_outline(position, decode_envelope(message)) or self._services.turns.over():
+                    break
+            return
+        self._outline, results = await apply_apart_to_outline(self._services, self._outline, commands)
+        for (position, message), applied in zip(commands, results, strict=False):
+            self.state.outline_took(position)
+            self._host.applied(self, decode_envelope(message), applied, None)
+        if len(results) < len(commands):
+            self.state.outline_refused(commands[len(results)][0])
+
+    async def _feed_file(self) -> bool:
+        """Give the file some of the commands that it lacks. Returns whether that took a runner."""
+        state = self.state
+        if not (commands := self._host.next_commands(self.name, state.stored)):
+            raise DamagedReplica("the replica and the catalog together end before the cell's last answer")
+        for at, (position, message) in enumerate(commands):
             # What comes before a command that failed is kept, so that it need not be applied at every try.
-            if position == self.failed_at and not self.commit():
-                raise self.failure or OSError("the commit failed")
-            await self._apply(file, held, at)
-            budget_bytes = 0 if self._turns.over() else budget_bytes - len(message)
-        if self.file is None and self.failure:
-            raise self.failure
+            if position == state.failed_at:
+                self._commit()
+            doubted = position <= self._host.doubted_to
+            try:
+                with suppress(Costly):
+                    if not doubted:
+                        self._try_file(position, decode_envelope(message))
+                        if self._services.turns.over() or self._is_awaited(position):
+                            break
+                        continue
+                await self._feed_runner(commands[at:], doubted)
+            except Exception:
+                state.blame(position)
+                raise
+            return True
         return False
 
-    async def _apply(self, file: CellFile, held: list[Command], at: int) -> None:
-        """Apply the command at this index, and perhaps some after it."""
-        position, message = held[at]
-        inherited = position <= self._host.inherited_to
-        try:
-            with suppress(Costly):
-                if not inherited:
-                    envelope = decode_envelope(message)
-                    return self._took(position, envelope, apply_quickly(file, position, envelope))
-            if self.commit():
-                await self._apply_apart(file, inherited)
-        except Exception:
-            self.failed_at = position
-            raise
+    def _is_awaited(self, position: int) -> bool:
+        return bool(self._waiters and self._waiters[0].position <= position)
 
-    async def _apply_apart(self, file: CellFile, inherited: bool) -> None:
-        async with self._lock:
-            # A scrub or a repair may have had the lock first.
-            held = self._host.held(self.name)
-            at = bisect_right(held, self.position, key=itemgetter(0))
-            if file is not self.file or not (commands := held[at : at + BATCH_COMMANDS]):
-                return
-            outcomes = await apply_apart(self._services, self.name, file, commands, inherited)
+    async def _feed_runner(self, commands: list[Command], doubted: bool) -> None:
+        outcomes = await apply_apart(self._services, self.name, self.share(), commands, doubted)
         for outcome in outcomes:
-            self._took(*outcome)
-        self.commit()
+            self._file_took(outcome.position, outcome.envelope, outcome.applied, outcome.body)
+            self._runner_seconds += outcome.seconds
+            if outcome.had_seed or self._runner_seconds > _SLOW_REPLAY_SECONDS:
+                self.hard_to_replay = outcome.position
+                self._host.mark_changed(self)
+        self._commit()
 
     def _fail(self, error: Exception, position: int) -> None:
         if repr(error) != repr(self.failure):
             expected = isinstance(error, _EXPECTED)
             details = {"cell": self.name, "cause": str(error) if expected else type(error).__name__}
             log.warning("cell parked", extra=details, exc_info=None if expected else error)
-        self._close()
-        if isinstance(error, BadCellFile | apsw.CorruptError | apsw.NotADBError | apsw.CantOpenError):
-            self.discard()
-        self.failure, self.failed_at = error, position
-        self._failures += 1
-        self._host.parked[self.name] = self
-        while self._failures > 1 and self._waiters:
+        # A private file's journal is in memory, so a write that the disk failed may have left it torn.
+        torn = self.state.file is File.PRIVATE and isinstance(error, apsw.FullError | apsw.IOError)
+        self.local.discard() if torn or isinstance(error, _DAMAGE) else self.local.close()
+        self.failure = error
+        self.state.blame(position)
+        self.state.failed()
+        self._host.mark_work(self)
+        while self.state.work is Work.PARKED and self._waiters:
             self._waiters.popleft().then(self._unavailable())
 
     def _unavailable(self) -> Unavailable:
         return Unavailable(f"The cell is parked ({self.failure}); see `cellq status`.")
-
-
-def _size_of(path: Path) -> int:
-    try:
-        return path.stat().st_size
-    except OSError:
-        return 0
-
-
-async def _remove(services: Services, path: Path, registration: Registration | None) -> None:
-    if registration:
-        await services.daemon.unregister(registration)
-    await asyncio.to_thread(shutil.rmtree, path.parent, ignore_errors=True)

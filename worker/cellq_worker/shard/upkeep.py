@@ -19,8 +19,9 @@ from cellq_core.positions import ms_of, now_ms, position_at
 from cellq_worker import scripts
 from cellq_worker.jobs.chores import enabled_chores
 from cellq_worker.jobs.garbage import AOF
+from cellq_worker.shard.catalogs import Catalogs
 from cellq_worker.shard.loop import Shard
-from cellq_worker.shard.replication import Replication
+from cellq_worker.shard.replicas import Replicas
 from cellq_worker.storage import layout
 from cellq_worker.storage.seeds import part_in
 
@@ -52,8 +53,13 @@ class Retries:
 
 
 class Upkeep:
-    def __init__(self, shard: Shard, replication: Replication) -> None:
-        self._shard, self._replication, self._services = shard, replication, shard.services
+    def __init__(self, shard: Shard, catalogs: Catalogs, replicas: Replicas) -> None:
+        self._shard, self._catalogs, self._replicas, self._services = (
+            shard,
+            catalogs,
+            replicas,
+            shard.services,
+        )
         settings = shard.services.settings
         step = settings.erase_step_seconds
         self._retries = Retries(min(30, 2 * step), min(_LONGEST_RETRY_SECONDS, 2 * step))
@@ -65,20 +71,22 @@ class Upkeep:
         )
 
     def confirmed(self) -> None:
-        swept = self._replication.changes.swept
+        swept = self._catalogs.changes.swept
         self._garbage = {path: n for path, n in self._shard.catalog.garbage().items() if path not in swept}
 
     def pending_erasures(self) -> int:
         shard = self._shard
         cells = {row.name for row in shard.catalog.rows_to_scrub(limits.INTEGER)}
-        for name, slot in shard.slots.items():
-            unconfirmed = name in shard.ahead or slot.syncing or slot.row is not slot.confirmed_row
-            summary = slot.summary() if unconfirmed else None
-            if summary and summary.erased_position > (
-                slot.confirmed_row.scrubbed if slot.confirmed_row else 0
+        cells |= self._catalogs.due.keys() - shard.slots.keys()
+        for name, slot in list(shard.slots.items()):
+            outline, row = slot.outline(), slot.confirmed_row
+            if (
+                outline.header.erased_position > (row.scrubbed if row else 0)
+                if outline
+                else name in self._catalogs.due
             ):
                 cells.add(name)
-        swept = self._replication.changes.swept
+        swept = self._catalogs.changes.swept
         unswept = sum(count for path, count in shard.catalog.garbage().items() if path not in swept)
         return len(cells) + shard.catalog.scrubbed()[0] + unswept
 
@@ -86,7 +94,7 @@ class Upkeep:
         """Returns whether a round is needed now."""
         self._shard.forget_old_watches()
         self._retries.forget_old()
-        await self._replication.unregister_idle()
+        self._replicas.keep_up()
         try:
             await self._hand_over_chores()
             await self._hand_over_garbage()
@@ -94,27 +102,18 @@ class Upkeep:
             # What was about to be handed over must not wait as if it had been.
             self._retries.forget_all()
             raise
-        wanted = self._start_scrubs()
+        wanted = False
         scrubbed_cells, since_ms = self._shard.catalog.scrubbed()
         purge = scrubbed_cells and now_ms() >= since_ms + self._services.settings.erase_step_seconds * 1000
         if purge or time.monotonic() >= self._survey_at:
             wanted |= await self._survey()
         if purge and await self._tick():
-            self._replication.catalog_wants_rewrite = wanted = True
-            self._replication.changes.purge = f"{AOF}{secrets.token_hex(8)}"
+            wanted = True
+            self._catalogs.want_rewrite()
+            self._catalogs.changes.purge = f"{AOF}{secrets.token_hex(8)}"
         if time.monotonic() >= self._drill_at:
             await self._drill()
         return wanted
-
-    def _start_scrubs(self) -> bool:
-        ready = False
-        for row in self._shard.catalog.rows_to_scrub(now_ms()):
-            slot = self._shard.slot(row.name, row.workspace, row.id)
-            self._shard.ahead[row.name] = slot
-            if slot.path is None:
-                slot.wake()
-            ready |= slot.path is not None and not slot.failure
-        return ready
 
     async def _tick(self) -> int:
         """Bring the cursor up to the present, and return it; or 0 if the log does not move."""
@@ -128,12 +127,13 @@ class Upkeep:
 
     async def _survey(self) -> bool:
         """Name as garbage what no row needs: lower catalogs, abandoned uploads, old seeds and tombstones."""
-        shard, bucket, changes = self._shard, self._services.bucket, self._replication.changes
+        shard, bucket, changes = self._shard, self._services.bucket, self._catalogs.changes
         self._survey_at = time.monotonic() + min(30, self._services.settings.survey_seconds)
         catalogs = await asyncio.to_thread(bucket.prefixes, layout.shard_root(shard.number))
         replicas = await asyncio.to_thread(bucket.prefixes, layout.replicas(shard.number))
         seeds = await asyncio.to_thread(bucket.objects, layout.seeds(shard.number))
-        in_use, epoch = self._replication.prefixes_in_use(), shard.tenure.epoch
+        in_use = self._catalogs.prefixes_in_use() | self._replicas.uploads.prefixes_under_way()
+        epoch = shard.tenure.epoch
         # A higher epoch's prefixes are a successor's. This owner is then about to learn that it is deposed.
         found = {p for p in catalogs if (part := layout.last_part(p)).isdecimal() and int(part) < epoch}
         found |= {p for p in replicas if p not in in_use and (r := layout.parse_replica(p)) and r[1] <= epoch}
@@ -142,17 +142,18 @@ class Upkeep:
         changes.garbage |= found - self._garbage.keys()
         changes.swept -= changes.garbage
         await self._heal_failed_drills()
-        await self._replication.abort_abandoned_uploads()
+        await self._replicas.uploads.abort_abandoned()
         self._survey_at = time.monotonic() + self._services.settings.survey_seconds
         return bool(changes.garbage or changes.forgotten)
 
     async def _expired_seeds(self, paths: list[str]) -> set[str]:
         parts = {path: found for path in paths if (found := part_in(path)) and found[1] < now_ms()}
-        # Commands after the tick are too late for these seeds, and those before it are held or confirmed.
+        # Commands after the tick are too late for these seeds, and those before it are in the ledger or
+        # covered.
         log_ms = ms_of(await self._tick()) if parts else 0
         expired = set()
         for path, (part, expires_ms) in parts.items():
-            held = self._shard.held(layout.last_part(path).partition(".")[0])
+            held = self._shard.commands_after(layout.last_part(path).partition(".")[0], 0)
             if expires_ms < log_ms and not any(part.encode() in message for _, message in held):
                 expired.add(path)
         return expired
@@ -163,15 +164,17 @@ class Upkeep:
             return
         log_ms = ms_of(await self._tick())
         for row in shard.catalog.tombstones_below(position_at(log_ms - limits.RECEIPT_MS)):
-            if not shard.held(row.name) and (row.name not in shard.slots or shard.slots[row.name].evict()):
-                self._replication.changes.forgotten.add(row.name)
+            if slot := shard.slots.get(row.name):
+                slot.evict()
+            if not shard.ledger.last(row.name) and row.name not in shard.slots:
+                self._catalogs.changes.forgotten.add(row.name)
 
     async def _hand_over_garbage(self) -> None:
         if not self._garbage:
             return
         for path in await self._services.link.call("SPOP", names.swept(self._shard.number), 100_000):
             if self._garbage.pop(path.decode(), None) is not None:
-                self._replication.changes.swept.add(path.decode())
+                self._catalogs.changes.swept.add(path.decode())
         # The AOF's items come last, so that the erasures they stand for are complete when they are swept.
         due = [path for path in self._garbage if self._retries.is_due(path)]
         for at in range(0, len(due), _PATHS_A_JOB):
@@ -180,7 +183,9 @@ class Upkeep:
     async def _hand_over_chores(self) -> None:
         shard, now = self._shard, now_ms()
         # Cells that changed since their rows are asked directly, so that their chores need not wait a round.
-        recent = [(slot, s.chores) for slot in shard.ahead.values() if (s := slot.summary()) and s.chores]
+        recent = [
+            (slot, o.chores) for slot in list(shard.changed.values()) if (o := slot.outline()) and o.chores
+        ]
         for chore in enabled_chores():
             wanted = [(s.workspace, s.id, c[chore]) for s, c in recent if c.get(chore, now + 1) <= now]
             wanted += shard.catalog.due_chores(chore, now)
@@ -201,9 +206,9 @@ class Upkeep:
     async def _heal_failed_drills(self) -> None:
         for prefix in await self.failed_drills():
             replica = layout.parse_replica(prefix)
-            if replica and (slot := self._shard.slots.get(replica[0])) and slot.path:
-                slot.needs_new_prefix = True
-                self._shard.changed(slot)
+            slot = self._shard.slots.get(replica[0]) if replica else None
+            if slot and slot.row and slot.row.prefix == prefix:
+                self._replicas.renew(slot.name)
 
     async def failed_drills(self) -> dict[str, str]:
         """What drills found wrong, by prefix. Reports on prefixes no longer in use are dropped."""

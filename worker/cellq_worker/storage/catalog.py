@@ -1,53 +1,43 @@
-"""A shard's catalog: the SQLite file that says where each cell's replica is. `catalog.sql` has the tables."""
+"""A shard's catalog: the SQLite file that has each cell's replica, and the commands above it.
 
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import closing, suppress
-from dataclasses import dataclass, field
+`catalog.sql` has the tables.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import closing
 from importlib.resources import files
 from pathlib import Path
 from typing import NamedTuple
 
 import apsw
+import msgspec
 
-from cellq_worker.cell import Summary
-from cellq_worker.protocol.tenure import Command, Restored, Round, Stopped
+from cellq_worker.cell import Outline
+from cellq_worker.protocol.ledger import Command
+from cellq_worker.protocol.tenure import Restored, Round, Stopped
+from cellq_worker.storage import changes
+from cellq_worker.storage.changes import Changes, Row
 from cellq_worker.storage.listings import Listings
 
-CATALOG_VERSION = 1
+CATALOG_VERSION = 2
+
+_UNCOVERED = "position > ifnull((SELECT position FROM {0}.cells WHERE cells.name = commands.name), -1)"
+_TABLES = "shard", "cells", "listed", "ancestors", "outlines", "doubts", "chores", "garbage"
+_decode_entries = msgspec.json.Decoder(list[tuple[int, int]]).decode
 
 
-class Row(NamedTuple):
-    name: str
+class Outlined(NamedTuple):
+    """A row of `outlines`."""
+
     workspace: str
     id: str
-    prefix: str
-    txid: int
     position: int
-    scrubbed: int
-    scrub_ms: int | None
-    created: int
+    outline: Outline | None
 
 
-@dataclass
-class Changes:
-    """What the next round writes, beside its watermark and commands."""
-
-    rows: dict[str, tuple[Row, Summary]] = field(default_factory=dict)
-    # Tombstones whose receipts have expired, and cells that an operator has given up.
-    forgotten: set[str] = field(default_factory=set)
-    dropped_commands: set[int] = field(default_factory=set)
-    garbage: set[str] = field(default_factory=set)
-    swept: set[str] = field(default_factory=set)
-    # An item of garbage whose removal completes the erasures scrubbed so far.
-    purge: str | None = None
-
-    def put_back(self, earlier: "Changes") -> None:
-        """Take in the changes of a write that failed. Those made since come first, and `swept` has stayed."""
-        self.forgotten |= earlier.forgotten - self.rows.keys()
-        self.rows = earlier.rows | self.rows
-        self.dropped_commands |= earlier.dropped_commands
-        self.garbage |= earlier.garbage
-        self.purge = self.purge or earlier.purge
+def _make_tables(db: apsw.Connection) -> None:
+    db.execute((files(__package__) / "catalog.sql").read_text())
+    db.pragma("user_version", CATALOG_VERSION)
 
 
 class Catalog:
@@ -71,13 +61,16 @@ class Catalog:
             ).fetchall()
             if new:
                 with db:
-                    db.execute((files(__package__) / "catalog.sql").read_text())
+                    _make_tables(db)
                     db.execute("INSERT INTO shard (number) VALUES (?)", (self._shard,))
-                    db.pragma("user_version", CATALOG_VERSION)
             if (version := db.pragma("user_version")) > CATALOG_VERSION:
                 raise Stopped(f"its catalog has format {version}, newer than this cellq reads: upgrade cellq")
             if db.execute("SELECT number FROM shard").get != self._shard:
                 raise Stopped("its catalog belongs to another shard")
+            # Only this copy changes. The bucket gets the new format whole, as the first file of a new epoch.
+            if version < CATALOG_VERSION:
+                with db:
+                    _make_tables(db)
         except BaseException:
             db.close()
             raise
@@ -92,21 +85,61 @@ class Catalog:
     def is_sound(self) -> bool:
         return bool(self._db.pragma("integrity_check") == "ok")
 
-    def vacuum_into(self, path: Path) -> None:
-        """Write a copy that holds no deleted bytes. It has its own connection, so it may run in a thread."""
-        db = apsw.Connection(str(self.path), flags=apsw.SQLITE_OPEN_READONLY)
-        try:
+    def rewrite(self, path: Path) -> int:
+        """Write a copy with no deleted bytes and no covered commands, and return the size of its commands.
+
+        It has its own connection, so it may run in a thread.
+        """
+        with closing(apsw.Connection(str(path))) as db:
             db.set_busy_timeout(1000)
-            db.execute("VACUUM INTO ?", (str(path),))
-        finally:
-            db.close()
+            db.execute("PRAGMA synchronous = OFF; PRAGMA journal_mode = OFF").fetchall()
+            db.execute("ATTACH ? AS old; BEGIN", (str(self.path),))
+            _make_tables(db)
+            db.execute("".join(f"INSERT INTO main.{name} SELECT * FROM old.{name};" for name in _TABLES))
+            db.execute(
+                f"INSERT INTO main.commands SELECT * FROM old.commands WHERE {_UNCOVERED.format('old')}"
+            )
+            db.execute("COMMIT")
+            return int(db.execute("SELECT total(length(message)) FROM main.commands").get)
 
     def restored(self) -> Restored:
-        carried: dict[str, list[Command]] = {}
-        for position, name, message in self._db.execute("SELECT * FROM commands ORDER BY position"):
-            carried.setdefault(name, []).append((position, message))
+        # One row for each cell, since each row must win the GIL back.
+        found = self._db.execute(
+            "SELECT name, json_group_array(json_array(position, length(message))) FROM commands"
+            f" WHERE {_UNCOVERED.format('main')} GROUP BY name"
+        )
+        carried = {name: sorted(_decode_entries(entries)) for name, entries in found}
         watermark, highest = self._db.execute("SELECT watermark, highest FROM shard").get
         return Restored(watermark, highest, carried)
+
+    def commands(self, positions: Sequence[int]) -> list[Command]:
+        """In order. Raises `apsw.CorruptError` if one is missing."""
+        found: list[Command] = list(
+            self._db.execute(
+                "SELECT position, message FROM json_each(?) CROSS JOIN commands ON position = value",
+                (msgspec.json.encode(positions).decode(),),
+            )
+        )
+        if len(found) < len(positions):
+            raise apsw.CorruptError("the catalog lacks a command that it should carry")
+        return found
+
+    def outlined(self, name: str) -> Outlined | None:
+        found = self._db.execute(
+            "SELECT workspace, id, position, outline FROM outlines WHERE name = ?", (name,)
+        ).get
+        if found is None or name in self.forgetting:
+            return None
+        return Outlined(found[0], found[1], found[2], found[3] and Outline.unpack(found[3]))
+
+    def answered(self) -> dict[str, tuple[int, int | None]]:
+        """The position of each cell that has an outline, and the time by which it must have a replica."""
+        found = self._db.execute("SELECT name, position, due_ms FROM outlines")
+        return {name: (position, due_ms) for name, position, due_ms in found}
+
+    def doubted_to(self) -> int | None:
+        position: int | None = self._db.execute("SELECT position FROM doubts").get
+        return position
 
     def _rows(self, condition: str, *values: str | int) -> list[Row]:
         return [Row(*row) for row in self._db.execute(f"SELECT * FROM cells WHERE {condition}", values)]
@@ -135,8 +168,9 @@ class Catalog:
     def due_chores(self, chore: str, now_ms: int) -> Iterator[tuple[str, str, int]]:
         """The workspace, id and due time of each cell that wants this chore."""
         return self._db.execute(
-            "SELECT workspace, id, due_ms FROM chores JOIN cells USING (name)"
-            " WHERE chore = ? AND due_ms <= ?",
+            "SELECT ifnull(c.workspace, o.workspace) AS found, ifnull(c.id, o.id), chores.due_ms FROM chores"
+            " LEFT JOIN cells AS c USING (name) LEFT JOIN outlines AS o USING (name)"
+            " WHERE chore = ? AND chores.due_ms <= ? AND found IS NOT NULL",
             (chore, now_ms),
         )
 
@@ -149,70 +183,7 @@ class Catalog:
         cells, since_ms = self._db.execute("SELECT scrubbed_cells, scrubbed_ms FROM shard").get
         return cells, since_ms
 
-    def write(self, round: Round, changes: Changes, now_ms: int) -> None:
+    def write(self, round: Round, changed: Changes, now_ms: int) -> None:
         """It has its own connection, so it may run in a thread while the catalog is read."""
         with closing(self._connect()) as db:
-            _Writer(db).write(round, changes, now_ms)
-
-
-class _Writer:
-    def __init__(self, db: apsw.Connection) -> None:
-        self._db, self._listings = db, Listings(db)
-
-    def write(self, round: Round, changes: Changes, now_ms: int) -> None:
-        db = self._db
-        db.execute("BEGIN IMMEDIATE")
-        try:
-            db.executemany("DELETE FROM garbage WHERE path = ?", _each(changes.swept))
-            db.executemany("INSERT OR IGNORE INTO garbage (path) VALUES (?)", _each(changes.garbage))
-            if changes.purge:
-                db.execute(
-                    "INSERT OR IGNORE INTO garbage SELECT ?, scrubbed_cells FROM shard", (changes.purge,)
-                )
-                db.execute("UPDATE shard SET scrubbed_cells = 0")
-            for name in changes.forgotten:
-                db.execute(
-                    "INSERT OR IGNORE INTO garbage (path) SELECT prefix FROM cells WHERE name = ?", (name,)
-                )
-                for table in ("cells", "listed", "chores"):
-                    db.execute(f"DELETE FROM {table} WHERE name = ?", (name,))
-            for row, summary in changes.rows.values():
-                self._write_row(row, summary, now_ms)
-            self._carry(round.carried)
-            db.executemany("DELETE FROM commands WHERE position = ?", _each(changes.dropped_commands))
-            db.execute("UPDATE shard SET watermark = ?, highest = ?", (round.watermark, round.highest))
-            db.execute("COMMIT")
-        finally:
-            if db.in_transaction:
-                db.execute("ROLLBACK")
-        # This ends the WAL on page 1, for the reason that `CellFile.end_on_first_page` gives.
-        with suppress(apsw.BusyError):
-            db.pragma("user_version", db.pragma("user_version"))
-
-    def _write_row(self, row: Row, summary: Summary, now_ms: int) -> None:
-        db = self._db
-        old = db.execute("SELECT prefix, scrubbed FROM cells WHERE name = ?", (row.name,)).get
-        prefix, scrubbed = old or (row.prefix, 0)
-        if prefix != row.prefix:
-            db.execute("INSERT OR IGNORE INTO garbage (path) VALUES (?)", (prefix,))
-        if row.scrubbed > scrubbed:
-            db.execute(
-                "UPDATE shard SET scrubbed_ms = iif(scrubbed_cells, scrubbed_ms, ?),"
-                " scrubbed_cells = scrubbed_cells + 1",
-                (now_ms,),
-            )
-        db.execute("REPLACE INTO cells VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", row)
-        db.execute("DELETE FROM commands WHERE name = ? AND position <= ?", (row.name, row.position))
-        db.execute("DELETE FROM chores WHERE name = ?", (row.name,))
-        db.executemany(
-            "INSERT INTO chores VALUES (?, ?, ?)", [(row.name, *c) for c in summary.chores.items()]
-        )
-        self._listings.write(row.name, row.workspace, row.id, summary)
-
-    def _carry(self, carried: Mapping[str, list[Command]]) -> None:
-        rows = [(position, name, message) for name, held in carried.items() for position, message in held]
-        self._db.executemany("INSERT OR IGNORE INTO commands VALUES (?, ?, ?)", rows)
-
-
-def _each(values: Iterable[str | int]) -> list[tuple[str | int]]:
-    return [(value,) for value in values]
+            changes.write(db, round, changed, now_ms)

@@ -1,6 +1,7 @@
 -- A shard's catalog. With the replicas it names, it is all that the shard needs to start again.
+-- Running this on a catalog of format 1 brings it to format 2.
 
-CREATE TABLE shard (
+CREATE TABLE IF NOT EXISTS shard (
     number INTEGER NOT NULL,
     -- Every command up to here is in its cell's replica, or in `commands`.
     watermark INTEGER NOT NULL DEFAULT 0,
@@ -11,7 +12,7 @@ CREATE TABLE shard (
     scrubbed_ms INTEGER NOT NULL DEFAULT 0
 );
 
-CREATE TABLE cells (
+CREATE TABLE IF NOT EXISTS cells (
     name TEXT PRIMARY KEY,
     workspace TEXT NOT NULL,
     id TEXT NOT NULL,
@@ -26,11 +27,11 @@ CREATE TABLE cells (
     -- The position that created the cell, or 0 for a tombstone.
     created INTEGER NOT NULL
 ) WITHOUT ROWID;
-CREATE INDEX cells_to_scrub ON cells (scrub_ms) WHERE scrub_ms IS NOT NULL;
-CREATE INDEX tombstones ON cells (position) WHERE created = 0;
+CREATE INDEX IF NOT EXISTS cells_to_scrub ON cells (scrub_ms) WHERE scrub_ms IS NOT NULL;
+CREATE INDEX IF NOT EXISTS tombstones ON cells (position) WHERE created = 0;
 
 -- What listings filter on and show, for each cell that callers can see.
-CREATE TABLE listed (
+CREATE TABLE IF NOT EXISTS listed (
     name TEXT NOT NULL UNIQUE,
     workspace TEXT NOT NULL,
     created_ms INTEGER NOT NULL,
@@ -42,22 +43,45 @@ CREATE TABLE listed (
     expires_ms INTEGER,
     cell BLOB NOT NULL
 );
-CREATE INDEX listed_newest ON listed (workspace, created_ms, name);
-CREATE INDEX listed_callers ON listed (workspace, caller_id, created_ms, name) WHERE caller_id IS NOT NULL;
-CREATE INDEX listed_forks ON listed (workspace, forked_from, created_ms, name) WHERE forked_from IS NOT NULL;
+CREATE INDEX IF NOT EXISTS listed_newest ON listed (workspace, created_ms, name);
+CREATE INDEX IF NOT EXISTS listed_callers ON listed (workspace, caller_id, created_ms, name)
+    WHERE caller_id IS NOT NULL;
+CREATE INDEX IF NOT EXISTS listed_forks ON listed (workspace, forked_from, created_ms, name)
+    WHERE forked_from IS NOT NULL;
 
--- Commands at or below the watermark that no replica holds. Those with no name are dead letters.
-CREATE TABLE commands (position INTEGER PRIMARY KEY, name TEXT NOT NULL, message BLOB NOT NULL);
-CREATE INDEX commands_by_cell ON commands (name, position);
+-- The cells that each fork's parent descends from.
+CREATE TABLE IF NOT EXISTS ancestors (name TEXT, ancestor TEXT, PRIMARY KEY (name, ancestor)) WITHOUT ROWID;
+CREATE INDEX IF NOT EXISTS ancestors_descendants ON ancestors (ancestor);
+
+-- Commands at or below the watermark. Those with no name are dead letters. One at or below its cell's position
+-- in `cells` is covered, and stays only until the next rewrite. Rows are added at the end and have no index, so
+-- that a round changes few pages.
+CREATE TABLE IF NOT EXISTS commands (position INTEGER PRIMARY KEY, name TEXT NOT NULL, message BLOB NOT NULL);
+
+-- Cells that are ahead of their replica, or have none.
+CREATE TABLE IF NOT EXISTS outlines (
+    name TEXT NOT NULL UNIQUE,
+    workspace TEXT NOT NULL,
+    id TEXT NOT NULL,
+    -- The cell's commands up to here have been answered.
+    position INTEGER NOT NULL,
+    -- When the cell must have a replica, because of an erasure or a seed.
+    due_ms INTEGER,
+    -- `cell.Outline` at that position, in msgpack; NULL if it is too long.
+    outline BLOB
+);
+
+-- One row, once an owner has written it. A command up to here may have killed a worker.
+CREATE TABLE IF NOT EXISTS doubts (position INTEGER NOT NULL);
 
 -- Background work that cells ask for.
-CREATE TABLE chores (
+CREATE TABLE IF NOT EXISTS chores (
     name TEXT NOT NULL,
     chore TEXT NOT NULL,
     due_ms INTEGER NOT NULL,
     PRIMARY KEY (name, chore)
 ) WITHOUT ROWID;
-CREATE INDEX chores_due ON chores (chore, due_ms);
+CREATE INDEX IF NOT EXISTS chores_due ON chores (chore, due_ms);
 
 -- What jobs may delete. `erasures` counts the erasures that are complete once this item is gone.
-CREATE TABLE garbage (path TEXT PRIMARY KEY, erasures INTEGER NOT NULL DEFAULT 0) WITHOUT ROWID;
+CREATE TABLE IF NOT EXISTS garbage (path TEXT PRIMARY KEY, erasures INTEGER NOT NULL DEFAULT 0) WITHOUT ROWID;

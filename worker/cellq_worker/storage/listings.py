@@ -5,7 +5,7 @@ columns, holds those changed since, and hides their older rows. `ancestors` and 
 cells that each fork's parent descends from, so that a fork is still found when those between are deleted.
 """
 
-from collections.abc import Iterable
+from collections.abc import Collection, Mapping
 
 import apsw
 import msgspec
@@ -13,10 +13,11 @@ from msgspec import Raw
 
 from cellq_core.commands.shard import ListCells, Listed, ListedPage
 from cellq_core.identity import INTERNAL_PREFIX, cell_name
-from cellq_worker.cell import Summary
+from cellq_worker.cell import Outline
+from cellq_worker.storage.tables import insert
 
 _PAGE_BYTES = 2**20
-_VALUES = "VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
+_FILTERED = "workspace, created_ms, kind, caller_id, outcome, forked_from, expires_ms"
 # A filter's condition, by the field that sets it.
 _CONDITIONS = {
     "id_prefix": "substr(id, 1, length(:id_prefix)) = :id_prefix",
@@ -30,49 +31,55 @@ _CONDITIONS = {
           SELECT name FROM (SELECT * FROM ancestors UNION ALL SELECT * FROM recent_ancestors)
           WHERE ancestor IN (SELECT value FROM json_each(:ancestors))))""",
 }
-_ANCESTORS = """
-CREATE TABLE IF NOT EXISTS {0}.{1} (name TEXT, ancestor TEXT, PRIMARY KEY (name, ancestor)) WITHOUT ROWID;
-CREATE INDEX IF NOT EXISTS {0}.{1}_descendants ON {1} (ancestor);
+_RECENT = """
+CREATE TEMP TABLE recent AS SELECT * FROM listed WHERE false;
+CREATE UNIQUE INDEX temp.recent_names ON recent (name);
+CREATE TEMP TABLE recent_ancestors (name TEXT, ancestor TEXT, PRIMARY KEY (name, ancestor)) WITHOUT ROWID;
+CREATE INDEX temp.recent_descendants ON recent_ancestors (ancestor);
+"""
+# Most changes are appends, which leave the indexes alone.
+_STORE_RECENT = f"""
+DELETE FROM listed WHERE name IN (
+  SELECT name FROM recent AS new
+  WHERE ({_FILTERED}) IS NOT (SELECT {_FILTERED} FROM listed WHERE name = new.name));
+INSERT INTO listed SELECT * FROM recent WHERE workspace IS NOT NULL
+  ON CONFLICT DO UPDATE SET cell = excluded.cell;
+DELETE FROM ancestors WHERE name IN (SELECT name FROM recent) AND (name, ancestor) NOT IN recent_ancestors;
+INSERT OR IGNORE INTO ancestors SELECT * FROM recent_ancestors;
 """
 
 
-def _columns(name: str, workspace: str, cell_id: str, summary: Summary) -> "tuple[apsw.SQLiteValue, ...]":
-    visible = summary.cell and not cell_id.startswith(INTERNAL_PREFIX)
-    filtered = summary.kind, summary.caller_id, summary.outcome, summary.forked_from, summary.expires_ms
-    return name, workspace if visible else None, summary.created_ms, cell_id, *filtered, summary.cell
+def _columns(name: str, outline: Outline) -> "tuple[apsw.SQLiteValue, ...]":
+    header, about = outline.header, outline.description
+    visible = header.incarnation and not header.cell_id.startswith(INTERNAL_PREFIX)
+    workspace, shown = (header.workspace, outline.shown()) if visible else (None, b"")
+    parent = about.forked_from.cell_id if about.forked_from else None
+    filtered = about.kind, about.caller_id, about.outcome, parent, about.expires_ms
+    return name, workspace, about.created_ms, header.cell_id, *filtered, shown
+
+
+def write_listed(db: apsw.Connection, outlines: Mapping[str, Outline]) -> None:
+    """Store these cells' rows, inside the catalog's transaction, on a connection that lists nothing."""
+    Listings(db).note(outlines)
+    db.execute(_STORE_RECENT)
 
 
 class Listings:
     def __init__(self, db: apsw.Connection) -> None:
         self._db = db
-        db.execute("CREATE TEMP TABLE recent AS SELECT * FROM listed WHERE false")
-        db.execute("CREATE UNIQUE INDEX temp.recent_names ON recent (name)")
-        db.execute(_ANCESTORS.format("main", "ancestors") + _ANCESTORS.format("temp", "recent_ancestors"))
+        db.execute(_RECENT)
 
-    def _set_ancestors(self, table: str, name: str, summary: Summary) -> None:
-        self._db.execute(f"DELETE FROM {table} WHERE name = ?", (name,))
-        if summary.ancestors:
-            rows = [(name, ancestor) for ancestor in summary.ancestors]
-            self._db.executemany(f"INSERT OR IGNORE INTO {table} VALUES (?, ?)", rows)
+    def note(self, outlines: Mapping[str, Outline]) -> None:
+        """Show cells as they now are, ahead of their rows."""
+        self.caught_up(outlines)
+        insert(self._db, "INSERT INTO recent", (_columns(*cell) for cell in outlines.items()))
+        pairs = ((name, each) for name, cell in outlines.items() for each in cell.description.ancestors)
+        insert(self._db, "INSERT OR IGNORE INTO recent_ancestors", pairs)
 
-    def write(self, name: str, workspace: str, cell_id: str, summary: Summary) -> None:
-        """Store a cell's row, inside the catalog's transaction."""
-        columns = _columns(name, workspace, cell_id, summary)
-        self._set_ancestors("ancestors", name, summary)
-        if columns[1] is None:
-            self._db.execute("DELETE FROM listed WHERE name = ?", (name,))
-        else:
-            self._db.execute(f"REPLACE INTO listed {_VALUES}", columns)
-
-    def note(self, name: str, workspace: str, cell_id: str, summary: Summary) -> None:
-        """Show a cell as it now is, ahead of its row."""
-        self._db.execute(f"REPLACE INTO recent {_VALUES}", _columns(name, workspace, cell_id, summary))
-        self._set_ancestors("recent_ancestors", name, summary)
-
-    def caught_up(self, names: Iterable[str]) -> None:
-        rows = [(name,) for name in names]
-        for table in ("recent", "recent_ancestors"):
-            self._db.executemany(f"DELETE FROM {table} WHERE name = ?", rows)
+    def caught_up(self, names: Collection[str]) -> None:
+        listed = msgspec.json.encode(list(names)).decode()
+        for table in ("recent", "recent_ancestors") if names else ():
+            self._db.execute(f"DELETE FROM {table} WHERE name IN (SELECT value FROM json_each(?))", (listed,))
 
     def count(self) -> int:
         return int(

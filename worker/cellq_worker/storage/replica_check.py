@@ -52,6 +52,8 @@ class ReplicaCheck:
     def __init__(self, bucket: Bucket, prefix: str, path: Path, uploads: Path) -> None:
         # The last txid that passed.
         self.txid = 0
+        # The size of all the pages in those files: what a restore has to go through.
+        self.uploaded_bytes = 0
         self._bucket, self._folder = bucket, bucket.replica_folder(prefix)
         self._path, self._uploads = path, uploads
         self._checksums = array("I")
@@ -94,6 +96,7 @@ class ReplicaCheck:
         if fault:
             raise BadReplica(f"the replica in {self._folder} {fault}")
         self.txid, self._header, self._checksums = txid, header, checksums
+        self.uploaded_bytes += len(uploaded) * header.page_bytes
 
     def discard_unchecked(self) -> None:
         """Make the replica end at the last txid that passed. Litestream has let go of the file."""

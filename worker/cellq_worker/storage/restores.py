@@ -16,7 +16,8 @@ from cellq_worker.cell import BadCellFile, check_file
 from cellq_worker.protocol.tenure import Stopped
 from cellq_worker.storage import layout
 from cellq_worker.storage.bucket import Bucket, DirectoryBucket
-from cellq_worker.storage.catalog import Catalog, Row
+from cellq_worker.storage.catalog import Catalog
+from cellq_worker.storage.changes import Row
 
 _DOWNLOADS_AT_ONCE = 8
 _LOCAL_FAULTS = "no space", "too large", "quota", "too many open files", "permission denied", "input/output"

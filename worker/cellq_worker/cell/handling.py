@@ -1,0 +1,45 @@
+"""Running a new write: its handler, and then its receipt."""
+
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+from cellq_core.commands.base import SeededWrite, Write
+from cellq_core.errors import InvalidRequest, Refused
+from cellq_worker.cell import receipts, registry
+from cellq_worker.cell.registry import Answer
+from cellq_worker.cell.state import Cell
+
+
+class Applied(Struct, gc=False):
+    """A result's JSON, or with `code` a refusal's message; the new events; and the cell afterwards."""
+
+    body: bytes
+    code: str = ""
+    events: Sequence[tuple[int, str, bytes]] = ()
+    incarnation: int = 0
+    event_sequence: int = 0
+
+
+def result(cell: Cell, body: bytes, code: str = "", events: Sequence[tuple[int, str, bytes]] = ()) -> Applied:
+    return Applied(body, code, events, cell.header.incarnation, cell.header.event_sequence)
+
+
+def handle(cell: Cell, key: str, digest: bytes, op: Write) -> Applied:
+    """The command has begun, and its key has no receipt."""
+    try:
+        if isinstance(op, SeededWrite) and cell.ms > op.seed.expires_ms:
+            raise InvalidRequest("The copy took too long to reach the log. Send it again with a new key.")
+        if registry.WRITERS[type(op)].checks_first:
+            answer = registry.write(cell, op)
+        else:
+            with cell.all_or_none():
+                answer = registry.write(cell, op)
+    except Refused as refusal:
+        message = str(refusal).encode(errors="backslashreplace")
+        receipts.keep(cell, key, digest, Answer(message), refusal.code)
+        return result(cell, message, refusal.code)
+    receipts.keep(cell, key, digest, answer)
+    # An open cell should not hold on to its last batch.
+    events, cell.appended = cell.appended, []
+    return result(cell, answer.body, "", events)

@@ -1,0 +1,103 @@
+"""A cell's *outline*: the little of it that a plain append needs, so that one can be answered with no file.
+
+The usual handler runs, on a cell that has nothing but its header and description. The rows that it adds are
+dropped, and are made again when the file is given the same command. A handler that reads anything else raises
+`Costly`, and its command goes to the file.
+"""
+
+from collections.abc import Callable
+from contextlib import suppress
+from copy import copy
+from pathlib import Path
+from typing import Self
+
+import apsw
+import msgspec
+from msgspec import Struct
+
+from cellq_core.commands.base import Write
+from cellq_core.commands.history import Append
+from cellq_worker.cell import costs, registry
+from cellq_worker.cell.handling import Applied, handle
+from cellq_worker.cell.keys import UsedKeys
+from cellq_worker.cell.state import Cell, Description, Header, Row
+
+# Each round stores the outlines that have changed. One with a longer description is not worth that.
+_STORED_DESCRIPTION_BYTES = 4096
+_NO_PATH = Path()
+
+
+class _Fileless(Cell):
+    def __init__(self, header: Header, description: Description) -> None:
+        self._start(_NO_PATH, header, description)
+
+    @property
+    def db(self) -> apsw.Connection:
+        raise costs.Costly
+
+    @property
+    def run(self) -> Callable[..., apsw.Cursor]:
+        raise costs.Costly
+
+    def insert_later(self, statement: str, rows: list[Row], size_bytes: int) -> None:
+        pass
+
+
+def chores_of(cell: Cell, before: dict[str, int]) -> dict[str, int]:
+    """A chore that rests on rows stays as it was `before`, since a command with no file changed none."""
+    chores = dict(before)
+    for name, due_ms in registry.CHORES.items():
+        with suppress(costs.Costly):
+            if (ms := due_ms(cell)) is None:
+                chores.pop(name, None)
+            else:
+                chores[name] = ms
+    return chores
+
+
+class Outline(Struct, frozen=True, array_like=True, gc=False):
+    """It never changes, so any thread may read it."""
+
+    header: Header
+    description: Description
+    keys: UsedKeys
+    # Background work that the cell wants, and when it is due, in ms.
+    chores: dict[str, int]
+
+    @classmethod
+    def empty(cls, workspace: str, cell_id: str) -> Self:
+        return cls(Header(workspace, cell_id), Description(), UsedKeys(), {})
+
+    @staticmethod
+    def unpack(packed: bytes) -> "Outline":
+        return _unpack(packed)
+
+    def pack(self) -> bytes | None:
+        about = self.description
+        size_bytes = len(about.name) + len(about.metadata) + len(about.summary or "")
+        return _pack(self) if size_bytes <= _STORED_DESCRIPTION_BYTES else None
+
+    @property
+    def position(self) -> int:
+        return self.header.position
+
+    def shown(self) -> bytes:
+        """`shapes.Cell` as JSON; empty for a tombstone."""
+        cell = _Fileless(self.header, self.description)
+        return msgspec.json.encode(cell.shape()) if self.header.incarnation else b""
+
+    def apply(self, position: int, key: str, digest: bytes, op: Write) -> tuple["Outline", Applied]:
+        """What the file would give for its next command, and the outline that it would then have."""
+        registry.discover()
+        cell = _Fileless(copy(self.header), self.description)
+        cell.allowance = costs.ALLOWANCE
+        cell.begin_command(position, None)
+        if cell.expired or self.keys.may_hold(key):
+            raise costs.Costly
+        applied = handle(cell, key, digest, op)
+        chores = self.chores if type(op) is Append else chores_of(cell, self.chores)
+        return Outline(cell.header, cell.description, self.keys.add(key), chores), applied
+
+
+_pack = msgspec.msgpack.Encoder().encode
+_unpack = msgspec.msgpack.Decoder(Outline).decode

@@ -1,0 +1,60 @@
+"""`backup` and `evict`: waiting until the bucket alone holds a cell.
+
+A round is enough for that. The cell also gets a replica, unless that would upload much for the sake of
+little.
+"""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+
+import msgspec
+
+from cellq_core.shapes import Done
+from cellq_worker.protocol.pacing import is_cheap
+from cellq_worker.shard.loop import Shard
+from cellq_worker.shard.replicas import Replicas
+from cellq_worker.shard.slot import Slot
+
+_EVICT_TRIES = 50
+_EVICT_PAUSE_SECONDS = 0.02
+
+
+class Backups:
+    def __init__(self, shard: Shard, replicas: Replicas, next_round: Callable[[], Awaitable[None]]) -> None:
+        self._shard, self._replicas, self._next_round = shard, replicas, next_round
+
+    async def back_up(self, slot: Slot, evict: bool) -> bytes | None:
+        """Gives no answer once the sender has given up, which must not keep rounds coming."""
+        services, position = self._shard.services, slot.state.answered
+        try:
+            async with asyncio.timeout(services.settings.request_seconds):
+                await self._store(slot, position)
+        except TimeoutError:
+            return None
+        # The round may be long past, and the bucket emptied since.
+        await services.pairing.look()
+        # Wait a little for a read or a sync to let go of the file. A later write keeps the cell here.
+        for _ in range(_EVICT_TRIES if evict else 0):
+            if self._shard.ledger.last(slot.name) > position or slot.state.answered > position:
+                break
+            if slot.evict():
+                return msgspec.json.encode(Done("evicted"))
+            await asyncio.sleep(_EVICT_PAUSE_SECONDS)
+        return msgspec.json.encode(Done("backed_up"))
+
+    async def _store(self, slot: Slot, position: int) -> None:
+        shard, name = self._shard, slot.name
+        cheap = is_cheap(shard.ledger.size_of(name), shard.size_of(name))
+        # The first sync may have begun before the request.
+        for _ in range(2 if cheap else 0):
+            if slot.state.covered < position:
+                await asyncio.wait([self._replicas.start(name)])
+        row = slot.row
+        while True:
+            confirmed = slot.confirmed_row.position if slot.confirmed_row else 0
+            if (
+                confirmed >= (row.position if row else 0)
+                and max(confirmed, shard.ledger.confirmed) >= position
+            ):
+                return
+            await self._next_round()

@@ -1,0 +1,176 @@
+"""The I/O of a confirm round: what has changed goes into the catalog, and the catalog goes to the bucket."""
+
+import asyncio
+import shutil
+
+import apsw
+
+from cellq_core.positions import now_ms
+from cellq_worker.cell import Outline
+from cellq_worker.litestream import LitestreamError, Registration
+from cellq_worker.protocol.tenure import Round
+from cellq_worker.shard.loop import Shard
+from cellq_worker.shard.services import in_thread
+from cellq_worker.shard.slot import Slot
+from cellq_worker.storage import layout
+from cellq_worker.storage.catalog import Catalog
+from cellq_worker.storage.changes import Changes, Row
+from cellq_worker.storage.replica_check import BadReplica
+
+# A restore goes through all that a prefix was ever sent, so one is replaced by a single upload to a new
+# prefix when it has this many files, or twice the bytes that are still of use and this much more.
+_FILES_A_CATALOG = 256
+_SPARE_BYTES = 8 * 2**20
+_LONGEST_WAIT_SECONDS = 30
+
+
+class Catalogs:
+    def __init__(self, shard: Shard) -> None:
+        self.changes = Changes()
+        # The cells that must have a replica by some time, in ms, because of an erasure or a seed.
+        self.due: dict[str, int] = {}
+        self._shard, self._services = shard, shard.services
+        self._registration: Registration | None = None
+        # The epoch whose prefix the present catalog file was given to, and the size of the commands in it.
+        self._epoch = self._command_bytes = 0
+        self._founded = self._wants_rewrite = False
+        self._bad_catalogs = 0
+        self._written: dict[str, Row] = {}
+
+    def note_outlines(self) -> None:
+        for slot in self._shard.take_changed():
+            slot.tidy()
+            outline, state = slot.outline(), slot.state
+            self.review(slot)
+            if outline and state.may_store_outline and state.note(outline.position):
+                self.changes.outlines[slot.name] = outline, self.due.get(slot.name)
+            if state.outlined < state.answered and state.covered < state.answered:
+                self._shard.mark_changed(slot)
+
+    def review(self, slot: Slot) -> None:
+        """Work out by when the cell must have a replica, if at all."""
+        outline, row = slot.outline(), slot.row
+        erased = outline is not None and outline.header.erased_position > (row.scrubbed if row else 0)
+        if slot.hard_to_replay > slot.state.covered or (
+            outline and erased and not outline.header.incarnation
+        ):
+            self.due[slot.name] = 0
+        elif erased and (row is None or row.scrub_ms is None):
+            self.due[slot.name] = self.scrub_ms(slot)
+
+    def scrub_ms(self, slot: Slot) -> int:
+        """When to scrub the cell, if it has erased something."""
+        times = self.due.get(slot.name), slot.row.scrub_ms if slot.row else None
+        later_ms = now_ms() + int(self._services.settings.erase_step_seconds * 1000)
+        return min(ms for ms in (*times, later_ms) if ms is not None)
+
+    def add_row(self, slot: Slot, row: Row, outline: Outline) -> None:
+        """The replica has passed its check, and `outline` is the cell as it was when its sync began."""
+        changes = self.changes
+        changes.rows[slot.name] = row, slot.replicated(row)
+        changes.forgotten.discard(slot.name)
+        self._shard.ledger.cover(slot.name, row.position)
+        self.due.pop(slot.name, None)
+        if slot.state.answered > row.position:
+            # A later outline may stand in the catalog, and may be too early to stay beside this row.
+            self._shard.mark_changed(slot)
+        if slot.state.note(outline.position):
+            changes.outlines[slot.name] = outline, None
+
+    def want_rewrite(self) -> None:
+        self._wants_rewrite = True
+
+    def prefixes_in_use(self) -> set[str]:
+        return {*self._shard.catalog.prefixes(), *(row.prefix for row, _ in self.changes.rows.values())}
+
+    def needs_epoch(self) -> bool:
+        shard, registration = self._shard, self._registration
+        if self._epoch != shard.tenure.epoch:
+            return False
+        if self._wants_rewrite or registration is None or not registration.alive:
+            return True
+        useful_bytes = shard.catalog.size_bytes() - self._command_bytes + shard.ledger.carried_bytes
+        sent_bytes = registration.check.uploaded_bytes
+        return registration.txid > _FILES_A_CATALOG or sent_bytes > 2 * useful_bytes + _SPARE_BYTES
+
+    async def write(self, round: Round) -> None:
+        shard, daemon = self._shard, self._services.daemon
+        await self._write_changes(round)
+        if round.epoch != self._epoch:
+            self._epoch = round.epoch
+            self._registration = await daemon.register(
+                shard.catalog.path, layout.catalog(shard.number, round.epoch)
+            )
+        await self._sync()
+        if not self._founded:
+            await asyncio.to_thread(self._services.bucket.create, layout.founded(shard.number), b"founded")
+            self._founded = True
+
+    async def _write_changes(self, round: Round) -> None:
+        shard = self._shard
+        # Before any wait: a row that came later could be above the round's `highest`.
+        changes, self.changes = self.changes, Changes(swept=set(self.changes.swept))
+        changes.doubted_to = shard.doubted_to
+        try:
+            if round.epoch != self._epoch:
+                await self._rewrite(changes)
+            # A tombstone that has been used again since the survey keeps its row.
+            changes.forgotten -= {n for n in changes.forgotten if n in shard.slots and shard.slots[n].row}
+            shard.catalog.forgetting = changes.forgotten
+            await in_thread(shard.catalog.write, round, changes, now_ms())
+        except BaseException:
+            self.changes.put_back(changes)
+            raise
+        finally:
+            shard.catalog.forgetting = set()
+        self._command_bytes += sum(len(message) for held in round.carried.values() for _, message in held)
+        self.changes.swept -= changes.swept
+        self._written |= {name: row for name, (row, _) in changes.rows.items()}
+        shard.outlines_written({name: outline.position for name, (outline, _) in changes.outlines.items()})
+
+    async def _sync(self) -> None:
+        if (registration := self._registration) is None:
+            raise LitestreamError("the catalog is not registered")
+        try:
+            await self._services.daemon.sync(registration, self._shard.catalog.size_bytes())
+        except (BadReplica, apsw.CorruptError):
+            # The next round writes a new epoch. Until then a successor would restore this one, to its end.
+            self._registration = None
+            await self._services.daemon.unregister(registration)
+            await asyncio.to_thread(registration.check.discard_unchecked)
+            # Each try leaves a claim for good.
+            await asyncio.sleep(min(self._bad_catalogs**2, _LONGEST_WAIT_SECONDS))
+            self._bad_catalogs += 1
+            raise
+        self._bad_catalogs = 0
+
+    async def _rewrite(self, changes: Changes) -> None:
+        """Each epoch's catalog is a new file, which leaves behind what was erased or covered in the last."""
+        old, path = self._shard.catalog, self._shard.new_path("catalog")
+        path.parent.mkdir()
+        try:
+            command_bytes = await in_thread(old.rewrite, path)
+            self._shard.use_catalog(Catalog(path, self._shard.number))
+        except BaseException:
+            shutil.rmtree(path.parent, ignore_errors=True)
+            raise
+        self._command_bytes, self._wants_rewrite = command_bytes, False
+        if self._epoch:
+            changes.garbage.add(layout.catalog(self._shard.number, self._epoch))
+        await self._drop(old)
+
+    async def _drop(self, catalog: Catalog) -> None:
+        if registration := self._registration:
+            self._registration = None
+            await self._services.daemon.unregister(registration)
+        catalog.close()
+        await asyncio.to_thread(shutil.rmtree, catalog.path.parent, ignore_errors=True)
+
+    def confirmed(self) -> None:
+        for name, row in self._written.items():
+            if slot := self._shard.slots.get(name):
+                slot.confirm(row)
+        self._written.clear()
+
+    async def close(self) -> None:
+        await self._drop(self._shard.catalog)
