@@ -163,11 +163,15 @@ class Slot:
     async def _restore(self):
         owner, (prefix, txid, _) = self.owner, self.row
         try:
-            versions = await owner.worker.bucket(lambda: owner.bucket.replicas.get(prefix))
+            bucket, versions = await owner.worker.bucket(
+                lambda: (owner.bucket, owner.bucket.replicas.get(prefix))
+            )
         except Setback:
             return None
         if versions and txid < len(versions):
             return versions[txid]
-        if owner.bucket is self.sim.bucket and owner.bucket.highest_claim() == owner.tenure.epoch:
+        # An owner that has been on another bucket is about to stand down, and its last rows go with it.
+        named = owner.catalog.rows.get(self.name) == self.row
+        if named and bucket is self.sim.bucket and bucket.highest_claim() == owner.tenure.epoch:
             raise Violation(f"the replica of {self.name} was deleted while the catalog named it")
         return None
