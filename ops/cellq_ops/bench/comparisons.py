@@ -1,6 +1,6 @@
 """The measures that cellq and PostgreSQL both take, in alternating turns, each turn on cells of its own."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from statistics import median
 
@@ -25,15 +25,16 @@ class Comparison:
     # For cellq's figure over PostgreSQL's.
     target: Target
     figure: str = "per_second"
+    sides: Callable[[Lab], Awaitable[list[Side]]] = Lab.sides
 
     @property
     def ratio_name(self) -> str:
         return f"{self.name}_over_peer" if self.target.at_most else self.name
 
     async def take(self, lab: Lab) -> Figures:
-        rounds: dict[str, list[Figures]] = {side.name: [] for side in await lab.sides()}
+        rounds: dict[str, list[Figures]] = {side.name: [] for side in await self.sides(lab)}
         for number in range(1, lab.plan.rounds + 1):
-            for side in await lab.sides():
+            for side in await self.sides(lab):
                 turn = await self.take_turn(lab, side)
                 rounds[side.name].append(turn)
                 say(f"  round {number}, {side.name}: {turn[self.figure]:,.2f} {self.unit}")
@@ -62,14 +63,12 @@ async def _batch_append(lab: Lab, side: Side) -> Figures:
     )
 
 
-async def _langgraph_turn(lab: Lab, side: Side) -> Figures:
-    from cellq_ops.bench.threads import converse
-
-    meter = lab.meter(side)
-    latencies = await converse(side, lab.plan.size(_TURNS))
-    # A thread is too short to reach a steady state, so the clock runs until it is replicated.
+async def until_replicated(
+    lab: Lab, side: Side, meter: Callable[[int], Figures], latencies: Sequence[float], seconds: float
+) -> Figures:
+    """LangGraph turns reach no steady state, so their clock runs until they are replicated."""
     drain_seconds = await timed(side.replicate())
-    cpu, seconds = meter(len(latencies)), sum(latencies) + drain_seconds
+    cpu, seconds = meter(len(latencies)), seconds + drain_seconds
     await lab.settle(side)
     return {
         "per_second": len(latencies) / seconds,
@@ -79,6 +78,14 @@ async def _langgraph_turn(lab: Lab, side: Side) -> Figures:
         **percentiles(latencies),
         **cpu,
     }
+
+
+async def _langgraph_turn(lab: Lab, side: Side) -> Figures:
+    from cellq_ops.bench.threads import converse
+
+    meter = lab.meter(side)
+    latencies = await converse(side, lab.plan.size(_TURNS))
+    return await until_replicated(lab, side, meter, latencies, sum(latencies))
 
 
 async def _filled_cells(lab: Lab, side: Side, events: int) -> Cells:

@@ -14,6 +14,7 @@ _APPEND = (
     b"POST /api/v1/cells/%b/events HTTP/1.1\r\nHost: 127.0.0.1\r\n"
     b"Content-Type: application/json\r\nContent-Length: %d\r\n\r\n%b"
 )
+_READ_LAST = b"GET /api/v1/cells/%b/events?order=desc&limit=%d HTTP/1.1\r\nHost: 127.0.0.1\r\n\r\n"
 _STREAM = b"GET /api/v1/cells/%b/stream HTTP/1.1\r\nHost: 127.0.0.1\r\n\r\n"
 
 
@@ -22,14 +23,21 @@ class Connection(asyncio.Protocol):
         self._parser = HttpResponseParser(self)
         self._loop = asyncio.get_running_loop()
         self._answer: asyncio.Future[bytes] | None = None
+        self._status = 0
         self._pieces: list[bytes] = []
         self._take: Callable[[bytes], None] = self._pieces.append
 
     def append(self, cell: str, body: bytes) -> "asyncio.Future[bytes]":
+        return self._ask(_APPEND % (cell.encode(), len(body), body), 201)
+
+    def read_last(self, cell: str, count: int) -> "asyncio.Future[bytes]":
+        return self._ask(_READ_LAST % (cell.encode(), count), 200)
+
+    def _ask(self, request: bytes, status: int) -> "asyncio.Future[bytes]":
         if self.transport.is_closing():
             raise BenchError("The server closed a connection.")
-        self._answer = self._loop.create_future()
-        self.transport.write(_APPEND % (cell.encode(), len(body), body))
+        self._answer, self._status = self._loop.create_future(), status
+        self.transport.write(request)
         return self._answer
 
     def follow(self, cell: str, take: Callable[[bytes], None]) -> None:
@@ -49,8 +57,8 @@ class Connection(asyncio.Protocol):
     def on_message_complete(self) -> None:
         body, status = b"".join(self._pieces), self._parser.get_status_code()
         self._pieces.clear()
-        if status != 201:
-            self._fail(f"An append was answered with {status}: {body[:300].decode(errors='replace')}")
+        if status != self._status:
+            self._fail(f"A request was answered with {status}: {body[:300].decode(errors='replace')}")
         elif self._answer and not self._answer.done():
             self._answer.set_result(body)
 

@@ -6,6 +6,7 @@ at a fixed rate and are timed from then, so a stall counts against every call th
 
 import asyncio
 import math
+from array import array
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable, Sequence
 from contextlib import asynccontextmanager
 from itertools import count
@@ -26,12 +27,12 @@ class Load:
     def __init__(self) -> None:
         self.began = perf_counter()
         self.stopping = False
-        # The seconds that each call took, in the order of their answers.
-        self.latencies: list[float] = []
+        # The seconds that each call took, in the order of their answers. The collector would walk a list.
+        self.latencies = array("d")
         # When each caller's present call fell due, in an open loop.
         self.due: dict[int, float] = {}
 
-    async def watch(self, seconds: float) -> list[float]:
+    async def watch(self, seconds: float) -> Sequence[float]:
         """The latencies of the calls answered in this time, or until the first answer if there was none."""
         first = len(self.latencies)
         await asyncio.sleep(seconds)

@@ -44,6 +44,12 @@ def resident_mb(processes: list[psutil.Process]) -> float:
     return size_bytes / 1e6
 
 
+def resident_mb_with_children(pid: int) -> tuple[float, float]:
+    """That of a process, and that of all that run under it."""
+    processes = family(pid)
+    return resident_mb(processes[:1]), resident_mb(processes[1:])
+
+
 def busy_seconds() -> float:
     """The CPU time of everything on the machine, with what a hypervisor took from it."""
     times = psutil.cpu_times()._asdict()

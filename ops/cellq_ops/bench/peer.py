@@ -8,7 +8,7 @@ import os
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from datetime import datetime
-from typing import Any
+from typing import Any, Literal
 from uuid import UUID
 
 import asyncpg
@@ -97,6 +97,11 @@ class EventResult(BaseModel):
     event: Event
 
 
+class EventPage(BaseModel):
+    events: list[Event]
+    has_more: bool
+
+
 @asynccontextmanager
 async def _lifespan(app: FastAPI) -> AsyncIterator[dict[str, object]]:
     async with create_pool(os.environ[DSN_VARIABLE]) as pool:
@@ -110,3 +115,9 @@ app = FastAPI(lifespan=_lifespan, openapi_url=None)
 async def append_event(cell_id: str, event: NewEvent, request: Request) -> EventResult:
     row = await request.state.pool.fetchrow(APPEND, cell_id, event.turn_id, event.event_type, event.payload)
     return EventResult(event=Event(**row))
+
+
+@app.get("/api/v1/cells/{cell_id}/events")
+async def last_events(cell_id: str, order: Literal["desc"], limit: int, request: Request) -> EventPage:
+    rows = await request.state.pool.fetch(READ_LAST, cell_id, limit)
+    return EventPage(events=[Event(**row) for row in rows], has_more=bool(rows) and rows[-1]["sequence"] > 1)

@@ -9,6 +9,9 @@ from cellq_core.errors import CellqError
 from cellq_worker.settings import WorkerSettings
 
 PERIOD_SECONDS: float = WorkerSettings.model_fields["confirm_seconds"].default
+LEASE_SECONDS: float = WorkerSettings.model_fields["lease_seconds"].default
+_SHORTEST_ROUND_SECONDS = 0.05
+_TRIAL_SHARDS = 4
 
 Figures = dict[str, Any]
 
@@ -44,6 +47,17 @@ class Plan:
 
     def size(self, full: int) -> int:
         return math.ceil(full * self.period_seconds / PERIOD_SECONDS)
+
+    def round_seconds(self, speed: float = 1) -> float:
+        return max(self.period_seconds / speed, _SHORTEST_ROUND_SECONDS)
+
+    def timers(self, speed: float = 1) -> dict[str, str]:
+        """Settings under which rounds, and all that is counted in rounds, come `speed` times as fast.
+
+        At 1 they are the defaults, but for a trial, which could not wait for those.
+        """
+        shards = {"CELLQ_SHARDS": str(_TRIAL_SHARDS)} if self.trial else {}
+        return {"CELLQ_CONFIRM_SECONDS": str(self.round_seconds(speed)), **shards}
 
 
 @dataclass(frozen=True)

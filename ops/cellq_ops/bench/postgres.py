@@ -6,7 +6,7 @@ import signal
 import subprocess
 import sys
 from collections.abc import AsyncIterator, Awaitable, Iterator, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -14,6 +14,9 @@ from urllib.parse import quote
 import asyncpg
 import psutil
 from langgraph.checkpoint.postgres import PostgresSaver
+from langgraph.checkpoint.postgres.aio import AsyncPostgresSaver
+from psycopg.rows import dict_row
+from psycopg_pool import AsyncConnectionPool
 
 from cellq_core.errors import SetupError
 from cellq_ops.bench import machine, peer
@@ -94,16 +97,37 @@ class Postgres(Side):
             saver.setup()
             yield saver
 
+    @asynccontextmanager
+    async def async_saver(self) -> AsyncIterator[Any]:
+        """On a pool, with the options that the saver gives a connection of its own."""
+        options = {"autocommit": True, "prepare_threshold": 0, "row_factory": dict_row}
+        pool: AsyncConnectionPool[Any] = AsyncConnectionPool(
+            self._dsn, min_size=peer.POOL_CONNECTIONS, kwargs=options, open=False
+        )
+        async with pool:
+            await pool.wait()
+            saver: Any = AsyncPostgresSaver(pool)
+            # Older versions hold this around every query, though a pool needs no lock.
+            saver.lock = nullcontext()
+            await saver.setup()
+            yield saver
+
     def cpu_seconds(self) -> dict[str, float]:
         return {role: machine.family_cpu_seconds(pid) for role, pid in self._pids.items()}
 
     async def backlog_bytes(self) -> int:
         return 0
 
+    async def carried_bytes(self) -> int:
+        return 0
+
     async def replicate(self) -> None:
         """This server has no replica."""
 
     async def settle(self) -> None:
+        await self.rest()
+
+    async def rest(self) -> None:
         await self.pool.execute("VACUUM ANALYZE")
         await self.pool.execute("CHECKPOINT")
 

@@ -19,8 +19,17 @@ import uvloop
 
 from cellq_core import __version__
 from cellq_core.errors import InvalidRequest, SetupError
-from cellq_ops.bench import machine, scale_bucket, scale_cells, scale_load
-from cellq_ops.bench.comparisons import COMPARISONS, Comparison
+from cellq_ops.bench import (
+    comparisons,
+    fleet_comparisons,
+    fleet_load,
+    fleet_recovery,
+    machine,
+    scale_bucket,
+    scale_cells,
+    scale_load,
+)
+from cellq_ops.bench.comparisons import Comparison
 from cellq_ops.bench.lab import Lab, Measure, describe_error, say
 from cellq_ops.bench.plan import PERIOD_SECONDS, Figures, Plan, Target
 from cellq_ops.bench.programs import isolate_environment
@@ -42,22 +51,26 @@ async def _memory(lab: Lab) -> Figures:
     return await asyncio.to_thread(measure, stack.url, lab.plan.trial, stack.redis_url)
 
 
-SCALE = [*scale_cells.MEASURES, *scale_load.MEASURES, *scale_bucket.MEASURES]
+COMPARISONS = [*fleet_comparisons.COMPARISONS, *comparisons.COMPARISONS]
+FLEET = [*fleet_load.MEASURES, scale_bucket.TRICKLE, *fleet_recovery.MEASURES]
+SCALE = [*scale_cells.MEASURES, *scale_load.MEASURES, scale_bucket.LARGE_CELL]
 MEMORY = Measure("memory", _memory)
-_ALL: list[Comparison | Measure] = [*COMPARISONS, *SCALE, MEMORY]
+_ALL: list[Comparison | Measure] = [*COMPARISONS, *FLEET, *SCALE, MEMORY]
 
 
-def choose(only: Sequence[str], peers: bool, scale: bool, memory: bool) -> list[Comparison | Measure]:
+def choose(
+    only: Sequence[str], peers: bool, fleet: bool, scale: bool, memory: bool
+) -> list[Comparison | Measure]:
     names = [measure.name for measure in _ALL]
     if unknown := [name for name in only if name not in names]:
         raise InvalidRequest(f"There is no measure {unknown[0]!r}; there are {', '.join(names)}.")
     if only:
         return [measure for measure in _ALL if measure.name in only or (memory and measure is MEMORY)]
-    compared = COMPARISONS if peers or not (scale or memory) else []
+    compared = COMPARISONS if peers or not (fleet or scale or memory) else []
     if compared and not peers and not find_spec("langgraph"):
-        say("Leaving out langgraph_turn, which needs the `langgraph` extra.")
-        compared = [comparison for comparison in compared if comparison.name != "langgraph_turn"]
-    return [*compared, *(SCALE if scale else []), *([MEMORY] if memory else [])]
+        say("Leaving out the LangGraph measures, which need the `langgraph` extra.")
+        compared = [comparison for comparison in compared if "langgraph" not in comparison.name]
+    return [*compared, *(FLEET if fleet else []), *(SCALE if scale else []), *([MEMORY] if memory else [])]
 
 
 def _program_version(*command: str) -> str:
@@ -130,8 +143,10 @@ async def _take_all(lab: Lab, measures: Sequence[Comparison | Measure], report: 
     async with aclosing(lab):
         for measure in measures:
             say(f"Measuring {measure.name}.")
+            seconds = _SPARE_SECONDS + 10 * lab.plan.seconds * lab.plan.rounds
+            seconds += measure.extra_seconds(lab.plan) if isinstance(measure, Measure) else 0
             try:
-                async with asyncio.timeout(_SPARE_SECONDS + 10 * lab.plan.seconds * lab.plan.rounds):
+                async with asyncio.timeout(seconds):
                     _record(report, measure, await measure.take(lab))
             except SetupError as error:
                 if not (report["comparisons"] or report["measures"]):
@@ -142,6 +157,8 @@ async def _take_all(lab: Lab, measures: Sequence[Comparison | Measure], report: 
                 report["failures"].append(f"{measure.name}: {describe_error(error)}")
                 say(f"  failed: {describe_error(error)}")
                 await lab.finish()
+            report["warnings"] += [f"{measure.name}: {sentence}" for sentence in lab.warnings]
+            lab.warnings.clear()
         await lab.finish()
 
 

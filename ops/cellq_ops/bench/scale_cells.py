@@ -3,12 +3,10 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from functools import partial
-from itertools import count
 from statistics import median
 from time import perf_counter
 from typing import Any
 
-from cellq_core.identity import DEFAULT_WORKSPACE, cell_name, shard_of
 from cellq_ops.bench import machine
 from cellq_ops.bench.lab import CALLERS, Lab, Measure, say
 from cellq_ops.bench.load import closed_loop, for_each, open_loop, percentiles, timed
@@ -29,7 +27,7 @@ _LONG_EVENTS = 100_000
 _REPEATS = 200
 
 
-async def _add_wave(stack: Stack, size: int) -> None:
+async def add_wave(stack: Stack, size: int, evict: bool = False) -> None:
     """Create cells with an event each, and return once the bucket holds them."""
     cells = stack.new_cells(size)
 
@@ -38,7 +36,7 @@ async def _add_wave(stack: Stack, size: int) -> None:
         await stack.add(cells, cell, 1)
 
     await for_each(range(size), create)
-    await stack.back_up(cells.ids)
+    await stack.back_up(cells.ids, evict)
 
 
 def _population(stack: Stack) -> int:
@@ -49,7 +47,7 @@ async def _crowd(lab: Lab) -> Stack:
     stack = await lab.stack("crowd")
     while (missing := lab.plan.size(_CROWD_CELLS) - _population(stack)) > 0:
         say(f"  {missing:,} cells to create")
-        await _add_wave(stack, min(missing, _WAVE_CELLS))
+        await add_wave(stack, min(missing, _WAVE_CELLS))
     return stack
 
 
@@ -57,7 +55,7 @@ async def _new_cells(lab: Lab) -> Figures:
     stack = await lab.stack("crowd")
     meter, began, before = lab.meter(stack), perf_counter(), _population(stack)
     while perf_counter() - began < lab.plan.interval_seconds(2 / 3):
-        await _add_wave(stack, lab.plan.size(_WAVE_CELLS))
+        await add_wave(stack, lab.plan.size(_WAVE_CELLS))
     cells = _population(stack) - before
     return {"cells": cells, "per_second": cells / (perf_counter() - began), **meter(cells)}
 
@@ -96,8 +94,7 @@ async def _worker_memory(lab: Lab) -> Figures:
     async with open_loop(stack.appending(busy), CALLERS, lab.plan.size(_BUSY_APPENDS_A_SECOND)) as load:
         while perf_counter() - load.began < lab.plan.interval_seconds():
             await asyncio.sleep(0.25)
-            worker, *litestream = machine.family(stack.worker_pids()[0])
-            readings.append((machine.resident_mb([worker]), machine.resident_mb(litestream)))
+            readings.append(machine.resident_mb_with_children(stack.worker_pids()[0]))
     await stack.back_up(busy.ids, evict=True)
     worker_mb, litestream_mb = max(readings, key=sum)
     return {
@@ -156,15 +153,10 @@ async def _long_cell(lab: Lab) -> Figures:
 
 async def _fork(lab: Lab) -> Figures:
     stack = await lab.stack("long")
-    parent, neighbour, shards = stack.new_cells(1), stack.new_cells(1), await stack.sender.shards()
-
-    def on_parents_shard(prefix: str) -> str:
-        home = shard_of(cell_name(DEFAULT_WORKSPACE, parent.ids[0]), shards)
-        ids = (f"{prefix}-{number}" for number in count())
-        return next(id for id in ids if shard_of(cell_name(DEFAULT_WORKSPACE, id), shards) == home)
-
+    parent = stack.new_cells(1)
     # One shard both reads the parent and writes the child, which is the worst case for their neighbour.
-    neighbour.ids[0], child = on_parents_shard("neighbour"), on_parents_shard("child")
+    home = await stack.shard_of(parent.ids[0])
+    neighbour, child = await stack.new_cells_on([home], 1), await stack.id_on(home, "child")
     events = lab.plan.size(_LONG_EVENTS)
     await stack.fill(parent, events)
     await stack.fill(neighbour, 1)

@@ -7,23 +7,19 @@ from itertools import pairwise
 from statistics import mean
 from time import perf_counter
 
-from cellq_core import jsontext, names
-from cellq_core.cluster import read_status
+from cellq_core import jsontext
 from cellq_ops.bench.comparisons import http_append
 from cellq_ops.bench.connection import connections
 from cellq_ops.bench.lab import CALLERS, CELLS, Lab, Measure, say
 from cellq_ops.bench.load import open_loop, percentiles
 from cellq_ops.bench.plan import BenchError, Figures, at_most
 from cellq_ops.bench.side import posting
-from cellq_ops.bench.stack import Stack
 
 _OPEN_LOOP_CONNECTIONS = 256
 _STEADY_APPENDS_A_SECOND = 1000
 _READINGS_A_PERIOD = 10
 _STREAMS_A_CELL = 5
 _STREAM_PATIENCE_SECONDS = 30
-_HANDOVER_SECONDS = 2
-_HANDOVER_TRIES = 30
 _EVENT_ID = re.compile(rb"id: (\d+)\n")
 
 
@@ -122,24 +118,12 @@ async def _streams(lab: Lab) -> Figures:
     return {"streams": len(listeners), "deliveries": len(delays), **percentiles(delays), **cpu}
 
 
-async def _wait_for_shares(stack: Stack, workers: int) -> list[int]:
-    """A stack is ready once its first worker serves every shard, and only then hands some to the others."""
-    link, before = await stack.sender.link(), None
-    for _ in range(_HANDOVER_TRIES):
-        owners = [shard.owner for shard in await read_status(stack.sender) if shard.state == "serving"]
-        if owners == before and len(owners) == await stack.sender.shards():
-            return sorted(Counter(owners).values())
-        before = owners if await link.call("ZCARD", names.WORKERS) == workers else None
-        await asyncio.sleep(_HANDOVER_SECONDS)
-    raise BenchError(f"The shards did not come to rest on {workers} workers.")
-
-
 async def _workers(lab: Lab) -> Figures:
     figures: Figures = {}
     for workers in (1, 2, 4):
         say(f"  with {workers}")
         stack = await lab.stack(f"workers-{workers}", workers)
-        shares = await _wait_for_shares(stack, workers)
+        shares = sorted(Counter(shard.owner for shard in await stack.wait_for_shares(workers)).values())
         await lab.wait_for_quiet()
         turn = await http_append(lab, stack, 1 / 3)
         cpu = turn["cpu_us_each"]

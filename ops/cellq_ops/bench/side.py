@@ -4,7 +4,7 @@ import asyncio
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Awaitable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -58,12 +58,20 @@ class Side(ABC):
         """A LangGraph checkpointer."""
 
     @abstractmethod
+    def async_saver(self) -> AbstractAsyncContextManager[Any]:
+        """A LangGraph checkpointer for many tasks at once."""
+
+    @abstractmethod
     def cpu_seconds(self) -> dict[str, float]:
         """By role."""
 
     @abstractmethod
     async def backlog_bytes(self) -> int:
-        """How much has been acknowledged and not yet replicated."""
+        """How much has been acknowledged and is not yet in the bucket."""
+
+    @abstractmethod
+    async def carried_bytes(self) -> int:
+        """How much has been acknowledged and is not yet in its cell's replica."""
 
     @abstractmethod
     async def replicate(self) -> None:
@@ -72,6 +80,10 @@ class Side(ABC):
     @abstractmethod
     async def settle(self) -> None:
         """Finish all background work, so that none of it falls into the next turn."""
+
+    @abstractmethod
+    async def rest(self) -> None:
+        """Finish the background work that is due, and leave the cells as they are."""
 
     def new_cells(self, count: int) -> Cells:
         self.ledger.append(Cells(self._corpus, f"bench-{len(self.ledger)}", count))

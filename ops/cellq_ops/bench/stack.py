@@ -1,37 +1,48 @@
-"""cellq's side: a `cellq up` with default settings, used through the public client."""
+"""cellq's side: a `cellq up`, used through the public client."""
 
 import asyncio
 import json
+import os
 import re
+import signal
 import sys
-from collections.abc import AsyncIterator, Awaitable, Iterator, Mapping, Sequence
-from contextlib import asynccontextmanager, contextmanager
+from collections import Counter
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
 from datetime import UTC, datetime
 from functools import cache
+from itertools import count
 from pathlib import Path
 from time import perf_counter
 from typing import Any
 
 from cellq import AsyncClient, NewEvent
 from cellq_core import names
+from cellq_core.cluster import check_ready, read_status
+from cellq_core.commands.shard import ShardStatus
+from cellq_core.identity import DEFAULT_WORKSPACE, cell_name, shard_of
 from cellq_core.sender import Sender
 from cellq_ops.bench import machine
 from cellq_ops.bench.load import for_each
 from cellq_ops.bench.plan import BenchError
 from cellq_ops.bench.programs import HOST, Program, running
 from cellq_ops.bench.side import Side
-from cellq_ops.bench.workload import Corpus, Sample
+from cellq_ops.bench.workload import Cells, Corpus, Sample
 from cellq_ops.data_dir import DataDir
 
 _GREETING = re.compile(r"cellq is ready at http://[\d.]+:(\d+)")
-_CALL_SECONDS = 60
+_CELLQ = (sys.executable, "-P", "-m", "cellq_ops")
+_CALL_SECONDS = 180
 _DRAIN_SECONDS = 120
+_REPLICA_SECONDS = 400
+# Reading the status makes the workers bring their listings up to date.
+_STATUS_SECONDS = 1
 
 
 class Stack(Side):
     name = "cellq"
 
-    def __init__(self, corpus: Corpus, launcher: Program, directory: DataDir) -> None:
+    def __init__(self, corpus: Corpus, launcher: Program, directory: DataDir, env: Mapping[str, str]) -> None:
         super().__init__(corpus)
         self.port = int(_GREETING.findall(launcher.output())[0])
         self.url = f"http://{HOST}:{self.port}"
@@ -39,15 +50,51 @@ class Stack(Side):
         self.client = AsyncClient(self.redis_url, timeout_seconds=_CALL_SECONDS)
         self.cell = cache(self.client.cell)
         self.sender = Sender(self.redis_url)
-        self._launcher, self._directory = launcher, directory
+        self._launcher, self._directory, self._env = launcher, directory, env
         self._pids = self.read_pids()
         self._settled_at = datetime.now(UTC)
 
     def read_pids(self) -> dict[str, int]:
         return dict(json.loads(self._directory.processes.read_text()))
 
+    def _check_pids(self) -> None:
+        if self.read_pids() != self._pids:
+            raise self._launcher.failure("restarted a process")
+
     def worker_pids(self) -> list[int]:
         return [pid for name, pid in self._pids.items() if name.startswith("worker")]
+
+    def another_worker(self) -> AbstractAsyncContextManager[Program]:
+        """A worker that is not the launcher's, so that nothing starts it again when it dies."""
+        directory = self._directory
+        env = {"CELLQ_REDIS_URL": self.redis_url, "CELLQ_BUCKET_URL": directory.bucket.as_uri(), **self._env}
+        command = [*_CELLQ, "worker", "--data", directory.worker(len(self.worker_pids()))]
+        return running(command, self._launcher.log.with_name("worker.log"), env)
+
+    async def restart_worker(self) -> float:
+        """Stop the only worker in good order, and time it from its next start until every shard serves."""
+        self._check_pids()
+        (pid,) = self.worker_pids()
+        os.kill(pid, signal.SIGTERM)
+        await self._launcher.wait_until(lambda: self.read_pids() != self._pids)
+        began, self._pids = perf_counter(), self.read_pids()
+        await check_ready(self.sender, _CALL_SECONDS)
+        return perf_counter() - began
+
+    async def shard_of(self, cell: str) -> int:
+        return shard_of(cell_name(DEFAULT_WORKSPACE, cell), await self.sender.shards())
+
+    async def id_on(self, shard: int, prefix: str) -> str:
+        numbers = count()
+        while await self.shard_of(cell := f"{prefix}-{next(numbers)}") != shard:
+            pass
+        return cell
+
+    async def new_cells_on(self, shards: Sequence[int], count: int) -> Cells:
+        """Cells spread evenly over these shards."""
+        cells = self.new_cells(count)
+        cells.ids = [await self.id_on(shards[n % len(shards)], cell) for n, cell in enumerate(cells.ids)]
+        return cells
 
     def append(self, cell: str, sample: Sample) -> Awaitable[object]:
         return self.cell(cell).append(sample.event_type, sample.payload)
@@ -71,9 +118,15 @@ class Stack(Side):
         with CellqSaver(self.redis_url) as saver:
             yield saver
 
+    @asynccontextmanager
+    async def async_saver(self) -> AsyncIterator[Any]:
+        from cellq.adapters.langgraph import CellqSaver
+
+        async with CellqSaver(self.redis_url) as saver:
+            yield saver
+
     def cpu_seconds(self) -> dict[str, float]:
-        if self.read_pids() != self._pids:
-            raise self._launcher.failure("restarted a process")
+        self._check_pids()
         workers = sum(map(machine.own_cpu_seconds, self.worker_pids()))
         return {
             "gateway": machine.family_cpu_seconds(self._pids["gateway"]),
@@ -88,6 +141,43 @@ class Stack(Side):
         link, shards = await self.sender.link(), await self.sender.shards()
         sizes = await asyncio.gather(*(link.call("HGET", names.state(n), "bytes") for n in range(shards)))
         return sum(int(size or 0) for size in sizes)
+
+    async def carried_bytes(self) -> int:
+        return sum(shard.carried_bytes for shard in await self.status())
+
+    async def status(self) -> list[ShardStatus]:
+        """A shard that is too slow to answer reads as empty, so this asks until all have answered."""
+        return await self._wait_for_status(lambda _: True, _DRAIN_SECONDS, "Not every shard was served")
+
+    async def _wait_for_status(
+        self, is_wanted: Callable[[list[ShardStatus]], bool], seconds: float, failure: str
+    ) -> list[ShardStatus]:
+        deadline = perf_counter() + seconds
+        while perf_counter() < deadline:
+            shards = await read_status(self.sender)
+            if all(shard.state == "serving" for shard in shards) and is_wanted(shards):
+                return shards
+            await asyncio.sleep(_STATUS_SECONDS)
+        raise BenchError(f"{failure} within {seconds} s.")
+
+    async def wait_for_shares(self, workers: int) -> list[ShardStatus]:
+        """The first worker to start serves every shard, and only then hands some to the others."""
+
+        def is_even(shards: list[ShardStatus]) -> bool:
+            shares = Counter(shard.owner for shard in shards).values()
+            return len(shares) == workers and max(shares) - min(shares) <= 1
+
+        return await self._wait_for_status(
+            is_even, _DRAIN_SECONDS, f"{workers} workers did not share the shards"
+        )
+
+    async def wait_for_replicas(self) -> None:
+        """Wait, without asking for it, until nothing is carried."""
+        await self._wait_for_status(
+            lambda shards: not any(shard.carried_cells or shard.backlog_bytes for shard in shards),
+            _REPLICA_SECONDS,
+            "Not every cell got its replica",
+        )
 
     async def redis_mb(self) -> float:
         info = await (await self.sender.link()).call("INFO", "memory")
@@ -109,6 +199,9 @@ class Stack(Side):
         self._settled_at = datetime.now(UTC)
         await self.wait_for_empty_log()
 
+    async def rest(self) -> None:
+        await self.wait_for_empty_log()
+
     async def wait_for_empty_log(self) -> None:
         deadline = perf_counter() + _DRAIN_SECONDS
         while size_bytes := await self.backlog_bytes():
@@ -123,11 +216,11 @@ async def start_stack(
 ) -> AsyncIterator[Stack]:
     directory = DataDir(folder / "cellq")
     options = ["--port", 0, "--data", directory.path, "--workers", workers]
-    command = [sys.executable, "-P", "-m", "cellq_ops", "up", *options]
+    command = [*_CELLQ, "up", *options]
     async with running(command, folder / "cellq.log", env) as launcher:
         await launcher.wait_until(
             lambda: _GREETING.search(launcher.output()) and "jobs" in directory.processes.read_text()
         )
-        stack = Stack(corpus, launcher, directory)
+        stack = Stack(corpus, launcher, directory, env)
         async with stack.client, stack.sender:
             yield stack

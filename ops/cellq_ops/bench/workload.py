@@ -6,7 +6,7 @@ two counts a cell say exactly what it must hold, however many events a run sends
 
 import random
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, cycle, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,8 @@ from cellq_ops.transcripts import read_transcripts
 
 _PAYLOAD_BYTES = 630
 _SAMPLES = 4096
+# The lengths of generated sessions, in turn.
+_SESSION_EVENTS = (26, 14, 38, 20, 32, 10, 42)
 # In rough order of frequency.
 _WORDS = """
 the to and a of I you your for is in that it with on this have be can will not are as please we from at if
@@ -62,6 +64,12 @@ class Corpus:
     def mean_payload_bytes(self) -> float:
         return sum(len(jsontext.dumps(sample.payload)) for sample in self.samples) / len(self.samples)
 
+    def session_events(self, cell: int) -> int:
+        """The length of the session that a cell of this number begins with."""
+        session = cell % len(self.starts)
+        end = self.starts[session + 1] if session + 1 < len(self.starts) else len(self.samples)
+        return end - self.starts[session]
+
 
 def make_corpus() -> Corpus:
     chance, samples = random.Random(0), []
@@ -70,7 +78,8 @@ def make_corpus() -> Corpus:
         characters = _PAYLOAD_BYTES - len(jsontext.dumps({"role": role, "content": ""}))
         content = make_text(chance, characters + chance.randint(-200, 200))
         samples.append(Sample(event_type, {"role": role, "content": content}))
-    return Corpus(samples, list(range(0, _SAMPLES, 20)))
+    starts = accumulate(cycle(_SESSION_EVENTS), initial=0)
+    return Corpus(samples, list(takewhile(lambda start: start < _SAMPLES, starts)))
 
 
 def read_corpus(path: Path) -> Corpus:

@@ -16,6 +16,9 @@ app = typer.Typer()
 @app.command(rich_help_panel="Operate")
 def bench(
     peers: Annotated[bool, typer.Option("--peers", help="Compare with PostgreSQL, which it starts.")] = False,
+    fleet: Annotated[
+        bool, typer.Option("--fleet", help="Measure a fleet's latency, bucket traffic and takeovers.")
+    ] = False,
     scale: Annotated[bool, typer.Option("--scale", help="Measure many cells, long cells and load.")] = False,
     memory: Annotated[bool, typer.Option("--memory", help="Measure the memory API.")] = False,
     only: Annotated[
@@ -50,7 +53,7 @@ def bench(
         raise SetupError(f"Cannot write {chart}: give --chart a file in a folder that you can write to.")
     try:
         report = run(
-            Plan(peers, seconds, rounds, transcripts, data), choose(only or [], peers, scale, memory)
+            Plan(peers, seconds, rounds, transcripts, data), choose(only or [], peers, fleet, scale, memory)
         )
     except asyncio.CancelledError:
         fail("Interrupted. The servers are stopped and their data is removed.")
