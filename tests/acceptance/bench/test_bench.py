@@ -16,9 +16,32 @@ from cellq_ops.cli import build_app
 from tests.support.programs import clean_env, run_cellq
 
 TRIAL = ["--peers", "--json", "--seconds", "0.1", "--rounds", "1"]
-RATIOS = {
-    *("http_append", "direct_append", "langgraph_turn", "batch_append", "read_last_50"),
-    *("http_latency_over_peer", "direct_latency_over_peer"),
+RATIOS = [
+    *("fleet_append", "fleet_mixed", "fleet_langgraph", "http_append", "direct_append", "langgraph_turn"),
+    *("http_latency_over_peer", "direct_latency_over_peer", "read_last_50", "batch_append"),
+]
+FLEET_TARGETS = {
+    "fleet_steady": {
+        "p99_ms": 50,
+        "peak_mb": 700,
+        "last_over_second_quarter": 1.1,
+        "highest_lag_seconds": 15,
+    },
+    "fleet_on_s3": {"highest_lag_seconds": 15, "puts_and_lists_per_1000": 60},
+    "fleet_sessions": {"puts_and_lists_per_1000": 150},
+    "large_cell_trickle": {"sent_mib": 60},
+    "takeover": {
+        "carried_seconds": 15,
+        "carried_slowest_other_write_seconds": 1,
+        "replicated_seconds": 30,
+        "replicated_slowest_other_write_seconds": 1,
+    },
+    "many_cells": {
+        "start_seconds": 15,
+        "listing_p50_ms": 50,
+        "takeover_seconds": 20,
+        "takeover_slowest_other_write_seconds": 1,
+    },
 }
 
 
@@ -41,7 +64,7 @@ def test_a_run_compares_every_measure_and_leaves_nothing_behind(data, tmp_path):
     assert not (tmp_path / "theirs").exists()
 
     report = json.loads(done.stdout)
-    assert report["ratios"].keys() == report["targets"].keys() == RATIOS
+    assert list(report["ratios"]) == list(report["targets"]) == RATIOS
     for name, ratio in report["ratios"].items():
         figures = report["comparisons"][name.removesuffix("_over_peer")]
         assert ratio == pytest.approx(figures["cellq"] / figures["postgres"])
@@ -56,15 +79,46 @@ def test_a_run_compares_every_measure_and_leaves_nothing_behind(data, tmp_path):
     }
     assert theirs["cpu_us_each"].keys() == {"fastapi", "postgres", "load_generator"}
     assert ours["backlog_end_bytes"] > 0
+    for name in ("fleet_append", "fleet_mixed"):
+        (ours,), (theirs,) = report["comparisons"][name]["rounds"].values()
+        assert ours["cells"] == theirs["cells"] == 100
+        assert ours["written_bytes"] > 0
+        assert theirs["carried_end_bytes"] == 0
+    (ours,), (theirs,) = report["comparisons"]["fleet_langgraph"]["rounds"].values()
+    assert ours["turns"] == theirs["turns"] == 40
     assert report["setup"]["postgres"]["fsync"] == report["setup"]["postgres"]["synchronous_commit"] == "on"
     assert report["setup"]["mean_payload_bytes"] == pytest.approx(630, abs=15)
     assert report["versions"].keys() >= {"cellq", "redis", "litestream", "postgres"}
     assert report["stored"].keys() == {"cellq", "postgres"}
     for stored in report["stored"].values():
         assert stored["events"] >= stored["events_read_back"] > 0
-        assert (stored["threads"], stored["problems"]) == (1, [])
+        assert (stored["threads"], stored["problems"]) == (11, [])
     labels = {text.text for text in ElementTree.parse(chart).findall(".//{*}text")}
     assert labels >= report["comparisons"].keys()
+
+
+def test_a_fleet_run_judges_every_figure_and_loses_nothing(data):
+    options = ["--fleet", "--json", "--seconds", "0.1", "--data", data]
+    done = run_cellq("bench", *options, env=clean_env(), timeout=220)
+    assert done.returncode == 0, done.stderr + done.stdout
+
+    report = json.loads(done.stdout)
+    assert report["comparisons"] == {}
+    assert {name: verdict["bound"] for name, verdict in report["targets"].items()} == {
+        f"{name}.{figure}": bound
+        for name, bounds in FLEET_TARGETS.items()
+        for figure, bound in bounds.items()
+    }
+    sessions = report["measures"]["fleet_sessions"]
+    assert sessions["appends"] / sessions["sessions"] == pytest.approx(26, abs=1)
+    assert sessions["puts_and_lists_per_1000"] == sessions["per_1000"]["put"] + sessions["per_1000"]["list"]
+    # Every session's replica takes a PUT, and the count goes on until all have one.
+    assert sessions["per_1000"]["put"] * sessions["appends"] / 1000 > sessions["sessions"]
+    trickle = report["measures"]["large_cell_trickle"]
+    assert trickle["sent_mib"] > trickle["sent_mib_in_the_hour"]
+    assert report["measures"]["takeover"]["replicated_cells_ahead_of_replica"] == 0
+    assert report["stored"]["cellq"]["events"] > sessions["appends"]
+    assert report["stored"]["cellq"]["problems"] == []
 
 
 def test_a_run_fails_when_either_side_loses_or_changes_an_event(data, monkeypatch):
