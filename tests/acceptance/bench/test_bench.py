@@ -3,6 +3,8 @@
 import json
 import os
 import tempfile
+from collections import ChainMap
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 from xml.etree import ElementTree
 
@@ -97,13 +99,29 @@ def test_a_run_compares_every_measure_and_leaves_nothing_behind(data, tmp_path):
     assert labels >= report["comparisons"].keys()
 
 
-def test_a_fleet_run_judges_every_figure_and_loses_nothing(data):
-    options = ["--fleet", "--json", "--seconds", "0.1", "--data", data]
-    done = run_cellq("bench", *options, env=clean_env(), timeout=220)
-    assert done.returncode == 0, done.stderr + done.stdout
+def test_the_fleets_comparisons_lead_and_its_other_measures_have_a_flag():
+    def names(**flags):
+        flags = dict.fromkeys(["peers", "fleet", "scale", "memory"], False) | flags
+        return [measure.name for measure in run.choose([], **flags)]
 
-    report = json.loads(done.stdout)
-    assert report["comparisons"] == {}
+    assert names() == names(peers=True) == [name.removesuffix("_over_peer") for name in RATIOS]
+    assert names(fleet=True) == list(FLEET_TARGETS)
+    assert names(peers=True, fleet=True) == names() + names(fleet=True)
+
+
+def test_a_fleet_run_judges_every_figure_and_loses_nothing(data):
+    def take(names):
+        options = ["--json", "--seconds", "0.1", "--data", data, *(f"--only={name}" for name in names)]
+        done = run_cellq("bench", *options, env=clean_env(), timeout=220)
+        assert done.returncode == 0, done.stderr + done.stdout
+        return json.loads(done.stdout)
+
+    # These mostly wait, for timers and for SeaweedFS, so they run side by side.
+    groups = ["fleet_steady many_cells", "fleet_on_s3 fleet_sessions large_cell_trickle", "takeover"]
+    with ThreadPoolExecutor() as pool:
+        runs = list(pool.map(take, map(str.split, groups)))
+
+    report = {part: ChainMap(*(one[part] for one in runs)) for part in ("targets", "measures")}
     assert {name: verdict["bound"] for name, verdict in report["targets"].items()} == {
         f"{name}.{figure}": bound
         for name, bounds in FLEET_TARGETS.items()
@@ -117,8 +135,9 @@ def test_a_fleet_run_judges_every_figure_and_loses_nothing(data):
     trickle = report["measures"]["large_cell_trickle"]
     assert trickle["sent_mib"] > trickle["sent_mib_in_the_hour"]
     assert report["measures"]["takeover"]["replicated_cells_ahead_of_replica"] == 0
-    assert report["stored"]["cellq"]["events"] > sessions["appends"]
-    assert report["stored"]["cellq"]["problems"] == []
+    for stored in (one["stored"]["cellq"] for one in runs):
+        assert stored["events"] >= stored["events_read_back"] > 0
+        assert stored["problems"] == []
 
 
 def test_a_run_fails_when_either_side_loses_or_changes_an_event(data, monkeypatch):
