@@ -6,18 +6,25 @@ from types import SimpleNamespace
 
 import apsw
 import pytest
+from msgspec import Raw
 
 from cellq_core.commands.history import Append, NewEvent
+from cellq_core.identity import cell_name
+from cellq_core.positions import stream_id_of
+from cellq_core.wire import COMMAND_VERSION, Envelope, encode
 from cellq_worker import litestream
 from cellq_worker.cell import CellFile
+from cellq_worker.protocol.lease import Lease
 from cellq_worker.protocol.tenure import Round
 from cellq_worker.settings import WorkerSettings
+from cellq_worker.shard.catalogs import Catalogs
 from cellq_worker.shard.loop import Shard
 from cellq_worker.shard.pool import Pool
-from cellq_worker.shard.replication import Replication
 from cellq_worker.shard.turns import Turns
+from cellq_worker.shard.uploads import Uploads
 from cellq_worker.storage.bucket import open_bucket
-from cellq_worker.storage.catalog import Catalog, Row
+from cellq_worker.storage.catalog import Catalog
+from cellq_worker.storage.changes import Row
 from cellq_worker.storage.restores import Restorer
 
 pytestmark = pytest.mark.anyio
@@ -35,11 +42,11 @@ async def shard(tmp_path):
         restorer=Restorer(binary, bucket),
         pool=Pool(10, 0, 1024),
         turns=Turns(),
-        syncs=asyncio.Semaphore(),
         restores=asyncio.Semaphore(),
         spawn=lambda work: (tasks.append(asyncio.create_task(work)), tasks[-1])[1],
     )
-    shard = Shard(services, 0, "holder", 1, None)
+    shard = Shard(services, 0, "holder", 1, Lease(released=True), world := SimpleNamespace())
+    world.apply = shard.apply
     shard.use_catalog(await services.restorer.catalog(0, shard.new_path("catalog")))
     yield shard
     for slot in list(shard.slots.values()):
@@ -49,12 +56,16 @@ async def shard(tmp_path):
     services.daemon.stop()
 
 
-async def changed_slot(shard):
-    slot = shard.slot("name", "w", "c")
-    async with slot.paused():
-        await slot.open()
-    shard.changed(slot)
-    return slot
+def append(shard, payload=b"1"):
+    position, op = shard.tenure.cursor + 1, encode(Append([NewEvent("note", payload)]))
+    message = encode(Envelope(COMMAND_VERSION, "w", "c", "", 0, Raw(op), f"key-{position}"))
+    shard.take(stream_id_of(position).encode(), [b"w", message])
+    return shard.slots[cell_name("w", "c")]
+
+
+async def upload(uploads, slot):
+    with slot.lent():
+        await uploads.upload(slot, scrub_ms=0, afresh=False)
 
 
 async def test_a_catalog_is_written_beside_the_loop(shard, monkeypatch):
@@ -67,59 +78,62 @@ async def test_a_catalog_is_written_beside_the_loop(shard, monkeypatch):
 
     monkeypatch.setattr(apsw, "connection_hooks", [watch])
     carried = {"name": [(position, bytes(1000)) for position in range(1, 1001)]}
-    await Replication(shard).write_catalog(Round(1, 1000, 1000, carried))
+    await Catalogs(shard).write(Round(1, 1000, 1000, carried))
     assert on_the_loop.count(False) >= 1000
     assert not any(on_the_loop)
-    assert shard.catalog.restored().carried == carried
+    assert shard.catalog.commands(list(range(1, 1001))) == carried["name"]
 
 
 async def test_a_long_wal_is_checkpointed_beside_the_loop_while_its_commands_wait(shard, monkeypatch):
-    slot, seen = await changed_slot(shard), []
-    slot.file.apply(1, "key", b"digest", Append([NewEvent("note", b'"%b"' % (b"x" * 3 * 2**20))]), None)
-    slot.file.commit()
+    for _ in range(4):
+        slot = append(shard, b'"%b"' % (b"x" * 800_000))
+    seen = []
     monkeypatch.setattr(
-        CellFile, "checkpoint", lambda _: seen.append((threading.current_thread(), slot.in_use))
+        CellFile, "checkpoint", lambda _: seen.append((threading.current_thread(), slot.paused.locked()))
     )
-    await Replication(shard).sync_cells(set(), lambda: False)
+    with slot.lent():
+        await slot.ready()
+    await upload(Uploads(shard, Catalogs(shard)), slot)
     assert [(thread is threading.main_thread(), paused) for thread, paused in seen] == [(False, True)]
 
 
 async def test_changes_made_during_a_write_that_fails_are_written_with_its_own(shard, monkeypatch):
-    replication = Replication(shard)
-    slot = await changed_slot(shard)
-    await replication.sync_cells(set(), lambda: False)
+    catalogs = Catalogs(shard)
+    await upload(Uploads(shard, catalogs), slot := append(shard))
     tombstone = Row("gone", "w", "gone", "cells/0/gone.1.1/", 1, 1, 0, None, 0)
-    replication.changes.rows["gone"] = tombstone, slot.summary()
-    await replication.write_catalog(Round(1, 0, 0, {}))
-    replication.changes.forgotten.add("gone")
-    replication.changes.garbage.add("before/")
+    catalogs.changes.rows["gone"] = tombstone, 2
+    await catalogs.write(Round(1, 0, 0, {}))
+    catalogs.changes.forgotten.add("gone")
+    catalogs.changes.garbage.add("before/")
     rows_meanwhile = []
 
     def fail(*_):
-        replication.changes.garbage.add("during/")
+        catalogs.changes.garbage.add("during/")
         rows_meanwhile.append(shard.catalog.row("gone"))
         raise apsw.FullError
 
     with monkeypatch.context() as full:
         full.setattr(Catalog, "write", fail)
         with pytest.raises(apsw.FullError):
-            await replication.write_catalog(Round(1, 0, 0, {}))
+            await catalogs.write(Round(1, 0, 0, {}))
     assert rows_meanwhile == [None], "a cell could start from a replica that is about to be garbage"
-    await replication.write_catalog(Round(1, 0, 0, {}))
+    await catalogs.write(Round(1, 0, 0, {}))
     assert shard.catalog.garbage().keys() == {"before/", "during/", tombstone.prefix}
     assert shard.catalog.rows() == [slot.row]
 
 
 async def test_a_cell_whose_local_file_is_damaged_starts_again_from_its_replica(shard):
-    replication, slot = Replication(shard), await changed_slot(shard)
-    await replication.sync_cells(set(), lambda: False)
-    row, damaged = slot.row, slot.path
+    uploads = Uploads(shard, Catalogs(shard))
+    await upload(uploads, slot := append(shard))
+    row, damaged = slot.row, slot.local.path
+    await slot.ready()
+    slot.shelve()
     with damaged.open("r+b") as file:
         file.seek(-4096, 2)
         file.write(bytes(4096))
-    shard.changed(slot)
-    await replication.sync_cells(set(), lambda: False)
-    assert (slot.row, "damaged" in replication.failure or "malformed" in replication.failure) == (row, True)
-    slot.when_ready((ready := asyncio.Future()).set_result)
-    assert isinstance(await ready, CellFile)
-    assert slot.path != damaged
+    append(shard)
+    with pytest.raises(apsw.CorruptError, match=r"damaged|malformed"):
+        await upload(uploads, slot)
+    assert await slot.ready()
+    assert (slot.row, slot.outline().header.event_sequence) == (row, 2)
+    assert slot.local.path != damaged
