@@ -79,6 +79,7 @@ def _shards(shards: list[ShardStatus]) -> Iterator[Metric]:
     gauges: dict[tuple[str, str], list[float]] = {
         ("serving", "1 if a worker serves the shard."): [s.state == "serving" for s in shards],
         ("backlog_bytes", "Bytes in the log that are not yet trimmed."): [s.backlog_bytes for s in shards],
+        ("carried_bytes", "Bytes of commands that no replica holds yet."): [s.carried_bytes for s in shards],
         ("replication_lag_seconds", "Age of the oldest command that the bucket lacks."): [
             s.replication_lag_seconds for s in shards
         ],

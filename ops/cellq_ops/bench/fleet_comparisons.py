@@ -12,7 +12,7 @@ from cellq_ops.bench.carrying import level_fleet, watching_carried
 from cellq_ops.bench.comparisons import Comparison, until_replicated
 from cellq_ops.bench.connection import Connection, connections
 from cellq_ops.bench.lab import CALLERS, Lab
-from cellq_ops.bench.load import Step, closed_loop
+from cellq_ops.bench.load import Step, closed_loop, for_each
 from cellq_ops.bench.plan import BenchError, Figures, Target
 from cellq_ops.bench.side import Side, posting
 from cellq_ops.bench.workload import Cells
@@ -40,9 +40,13 @@ def _mixing(cells: Cells, opened: list[Connection]) -> Step:
     return lambda caller: append(caller) if next(requests) % _READ_EVERY else read(caller)
 
 
-async def _drive(make_step: Callable[[Cells, list[Connection]], Step], lab: Lab, side: Side) -> Figures:
+async def _fleet(lab: Lab, side: Side) -> Cells:
     """All turns share one fleet, and none backs it up or evicts it, so what is carried stays level."""
-    cells = side.ledger[0] if side.ledger else await level_fleet(lab, side)
+    return side.ledger[0] if side.ledger else await level_fleet(lab, side)
+
+
+async def _drive(make_step: Callable[[Cells, list[Connection]], Step], lab: Lab, side: Side) -> Figures:
+    cells = await _fleet(lab, side)
     async with (
         connections(side.port, CALLERS) as opened,
         closed_loop(make_step(cells, opened), CALLERS) as load,
@@ -53,6 +57,13 @@ async def _drive(make_step: Callable[[Cells, list[Connection]], Step], lab: Lab,
     await side.rest()
     await lab.wait_for_quiet()
     return {"cells": len(cells.ids), **lab.judge_backlog(figures), **carried}
+
+
+async def _mixed(lab: Lab, side: Side) -> Figures:
+    """In a fleet that is read all the time, no cell is read for the first time. So each is read before."""
+    cells = await _fleet(lab, side)
+    await for_each(cells.ids, lambda cell: side.read_last(cell, _READ_EVENTS))
+    return await _drive(_mixing, lab, side)
 
 
 async def _langgraph(lab: Lab, side: Side) -> Figures:
@@ -72,7 +83,7 @@ def _on(stack: str) -> Callable[[Lab], Awaitable[list[Side]]]:
 
 COMPARISONS = [
     Comparison("fleet_append", partial(_drive, posting), "appends/s", Target(1.5), sides=_on("fleet")),
-    Comparison("fleet_mixed", partial(_drive, _mixing), "requests/s", Target(1), sides=_on("fleet")),
+    Comparison("fleet_mixed", _mixed, "requests/s", Target(1), sides=_on("fleet")),
     # Beside the fleet's cells, it would pay for their replicas once they had gone quiet.
     Comparison("fleet_langgraph", _langgraph, "turns/s", Target(1.5), sides=_on("threads")),
 ]

@@ -198,6 +198,7 @@ def test_bad_replicas_of_a_cell_and_of_a_catalog_are_replaced_and_the_bucket_alo
 
         spoiling = "cells"
         append("c", "second")
+        http.post("/c/backup").raise_for_status()
         fleet.wait_for_status(lambda shard: not shard.backlog_bytes, "the log to be trimmed")
         assert spoiled["cells"]
         spoiling = "shards"

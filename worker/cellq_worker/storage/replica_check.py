@@ -16,7 +16,7 @@ writes may have slipped through unseen, so all are. That reads the local file, a
 
 import struct
 from array import array
-from collections.abc import Iterable
+from collections.abc import Container
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from pathlib import Path
@@ -33,6 +33,12 @@ _FRAME = struct.Struct(">I20x")
 # SQLite never uses the page at this offset, and Litestream leaves it out.
 _LOCK_OFFSET = 2**30
 _DOWNLOADS_AT_ONCE = 8
+# Each read must win the GIL back, so they are few. SQLite reads less than 128 KiB at once.
+_PAGES_A_READ = 31
+
+# Checksums by page number, and under `_SIZE` the number of pages that page 1 gives.
+Pages = dict[int, int]
+_SIZE = 0
 
 
 class BadReplica(OSError):
@@ -148,49 +154,51 @@ class ReplicaCheck:
         end = header.wal_end if header.wal_salt == salt else _WAL_HEADER_BYTES
         if salt == pin.salt and end < _WAL_HEADER_BYTES + pin.frames * frame_bytes:
             return "ends before the last commit"
-        with self._open_wal() as wal:
-            if self._header.wal_salt == salt:
-                frames = _frames(wal, range(self._header.wal_end, end, frame_bytes))
-                if uploaded <= frames.keys() and (1 in frames or header.pages == self._header.pages):
-                    written = (number for number in frames if number <= header.pages)
-                    return self._difference(written, wal, frames, header, checksums)
-            frames = _frames(wal, range(_WAL_HEADER_BYTES, end, frame_bytes))
-            return self._difference(range(1, header.pages + 1), wal, frames, header, checksums)
+        if self._header.wal_salt == salt:
+            written = self._in_wal(self._header.wal_end, end, frame_bytes)
+            if uploaded <= written.keys() and (1 in written or header.pages == self._header.pages):
+                return _difference(written, header, checksums)
+        written = self._in_wal(_WAL_HEADER_BYTES, end, frame_bytes)
+        return _difference(self._in_file(header, written) | written, header, checksums)
 
-    def _difference(
-        self,
-        numbers: Iterable[int],
-        wal: IO[bytes],
-        frames: dict[int, int],
-        header: ltx.Header,
-        checksums: "array[int]",
-    ) -> str:
+    def _in_wal(self, start: int, end: int, frame_bytes: int) -> Pages:
+        """The last version of each page among the frames between these offsets."""
+        found: Pages = {}
+        with self._open_wal() as wal:
+            for offset in range(start, end, frame_bytes * _PAGES_A_READ):
+                wal.seek(offset)
+                data = memoryview(wal.read(min(frame_bytes * _PAGES_A_READ, end - offset)))
+                for at in range(0, len(data) - frame_bytes + 1, frame_bytes):
+                    _note(found, _FRAME.unpack_from(data, at)[0], data[at + _FRAME.size : at + frame_bytes])
+        return found
+
+    def _in_file(self, header: ltx.Header, skipped: Container[int]) -> Pages:
+        found: Pages = {}
+        size = header.page_bytes
         # Closing a descriptor of our own would drop every lock that this process has on the file.
         file = apsw.VFSFile("", str(self._path), [apsw.SQLITE_OPEN_MAIN_DB | apsw.SQLITE_OPEN_READONLY, 0])
         try:
-            for number in numbers:
-                if (offset := (number - 1) * header.page_bytes) == _LOCK_OFFSET:
-                    continue
-                if number in frames:
-                    wal.seek(frames[number])
-                    page = wal.read(header.page_bytes)
-                else:
-                    page = file.xRead(header.page_bytes, offset)
-                if crc32(page) != checksums[number - 1]:
-                    return f"differs from its file in page {number}"
-                if number == 1 and int.from_bytes(page[28:32]) != header.pages:
-                    return "differs from its file in size"
+            file_bytes = file.xFileSize()
+            for first in range(0, header.pages, _PAGES_A_READ):
+                wanted = max(min(_PAGES_A_READ * size, file_bytes - first * size), 0)
+                data = memoryview(file.xRead(wanted, first * size) if wanted else b"")
+                for at in range(min(_PAGES_A_READ, header.pages - first)):
+                    if first + at + 1 not in skipped:
+                        _note(found, first + at + 1, data[at * size : (at + 1) * size])
         finally:
             file.xClose()
-        return ""
+        return found
 
 
-def _frames(wal: IO[bytes], offsets: range) -> dict[int, int]:
-    """Where the last version of each page is, among the frames at these offsets."""
-    found = {}
-    for offset in offsets:
-        wal.seek(offset)
-        if len(start := wal.read(_FRAME.size)) < _FRAME.size:
-            break
-        found[_FRAME.unpack(start)[0]] = offset + _FRAME.size
-    return found
+def _note(found: Pages, number: int, page: memoryview) -> None:
+    found[number] = crc32(page)
+    if number == 1:
+        found[_SIZE] = int.from_bytes(page[28:32])
+
+
+def _difference(pages: Pages, header: ltx.Header, checksums: "array[int]") -> str:
+    locked = _LOCK_OFFSET // header.page_bytes + 1
+    for number, checksum in pages.items():
+        if 0 < number <= header.pages and number != locked and checksum != checksums[number - 1]:
+            return f"differs from its file in page {number}"
+    return "differs from its file in size" if pages.get(_SIZE, header.pages) != header.pages else ""
