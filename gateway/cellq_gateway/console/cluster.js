@@ -16,6 +16,7 @@ const SHARD_COLUMNS = [
   ["Epoch", "figure wide-only", (shard) => shard.epoch],
   ["Cells", "figure", (shard) => number(shard.cells)],
   ["Backlog", "figure", (shard) => size(shard.backlog_bytes)],
+  ["Carried", "figure wide-only", (shard) => size(shard.carried_bytes)],
   ["Replication lag", "figure", (shard) => seconds(shard.replication_lag_seconds)],
   ["Erasures due", "figure wide-only", (shard) => number(shard.pending_erasures)],
   [

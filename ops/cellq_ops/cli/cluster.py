@@ -43,11 +43,14 @@ def _print_status(shards: list[ShardStatus]) -> None:
     from rich.filesize import decimal
 
     print_table(
-        ["SHARD", "STATE", "OWNER", "EPOCH", "CELLS", "BACKLOG", "LAG", "LAST CONFIRM", "PARKED", "ERASURES"],
+        [
+            *("SHARD", "STATE", "OWNER", "EPOCH", "CELLS", "BACKLOG", "CARRIED", "LAG"),
+            *("LAST CONFIRM", "PARKED", "ERASURES"),
+        ],
         [
             [
                 *(shard.shard, shard.state, shard.owner, shard.epoch, shard.cells),
-                decimal(shard.backlog_bytes),
+                *(decimal(shard.backlog_bytes), decimal(shard.carried_bytes)),
                 f"{shard.replication_lag_seconds:.1f} s",
                 *(shard.last_confirm_at, len(shard.parked), shard.pending_erasures),
             ]

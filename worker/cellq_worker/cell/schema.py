@@ -56,7 +56,7 @@ CREATE TABLE _litestream_lock (id INTEGER);
 _CACHE = "PRAGMA cache_size = -96; PRAGMA cache_spill = 2048"
 # Litestream decides when to checkpoint.
 _SHARED = f"PRAGMA journal_mode = WAL; PRAGMA wal_autocheckpoint = 0; {_CACHE}"
-_PRIVATE = f"PRAGMA journal_mode = MEMORY; PRAGMA locking_mode = EXCLUSIVE; {_CACHE}"
+_PRIVATE = f"PRAGMA journal_mode = MEMORY; {_CACHE}"
 
 
 class BadCellFile(Exception):
@@ -85,7 +85,8 @@ def open_writer(path: Path, shared: bool) -> apsw.Connection:
             path.with_name(path.name + suffix).unlink(missing_ok=True)
         path.write_bytes(_template())
     # The log in Redis makes writes durable.
-    return _open(path, "mode=rw", f"PRAGMA synchronous = OFF; {_SHARED if shared else _PRIVATE}")
+    setup = f"PRAGMA synchronous = OFF; {_SHARED if shared else _PRIVATE}"
+    return _open(path, "mode=rw", setup, exclusive=not shared)
 
 
 def open_reader(path: Path, *, immutable: bool = False) -> apsw.Connection:
@@ -97,13 +98,15 @@ def uri(path: Path, options: str) -> str:
     return f"{path.absolute().as_uri()}?{options}"
 
 
-def _open(path: Path, options: str, setup: str, busy_ms: int = 0) -> apsw.Connection:
+def _open(path: Path, options: str, setup: str, busy_ms: int = 0, exclusive: bool = False) -> apsw.Connection:
     # The flags bound what may be attached; `options` narrows them for the file itself.
     flags = apsw.SQLITE_OPEN_READWRITE | apsw.SQLITE_OPEN_CREATE | apsw.SQLITE_OPEN_URI
     db = apsw.Connection(uri(path, options), flags=flags)
     try:
         db.config(apsw.SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, 1)
         db.set_busy_timeout(busy_ms)
+        if exclusive:
+            db.execute("PRAGMA locking_mode = EXCLUSIVE").fetchall()
         check_format(db, "main")
         db.execute(setup).fetchall()
     except BaseException:

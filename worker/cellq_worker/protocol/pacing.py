@@ -70,12 +70,12 @@ class Pacing:
             bytes_a_ms * self.watched_ms(self._size_of(name)) >= self._grown_bytes
         )
 
-    def relief(self, busy: Container[str]) -> list[str]:
+    def relief(self, busy: Container[str], stuck: Container[str] = ()) -> list[str]:
         """The cells that would bring the shard down to half its bound, with those that are `busy` now."""
         accounts, chosen = self._ledger.accounts, []
         over_bytes = self._ledger.size_bytes - self.limit_bytes // 2
         if over_bytes > 0:
-            largest = nlargest(_CANDIDATES, self._cells(), key=lambda item: item[1].size_bytes)
+            largest = nlargest(_CANDIDATES, self._cells(stuck), key=lambda item: item[1].size_bytes)
             largest.sort(key=lambda item: -item[1].size_bytes / (self._size_of(item[0]) + _SMALL_BYTES))
             over_bytes -= sum(account.size_bytes for name, account in largest if name in busy)
             for name, account in largest:
@@ -83,7 +83,7 @@ class Pacing:
                     chosen.append(name)
                     over_bytes -= account.size_bytes
         over_cells = min(max(len(accounts) - self._most_cells // 2, 0), _CANDIDATES)
-        return chosen + [name for name, _ in islice(self._cells(), over_cells) if name not in busy]
+        return chosen + [name for name, _ in islice(self._cells(stuck), over_cells) if name not in busy]
 
     def quiet(self, now_ms: int, busy: Container[str]) -> list[str]:
         """As many as the time since the last call allows."""
@@ -101,6 +101,10 @@ class Pacing:
             islice((name for name, account in self._cells() if is_quiet(name, account)), max(most, 0))
         )
 
-    def _cells(self) -> Iterator[tuple[str, Account]]:
+    def _cells(self, skipped: Container[str] = ()) -> Iterator[tuple[str, Account]]:
         """From the one that has waited longest."""
-        return (item for item in self._ledger.accounts.items() if item[0] != DEAD_LETTERS)
+        return (
+            item
+            for item in self._ledger.accounts.items()
+            if item[0] != DEAD_LETTERS and item[0] not in skipped
+        )

@@ -26,7 +26,7 @@ _QUICK_WAL_BYTES = 2 * 2**20
 class LocalFile:
     """Its slot sees to it that one caller at a time uses it."""
 
-    __slots__ = ("_member", "_services", "_state", "open", "path", "registration", "scrubbed")
+    __slots__ = ("_has_wal", "_member", "_services", "_state", "open", "path", "registration", "scrubbed")
 
     def __init__(self, services: Services, member: Member, state: SlotState) -> None:
         self.path: Path | None = None
@@ -34,6 +34,7 @@ class LocalFile:
         self.registration: Registration | None = None
         # The file holds no byte that was erased at or below this position.
         self.scrubbed = 0
+        self._has_wal = False
         self._services, self._member, self._state = services, member, state
 
     def size_bytes(self) -> int:
@@ -41,7 +42,7 @@ class LocalFile:
 
     @property
     def has_long_wal(self) -> bool:
-        return self._state.file is not File.PRIVATE and self._wal_bytes() > _QUICK_WAL_BYTES
+        return self._wal_bytes() > _QUICK_WAL_BYTES
 
     async def fetch(self, path: Path, row: Row | None) -> None:
         """Restore the cell's replica, or with none make room for an empty file."""
@@ -79,7 +80,7 @@ class LocalFile:
         if file.position < self._state.committed:
             file.close()
             raise BadCellFile("the local file has lost what was committed to it")
-        self.open = file
+        self.open, self._has_wal = file, shared
         self._state.opened(file.position, shared)
         self._services.pool.opened(self._member)
         return file
@@ -113,7 +114,7 @@ class LocalFile:
         watching.add(self._member) if watched else watching.discard(self._member)
 
     def _wal_bytes(self) -> int:
-        return _size_of(f"{self.path}-wal")
+        return _size_of(f"{self.path}-wal") if self._has_wal else 0
 
     async def _beside_if_long(self, work: Callable[[], T]) -> T:
         """Do work that goes over the whole WAL, in a thread if that is long."""

@@ -79,7 +79,7 @@ class Replicas:
             if name not in self:
                 self.start(name, hurry=name not in self.failed)
         quiet = shard.pacing.quiet(now, self) if len(self._tasks) < _FEW_SYNCS else []
-        for name in (*shard.pacing.relief(self), *quiet):
+        for name in (*shard.pacing.relief(self._tasks, self.failed), *quiet):
             self.start(name, hurry=False)
         for name in self.uploads.overwatched():
             if name not in self._tasks:
