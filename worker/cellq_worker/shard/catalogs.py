@@ -41,13 +41,13 @@ class Catalogs:
         for slot in self._shard.take_changed():
             slot.tidy()
             outline, state = slot.outline(), slot.state
-            self.review(slot)
+            self._review(slot)
             if outline and state.may_store_outline and state.note(outline.position):
                 self.changes.outlines[slot.name] = outline, self.due.get(slot.name)
             if state.outlined < state.answered and state.covered < state.answered:
                 self._shard.mark_changed(slot)
 
-    def review(self, slot: Slot) -> None:
+    def _review(self, slot: Slot) -> None:
         """Work out by when the cell must have a replica, if at all."""
         outline, row = slot.outline(), slot.row
         erased = outline is not None and outline.header.erased_position > (row.scrubbed if row else 0)
@@ -57,6 +57,10 @@ class Catalogs:
             self.due[slot.name] = 0
         elif erased and (row is None or row.scrub_ms is None):
             self.due[slot.name] = self.scrub_ms(slot)
+
+    def synced(self, slot: Slot) -> None:
+        self.due.pop(slot.name, None)
+        self._review(slot)
 
     def scrub_ms(self, slot: Slot) -> int:
         """When to scrub the cell, if it has erased something."""
@@ -70,7 +74,6 @@ class Catalogs:
         changes.rows[slot.name] = row, slot.replicated(row)
         changes.forgotten.discard(slot.name)
         self._shard.ledger.cover(slot.name, row.position)
-        self.due.pop(slot.name, None)
         if slot.state.answered > row.position:
             # A later outline may stand in the catalog, and may be too early to stay beside this row.
             self._shard.mark_changed(slot)

@@ -74,7 +74,9 @@ async def repair_cell(owner: Owner, name: str, accept_loss: bool) -> str:
         # As after a new owner, streams read again before they take a live event, and so learn of the loss.
         services = owner.shard.services
         services.outbox.publish(owner.shard, services.channels.served, b"%d" % owner.shard.number)
-    return loss if await _settled(slot) else f"{loss} The cell is parked again: {slot.failure}."
+    settled = await _settled(slot)
+    owner.shard.mark_changed(slot)
+    return loss if settled else f"{loss} The cell is parked again: {slot.failure}."
 
 
 def _drop_command(owner: Owner, slot: Slot) -> str:

@@ -47,7 +47,11 @@ class Replicas:
 
     @property
     def failure(self) -> str:
-        return next((f"a cell could not be synced: {cause}" for cause, _ in self.failed.values()), "")
+        for name, (cause, _) in self.failed.items():
+            which = f" ({slot.id!r} in {slot.workspace!r})" if (slot := self._shard.slots.get(name)) else ""
+            others = f", nor {len(self.failed) - 1} more" if len(self.failed) > 1 else ""
+            return f"a cell could not be synced{which}{others}: {cause}"
+        return ""
 
     def start(self, name: str, hurry: bool = True) -> "asyncio.Task[None]":
         """Sync the cell, or join a sync that is under way."""
@@ -115,7 +119,7 @@ class Replicas:
                 afresh = name in self._renewals
                 with slot.lent():
                     await self.uploads.upload(slot, self._catalogs.scrub_ms(slot), afresh)
-                self._catalogs.review(slot)
+                self._catalogs.synced(slot)
                 if afresh:
                     self._renewals.remove(name)
                     slot.state.take_back()

@@ -86,7 +86,6 @@ class Slot:
         self._host, self._services = host, host.services
         self._outline = outlined.outline
         self._runner_seconds = 0.0
-        # Litestream needs the write lock during a sync, so meanwhile each command commits at once.
         self._syncing = False
         self._waiters: deque[Waiter] | None = None
         self._task: asyncio.Task[None] | None = None
@@ -193,7 +192,10 @@ class Slot:
 
     @contextmanager
     def syncing(self) -> Iterator[None]:
+        """Litestream needs the write lock now and then, so meanwhile each command commits at once."""
         self._syncing = True
+        if not self._lock.locked():
+            self._guard(self._commit)
         try:
             yield
         finally:

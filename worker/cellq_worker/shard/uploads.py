@@ -154,7 +154,8 @@ class Uploads:
     async def _unregister(self, slot: Slot) -> None:
         self.watched.pop(slot.name, None)
         if registration := slot.local.registration:
-            await self._services.daemon.unregister(registration)
+            with slot.syncing():
+                await self._services.daemon.unregister(registration)
             if slot.local.registration is registration:
                 slot.local.set_registration(None, watched=False)
             await slot.checkpoint()

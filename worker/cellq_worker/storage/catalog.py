@@ -103,10 +103,12 @@ class Catalog:
             return int(db.execute("SELECT total(length(message)) FROM main.commands").get)
 
     def restored(self) -> Restored:
-        # One row for each cell, since each row must win the GIL back.
+        # One row for each cell, since each row must win the GIL back. LIMIT keeps the messages out of the
+        # sort.
         found = self._db.execute(
-            "SELECT name, json_group_array(json_array(position, length(message))) FROM commands"
-            f" WHERE {_UNCOVERED.format('main')} GROUP BY name"
+            "SELECT name, json_group_array(json_array(position, size)) FROM ("
+            f" SELECT name, position, length(message) AS size FROM commands WHERE {_UNCOVERED.format('main')}"
+            " LIMIT -1) GROUP BY name"
         )
         carried = {name: sorted(_decode_entries(entries)) for name, entries in found}
         watermark, highest = self._db.execute("SELECT watermark, highest FROM shard").get
