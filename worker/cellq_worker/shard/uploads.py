@@ -9,7 +9,6 @@ import shutil
 import time
 from collections.abc import Awaitable
 from contextlib import suppress
-from itertools import count
 from pathlib import Path
 
 import apsw
@@ -38,7 +37,7 @@ class Uploads:
         # The cells that stay registered, and until when.
         self.watched: dict[str, float] = {}
         self._shard, self._services, self._catalogs = shard, shard.services, catalogs
-        self._serials = count(1)
+        self._serial = 0
         # By cell, the prefix that Litestream has been given, from before it may write there until its row.
         self._begun: dict[str, str] = {}
 
@@ -132,7 +131,8 @@ class Uploads:
 
     async def _register(self, slot: Slot, path: Path, watch: bool) -> Registration:
         daemon, shard, local = self._services.daemon, self._shard, slot.local
-        prefix = layout.replica(shard.number, slot.name, shard.tenure.epoch, next(self._serials))
+        self._serial += 1
+        prefix = layout.replica(shard.number, slot.name, shard.tenure.epoch, self._serial)
         self._begun[slot.name] = prefix
         local.set_registration(None, watch)
         registering = self._services.spawn(daemon.register(path, prefix, brief=not watch))
@@ -181,15 +181,18 @@ class Uploads:
     async def abort_abandoned(self) -> None:
         """Erase what uploads that were cut short have left. A higher epoch's are a successor's."""
         shard, bucket = self._shard, self._services.bucket
-        newest, under_way = (shard.tenure.epoch, next(self._serials)), self.prefixes_under_way()
+        epoch, serial, under_way = shard.tenure.epoch, self._serial, self.prefixes_under_way()
 
         def abandoned_cell(path: str) -> bool:
             prefix = path.rsplit("/", 2)[0] + "/"
             replica = layout.parse_replica(prefix)
-            return replica is not None and replica[1:] < newest and prefix not in under_way
+            if replica is None or replica[1] > epoch or prefix in under_way:
+                return False
+            # One may have begun since.
+            return not (replica[1] == epoch and serial < replica[2] <= self._serial)
 
         def abandoned_catalog(path: str) -> bool:
-            return path < layout.catalog(shard.number, newest[0])
+            return path < layout.catalog(shard.number, epoch)
 
         await asyncio.to_thread(bucket.abort_uploads, layout.replicas(shard.number), abandoned_cell)
         await asyncio.to_thread(bucket.abort_uploads, layout.shard_root(shard.number), abandoned_catalog)
