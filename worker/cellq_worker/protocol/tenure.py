@@ -309,6 +309,8 @@ class Tenure:
     async def _write(self, watermark: int) -> Round:
         if self._world.needs_epoch():
             await self._claim(self.epoch + 1)
+        # Replicas may have gone to another bucket since the last look. No catalog in this one may name them.
+        await self._check_bucket()
         self._highest = max(self._highest, self.cursor)
         round = Round(self.epoch, watermark, self._highest, self.ledger.to_carry(watermark))
         await self._world.write_catalog(round)
