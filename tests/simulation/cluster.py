@@ -16,10 +16,16 @@ class Cluster:
         self.workers = []
         self.latest_owner, self.latest_round_began = None, 0
         self.waiting = 0
+        # Whether the callers send nothing for now.
+        self.hushed = False
         # When a worker last found no other running.
         self.deserted_at = -1
+        self.add_callers(0)
+
+    def add_callers(self, seconds):
+        """They call for so long, or until the storm is over."""
         for _ in range(CALLERS):
-            sim.clock.spawn(sim, self._call())
+            self.clock.spawn(self.sim, self._call(self.clock.now + seconds))
 
     def add_worker(self, route=None):
         self.workers.append(Worker(self, route or self.sim.route, f"worker-{next(self.sim.serials)}"))
@@ -45,19 +51,21 @@ class Cluster:
         self.judge.round_completed(owner.round_began, latest)
         self.latest_owner, self.latest_round_began = owner, owner.round_began
 
-    def new_write(self):
-        return Write(self.random.choice(CELLS), f"key-{next(self.sim.serials)}")
+    def new_write(self, cell=None):
+        return Write(cell or self.random.choice(CELLS), f"key-{next(self.sim.serials)}")
 
     def queue(self, write):
         if self.redis.up and self.redis.enqueue(write):
             self.judge.queued.add(write)
             self._read(write.cell)
 
-    async def _call(self):
-        while self.sim.storm:
+    async def _call(self, until):
+        while self.sim.storm or self.clock.now < until:
             write = self.new_write()
             kind = self.random.random()
-            if kind < 0.3:
+            if self.hushed:
+                pass
+            elif kind < 0.3:
                 self._read(write.cell)
             elif kind < 0.5:
                 self.queue(write)
@@ -68,7 +76,7 @@ class Cluster:
     async def _write(self, write):
         self.waiting += 1
         while write not in self.judge.indexes:
-            if self.redis.up:
+            if self.redis.up and not self.hushed:
                 self.redis.enqueue(write)
             await sleep(0.1 + self.random.random() / 2)
         self.waiting -= 1

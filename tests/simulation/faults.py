@@ -28,10 +28,15 @@ async def pause(cluster):
             cluster.lose(worker)
 
 
-async def power_cut(cluster):
+def kill_all(cluster, but=None):
     for worker in cluster.workers:
-        worker.alive = False
-        cluster.lose(worker)
+        if worker is not but:
+            worker.alive = False
+            cluster.lose(worker)
+
+
+async def power_cut(cluster):
+    kill_all(cluster)
     cluster.add_worker()
     await redis_restart(cluster)
 
@@ -65,8 +70,8 @@ async def redis_flush(cluster):
     cluster.judge.redis_lost_data()
 
 
-async def redis_replaced(cluster):
-    cluster.redis.skew = cluster.random.choice((0, -60))
+async def redis_replaced(cluster, skews=(0, -60)):
+    cluster.redis.skew = cluster.random.choice(skews)
     cluster.redis.server += 1
     await redis_flush(cluster)
     await redis_restart(cluster)
@@ -90,34 +95,38 @@ async def flush_as_a_replaced_owner_wakes(cluster):
         await redis_flush(cluster)
 
 
-async def _until(cluster, condition):
+async def until(cluster, condition):
     while cluster.sim.storm and not (found := condition()):
         await sleep(0.02)
     return cluster.sim.storm and found
 
 
+def uploading_a_catalog(cluster):
+    return [
+        owner
+        for owner in cluster.owners()
+        if owner.tenure.answering and owner.catalog is not owner.uploaded.get(owner.catalog_epoch)
+    ]
+
+
 async def a_round_outlives_its_log_and_the_next_owner(cluster):
     """The owner stands still in a round. It wakes when another has opened a new log, and died."""
-
-    def in_a_round():
-        return [owner.worker for owner in cluster.owners() if cluster.clock.now - owner.round_began < 0.02]
 
     def with_a_new_log():
         return [owner.worker for owner in cluster.owners() if owner.worker is not old and owner.tenure.run]
 
     if any(worker.paused_until for worker in cluster.workers) or not (
-        found := await _until(cluster, in_a_round)
+        found := await until(cluster, lambda: uploading_a_catalog(cluster))
     ):
         return
-    old = found[0]
+    old = found[0].worker
     old.paused_until = cluster.clock.now + 18
     cluster.lose(old)
     cluster.add_worker()
-    await redis_replaced(cluster)
-    for worker in await _until(cluster, with_a_new_log) or ():
+    await redis_replaced(cluster, skews=(-60,))
+    if await until(cluster, with_a_new_log):
         cluster.queue(cluster.new_write())
-        worker.alive = False
-        cluster.lose(worker)
+        kill_all(cluster, but=old)
     await sleep(max(old.paused_until - cluster.clock.now, 0))
     cluster.add_worker()
 
@@ -145,14 +154,14 @@ async def bucket_slow(cluster):
     route.slowness = 1
 
 
-async def redis_restored_from_a_backup(cluster):
+async def redis_restored_from_a_backup(cluster, then=None):
     """Nothing says that this is another Redis, except that it lacks pulses."""
     newest = cluster.sim.bucket.newest_pulse()
     past = [data for _, data in cluster.redis.past if data.pulse and data.pulse.number < newest.recorded]
     if past:
         cluster.redis.data, cluster.redis.past = past[-1], []
         cluster.judge.redis_lost_data()
-        await cluster.random.choice((redis_restart, power_cut))(cluster)
+        await (then or cluster.random.choice((redis_restart, power_cut)))(cluster)
 
 
 async def stopped_and_given_an_empty_redis(cluster):
@@ -166,13 +175,13 @@ async def stopped_and_given_an_empty_redis(cluster):
 
 async def _perhaps_hold_up(cluster):
     """Leave the workers be, or pause them all, or cut them off from the bucket."""
-    how, until = cluster.random.randrange(3), cluster.clock.now + cluster.random.uniform(4, 20)
+    how, end = cluster.random.randrange(3), cluster.clock.now + cluster.random.uniform(4, 20)
     for worker in cluster.running():
         if how == 1:
-            worker.paused_until = max(worker.paused_until, until)
+            worker.paused_until = max(worker.paused_until, end)
             cluster.lose(worker)
         elif how == 2:
-            worker.cut_off_until = until
+            worker.cut_off_until = end
     await sleep(cluster.random.random())
 
 
@@ -197,6 +206,14 @@ async def worker_on_a_copied_bucket(cluster):
     cluster.sim.add_copy(cluster.add_worker(Route(copy if copy_first else cluster.sim.bucket.copy())))
 
 
+async def noticed(cluster, seconds=0):
+    """Wait so long, and then until every worker has found that the bucket is another."""
+    strays = {worker: worker.pairing.strays for worker in cluster.running() if worker.admitted}
+    await sleep(seconds)
+    while any(worker.alive and worker.pairing.strays == n for worker, n in strays.items()):
+        await sleep(0.02)
+
+
 async def bucket_rolled_back(cluster):
     """The bucket is an older copy until every worker has noticed. Then it is put back."""
     sim = cluster.sim
@@ -205,10 +222,7 @@ async def bucket_rolled_back(cluster):
         await sleep(cluster.random.random())
     if sim.route is route and route.bucket is bucket:
         route.bucket = old
-        strays = {worker: worker.pairing.strays for worker in cluster.running() if worker.admitted}
-        await sleep(cluster.random.uniform(1, 8))
-        while sim.storm and any(worker.alive and worker.pairing.strays == n for worker, n in strays.items()):
-            await sleep(0.5)
+        await noticed(cluster, cluster.random.uniform(1, 8))
         route.bucket = bucket
 
 
@@ -225,11 +239,3 @@ LOSING_REDIS = [
 ]
 SECOND_CLUSTERS = [second_cluster, second_cluster_on_a_clone_of_redis]
 WRONG_BUCKETS = [worker_on_a_copied_bucket, bucket_rolled_back]
-
-
-def draw(random):
-    """A few kinds of fault for one run, so that rare sequences of them come up; and at most one mistake."""
-    mistake = random.choice([None, None, None, None, *SECOND_CLUSTERS, *WRONG_BUCKETS])
-    # An empty Redis on an older bucket is how an operator goes back to a copy on purpose.
-    kinds = COMMON if mistake in WRONG_BUCKETS else COMMON + random.sample(LOSING_REDIS, 5)
-    return random.sample(kinds, random.randint(2, 6)), mistake

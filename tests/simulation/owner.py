@@ -22,7 +22,7 @@ class Owner:
         self.deposed = False
         self.catalog = None
         self.ledger = self.tenure.ledger
-        self.slots, self.uploaded = {}, {}
+        self.slots, self.uploaded, self.txids = {}, {}, {}
         # What the next round writes.
         self.rows, self.outlines = {}, {}
         self.catalog_epoch, self.daemon_died = 0, False
@@ -78,13 +78,13 @@ class Owner:
         return held[0] if held else (carried[0], self.catalog.commands[carried[0]])
 
     async def _replicate(self):
-        """Cells get replicas at any time, in some runs hardly ever, and lose their files as freely."""
+        """Cells get replicas at any time, in some runs hardly ever. Files close, go or fail as freely."""
         random = self.sim.random
         while self.current:
             await sleep(random.expovariate(self.sim.replicas_a_second))
             if self.tenure.answering and self.slots:
                 slot = random.choice(list(self.slots.values()))
-                random.choice((slot.shelve, slot.evict))()
+                random.choice((slot.shelve, slot.shelve, slot.evict, slot.evict, slot.reopen))()
                 await random.choice(list(self.slots.values())).replicate()
 
     def add_row(self, slot, row):

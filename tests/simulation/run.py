@@ -3,19 +3,20 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import count
+from unittest.mock import patch
 
 from cellq_worker.protocol import lease
 from cellq_worker.protocol.joining import Joining
-from cellq_worker.protocol.pulse import Pairing, Superseded
+from cellq_worker.protocol.pulse import Pairing, Pulse, Superseded
 from cellq_worker.protocol.slot import SlotState
 from cellq_worker.protocol.tenure import Tenure
-from tests.simulation import faults
+from tests.simulation import faults, openings
 from tests.simulation.clock import Clock, Process, sleep
 from tests.simulation.cluster import CELLS, Cluster
 from tests.simulation.judge import Violation
 from tests.simulation.stores import LEASE_SECONDS, Bucket, Route
 
-STORM_SECONDS, CALM_SECONDS = 40, 90
+STORM_SECONDS, CALM_SECONDS, SERVING_SECONDS = 40, 90, 4
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,7 @@ class Simulation(Process):
         self.storm = True
         self.drop_rate = self.random.choice((0, 0.002, 0.02))
         self.replicas_a_second = self.random.choice((0.05, 0.5, 4))
+        self.sync_seconds = self.random.choice((0, 0, 1))
         self.parked = None
         self.serials = count()
         self.bucket = Bucket()
@@ -121,7 +123,9 @@ class Simulation(Process):
             self.takeovers += 1
 
     async def _faults(self):
-        kinds, mistake = faults.draw(self.random)
+        opening, kinds, mistake = openings.draw(self.random)
+        if opening:
+            await opening(self.cluster)
         if mistake:
             self.clock.spawn(self, mistake(self.cluster), self.random.uniform(0, 20))
         while self.storm:
@@ -136,12 +140,20 @@ class Simulation(Process):
         clock.spawn(self, self._faults(), self.random.random() * 3)
         clock.run_until(STORM_SECONDS)
         self.storm = False
-        settled_at = None
+        self._settle()
+        # What a storm has left wrong in an outline or a file shows only when the cell is used again.
+        self.cluster.add_callers(SERVING_SECONDS)
+        clock.run_until(clock.now + SERVING_SECONDS)
+        self._settle()
+        self._judge()
+
+    def _settle(self):
+        clock, settled_at, limit = self.clock, None, self.clock.now + CALM_SECONDS
         while settled_at is None or self.cluster.latest_round_began <= settled_at:
             clock.run_until(clock.now + 1)
             self._follow_the_pulse()
             cluster = self.cluster
-            if clock.now > STORM_SECONDS + CALM_SECONDS:
+            if clock.now > limit:
                 raise Violation("the shard did not recover")
             if not any(not worker.stopping for worker in cluster.running()):
                 cluster.add_worker()
@@ -153,7 +165,6 @@ class Simulation(Process):
                 settled_at = None
             elif settled_at is None:
                 settled_at = clock.now + 1
-        self._judge()
 
     def _judge(self):
         history = {cell: self._from_bucket(cell) for cell in CELLS}
@@ -165,13 +176,12 @@ class Simulation(Process):
             raise Violation("a loss was reported though Redis lost nothing")
 
     def _from_bucket(self, cell):
-        catalog = self.bucket.catalogs[max(self.bucket.catalogs)]
+        catalog = self.bucket.newest_catalog()
         position, keys = 0, ()
         if cell in catalog.rows:
-            prefix, txid, _ = catalog.rows[cell]
-            if prefix not in self.bucket.replicas:
+            if (replica := self.bucket.replica(catalog.rows[cell])) is None:
                 raise Violation(f"the replica of {cell} is gone")
-            position, keys = self.bucket.replicas[prefix][txid]
+            position, keys = replica
         for carried_position, write in catalog.carried():
             if write.cell == cell and carried_position > position and write.key not in keys:
                 keys += (write.key,)
@@ -182,7 +192,9 @@ def simulate(seed, rules):
     """Raises `Violation`, or returns the finished run."""
     simulation = Simulation(seed, rules)
     try:
-        simulation.run()
+        # A pairing goes through a set of pulses, and the hash of a string differs from process to process.
+        with patch.object(Pulse, "__hash__", lambda pulse: pulse.number):
+            simulation.run()
     except Violation as violation:
         raise Violation(f"seed {seed}, at {simulation.clock.now:.2f} s: {violation}") from None
     finally:

@@ -52,7 +52,7 @@ class Slot:
             self.sim.clock.spawn(self.owner.worker, self._work())
 
     def read_outline(self):
-        if self.state.file_is_level:
+        if self.state.outlined != self.state.answered and self.state.file_is_level:
             self.outline = self.file
             self.state.outline_read()
         return self.outline
@@ -61,6 +61,13 @@ class Slot:
         if self.state.is_open:
             self._commit()
             self.state.closed()
+
+    def reopen(self):
+        """A commit has failed, so the file loses its last commands and the outline is not read."""
+        if self.state.is_open and self.sim.storm:
+            self.state.closed()
+            self._fail()
+            self.wake()
 
     def evict(self):
         if not (self.working or self.state.borrowers):
@@ -71,17 +78,27 @@ class Slot:
     async def replicate(self):
         if self.state.borrowers:
             return
+        random, pairing = self.sim.random, self.owner.worker.pairing
         self.state.lend()
-        self.when_ready(lambda keys: None)
-        await sleep(self.sim.random.random() / 10)
         try:
-            await self.owner.worker.pairing.look()
+            # A recent look stands for a new one.
+            if pairing.trouble or random.random() < 0.5:
+                await pairing.look()
+            self.when_ready(lambda keys: None)
+            await sleep(random.random() / 10)
+            # The pool may close the file before the sync has it. Opened again, it may lag.
+            if random.random() < 0.2:
+                self.shelve()
+                await sleep(random.random() / 4)
+            if self.state.file is File.CLOSED:
+                self._connect()
             if self.state.is_open:
                 self._commit()
             if self.on_disk and (position := self.state.committed) > self.state.covered:
-                if self.prefix is None or self.owner.daemon_died or self.sim.random.random() < 0.5:
+                if self.prefix is None or self.owner.daemon_died or random.random() < 0.5:
                     self.prefix = f"{self.name}.{self.owner.holder}.{next(self.owner.serials)}"
                 self.syncing = True
+                await sleep(random.random() * self.sim.sync_seconds)
                 self.row = Row(self.prefix, await self.owner.worker.write(self._upload), position)
                 self.owner.add_row(self, self.row)
         except Setback:
@@ -90,9 +107,9 @@ class Slot:
         self.state.take_back()
 
     def _upload(self):
-        versions = self.owner.bucket.replicas.setdefault(self.prefix, [])
-        versions.append(self.on_disk)
-        return len(versions) - 1
+        txid = self.owner.txids[self.prefix] = self.owner.txids.get(self.prefix, -1) + 1
+        self.owner.bucket.replicas.setdefault(self.prefix, {})[txid] = self.on_disk
+        return txid
 
     def _commit(self):
         self.on_disk = self.file
@@ -157,21 +174,22 @@ class Slot:
                 return self._fail()
             self.on_disk = restored
             self.state.fetched(self.state.covered)
+        return self._connect()
+
+    def _connect(self):
         self.file = self.on_disk
-        return self.state.opened(self.file.position, shared=self.state.borrowers > 0)
+        self.state.opened(self.file.position, shared=self.state.borrowers > 0)
 
     async def _restore(self):
-        owner, (prefix, txid, _) = self.owner, self.row
         try:
-            bucket, versions = await owner.worker.bucket(
-                lambda: (owner.bucket, owner.bucket.replicas.get(prefix))
-            )
+            return await self.owner.worker.bucket(partial(self._download, self.row))
         except Setback:
             return None
-        if versions and txid < len(versions):
-            return versions[txid]
+
+    def _download(self, row):
+        bucket = self.owner.bucket
         # An owner that has been on another bucket is about to stand down, and its last rows go with it.
-        named = owner.catalog.rows.get(self.name) == self.row
-        if named and bucket is self.sim.bucket and bucket.highest_claim() == owner.tenure.epoch:
-            raise Violation(f"the replica of {self.name} was deleted while the catalog named it")
-        return None
+        named = bucket is self.sim.bucket and bucket.newest_catalog().rows.get(self.name) == row
+        if (cell := bucket.replica(row)) is None and named:
+            raise Violation(f"the bucket lacks the replica of {self.name} that its catalog names")
+        return cell

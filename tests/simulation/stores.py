@@ -198,6 +198,14 @@ class Bucket:
     def newest_pulse(self):
         return self.pulses[max(self.pulses)] if self.pulses else None
 
+    def newest_catalog(self):
+        return self.catalogs[max(self.catalogs)] if self.catalogs else Catalog()
+
+    def replica(self, row):
+        """A restore needs every file up to the row's."""
+        versions = self.replicas.get(row.prefix, {})
+        return versions[row.txid] if all(txid in versions for txid in range(row.txid + 1)) else None
+
     def holds(self, pulse):
         return pulse is None or self.pulses.get(pulse.number) == pulse
 

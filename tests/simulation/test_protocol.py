@@ -171,6 +171,15 @@ class CarriesOnAfterAnotherBucket(Tenure):
         await self._world.check_bucket()
 
 
+class NamesReplicasWithoutALook(Tenure):
+    async def _write(self, watermark):
+        self._check_bucket = nothing
+        try:
+            return await super()._write(watermark)
+        finally:
+            del self._check_bucket
+
+
 class TakesAnyBucket(Pairing):
     async def find_newest(self, expected):
         return await self.world.newest_pulse()
@@ -246,6 +255,7 @@ VARIANTS = {
     "goes on when the bucket names another log": Rules(pairing=TakesAnyLog),
     "trims without a new pulse": Rules(tenure=NeverSeals),
     "carries on after a time on another bucket": Rules(tenure=CarriesOnAfterAnotherBucket),
+    "names replicas without a look at the bucket": Rules(tenure=NamesReplicasWithoutALook),
     "stays a member while on another bucket": Rules(pairing=StaysAMemberOnAnotherBucket),
     "begins a log without watching the pulse": Rules(joining=DoesNotWatchThePulse),
     "joins running workers without seeing a new pulse": Rules(joining=WantsNoNewPulse),
@@ -258,8 +268,17 @@ VARIANTS = {
 }
 
 
+def breaks(seed, rules):
+    try:
+        simulate(seed, rules)
+    except Violation as violation:
+        print(violation)
+        return True
+    return False
+
+
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_a_variant_without_a_rule_breaks_the_promise(variant):
-    with pytest.raises(Violation):  # noqa: PT012
-        for seed in range(2000):
-            simulate(seed, VARIANTS[variant])
+    seed = next((seed for seed in range(2000) if breaks(seed, VARIANTS[variant])), None)
+    assert seed is not None
+    simulate(seed, Rules())
