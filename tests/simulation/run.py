@@ -3,11 +3,10 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import count
-from unittest.mock import patch
 
 from cellq_worker.protocol import lease
 from cellq_worker.protocol.joining import Joining
-from cellq_worker.protocol.pulse import Pairing, Pulse, Superseded
+from cellq_worker.protocol.pulse import Pairing, Superseded
 from cellq_worker.protocol.slot import SlotState
 from cellq_worker.protocol.tenure import Tenure
 from tests.simulation import faults, openings
@@ -192,9 +191,7 @@ def simulate(seed, rules):
     """Raises `Violation`, or returns the finished run."""
     simulation = Simulation(seed, rules)
     try:
-        # A pairing goes through a set of pulses, and the hash of a string differs from process to process.
-        with patch.object(Pulse, "__hash__", lambda pulse: pulse.number):
-            simulation.run()
+        simulation.run()
     except Violation as violation:
         raise Violation(f"seed {seed}, at {simulation.clock.now:.2f} s: {violation}") from None
     finally:

@@ -193,7 +193,7 @@ class Pairing:
         # Pulses go from the lowest up, so one that is there after its successor was not is the newest.
         if not newest or await world.read_pulse(newest.number + 1) or not await self._holds(newest):
             newest = await world.newest_pulse()
-        for pulse in set(filter(None, expected)) - {newest}:
+        for pulse in dict.fromkeys(each for each in expected if each and each != newest):
             if not newest or pulse.number >= newest.number:
                 raise WrongBucket
             if not await self._holds(pulse) and not await self._was_pruned(pulse):
