@@ -18,18 +18,20 @@ from tests.faults.load import Load, each_cell, read_cells
 from tests.faults.mistakes import MISTAKES
 from tests.support.buckets import SeaweedFS
 from tests.support.fleet import Fleet
+from tests.support.programs import run_cellq
 from tests.support.redis_servers import SentinelSet
 
 WORKERS, GATEWAYS, SHARDS = 3, 2, 4
 
 
 @contextmanager
-def full_fleet(folder):
+def full_fleet(folder, **settings):
     """Three workers and two gateways, on Sentinel and S3, with rounds so often that faults land in them."""
     with ExitStack() as stack:
         redis = stack.enter_context(SentinelSet(folder / "redis"))
         bucket = stack.enter_context(SeaweedFS(folder / "seaweed")).bucket("fleet", relayed=True)
-        fleet = Fleet(folder, redis, bucket, WORKERS, GATEWAYS, CELLQ_SHARDS=SHARDS, CELLQ_CONFIRM_SECONDS=1)
+        settings |= {"CELLQ_SHARDS": SHARDS, "CELLQ_CONFIRM_SECONDS": 1}
+        fleet = Fleet(folder, redis, bucket, WORKERS, GATEWAYS, **settings)
         for worker in fleet.workers:
             stack.enter_context(small_disk(worker.disk))
         yield stack.enter_context(fleet)
@@ -233,15 +235,15 @@ FAULTS = [
 ]
 
 
-def check_the_bucket_alone(fleet, final):
+def check_the_bucket_alone(fleet, final, other_cells=0):
     """Stop the fleet and lose all but the bucket. `verify` must pass, and a new fleet must serve `final`."""
     fleet.stop()
     fleet.redis.wipe()
     for worker in fleet.workers:
         worker.kill_with_disk()
-    verified = fleet.cli("verify", "--json")
+    verified = run_cellq("verify", "--json", env=fleet.env, timeout=120 + other_cells / 5)
     assert verified.returncode == 0, verified.stdout + verified.stderr
-    assert json.loads(verified.stdout)["cells"] >= len(final)
+    assert json.loads(verified.stdout)["cells"] >= len(final) + other_cells
     fleet.redis.start()
     fleet.start()
     assert read_cells(fleet.ports, list(final)) == final

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from http.client import HTTPConnection, HTTPException
+from itertools import cycle, islice
 
 from tests.faults.history import Event, History, Read, Write, check
 from tests.support.programs import wait_until
@@ -18,6 +19,7 @@ WRITERS, READERS, FOLLOWERS = 16, 2, 4
 # The load is bounded in rate, which leaves the servers some CPU, and in length.
 _MOST_STEPS = 50_000
 _RETRY_SECONDS = 150
+_CROWD_WRITERS = 12
 
 
 def to_event(body):
@@ -124,9 +126,14 @@ class Load:
             kinds = Counter(violation.kind for violation in violations)
             assert not violations, "\n".join([str(kinds), *map(str, violations[:10])])
 
-    def _finish(self):
+    def stop(self):
+        """Send no more requests, and wait for those under way."""
+        self._stopping.set()
         for caller in self._callers:
             caller.result()
+
+    def _finish(self):
+        self.stop()
 
         def caught_up():
             self.final = read_cells(self.ports, self.cells)
@@ -257,3 +264,46 @@ class Load:
                     for line in response:
                         if line.startswith(b"data:") and line.endswith(b"\n"):
                             got.append(to_event(json.loads(line[5:])))
+
+
+class Crowd(Load):
+    """Many cells that take one small append each in turn, about once in `lap_seconds`, and a rare read."""
+
+    def __init__(self, ports, cells, lap_seconds):
+        super().__init__(ports, cells, pause_seconds=lap_seconds * _CROWD_WRITERS / len(cells))
+        self.history.streams.clear()
+        self._followers = []
+
+    def __enter__(self):
+        self._callers = [self._pool.submit(self._go_round, number) for number in range(_CROWD_WRITERS)]
+        try:
+            wait_until(self._has_lapped, "a write to every cell", 300, pause_seconds=0.5)
+        except BaseException as failure:
+            self.__exit__(failure)
+            raise
+        return self
+
+    def read_all(self):
+        """Read every cell whole. The checker holds that against the writes."""
+        started = time.monotonic()
+        for cell, events in read_cells(self.ports, self.cells).items():
+            assert events[0].sequence == 1, (cell, events)
+            self.history.reads.append(Read(cell, started, time.monotonic(), events))
+
+    def _has_lapped(self):
+        for caller in self._callers:
+            if caller.done():
+                caller.result()
+        return all(self._acknowledged_since.values())
+
+    def _go_round(self, number):
+        due = time.monotonic()
+        with closing(Caller(self.ports, number)) as caller:
+            for turn, cell in enumerate(islice(cycle(self.cells[number::_CROWD_WRITERS]), _MOST_STEPS)):
+                due = max(due + self._pause_seconds, time.monotonic())
+                if self._stopping.wait(due - time.monotonic()):
+                    return
+                self.history.writes.append(write := Write(cell, f"{number}-{turn}", 1, time.monotonic()))
+                self._send(caller, write)
+                if caller.random.random() < 0.02:
+                    self._read(caller, cell, None)

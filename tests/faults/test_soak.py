@@ -1,4 +1,6 @@
-"""Random faults under load, for `make soak`. SOAK_SEED, SOAK_FAULTS and SOAK_WRITES change the run.
+"""Random faults under load, for `make soak`. SOAK_SEED, SOAK_FAULTS, SOAK_WRITES and SOAK_CELLS change it.
+
+A few hot cells take every kind of write. A crowd of others is written slowly, so that most are carried.
 
 The seed fixes the faults, their order and their victims. It cannot fix how real processes interleave.
 """
@@ -8,6 +10,7 @@ import random
 import time
 from collections import Counter
 from itertools import count
+from statistics import mean
 
 import pytest
 
@@ -19,9 +22,13 @@ from tests.faults.faults import (
     full_fleet,
     spread_cells,
 )
-from tests.faults.load import Load
+from tests.faults.load import Crowd, Load
 
 _FAULTS_A_LOAD = 5
+# Under the 30 rounds after which a quiet cell gets a replica.
+_LAP_SECONDS = 24
+# The crowd's files must fit on one worker's small disk.
+_CACHE_BYTES = 64 * 2**20
 
 
 def shuffled_faults(choices):
@@ -30,24 +37,41 @@ def shuffled_faults(choices):
         yield from choices.sample(FAULTS, len(FAULTS))
 
 
+def wait_until_most_are_carried(fleet, least_cells):
+    """Returns the share of the cells that have commands which no replica holds."""
+
+    def share():
+        shards = fleet.status()
+        carried, cells = sum(shard.carried_cells for shard in shards), sum(shard.cells for shard in shards)
+        return cells >= least_cells and carried > cells / 2 and carried / cells
+
+    return fleet.wait_for(share, "most cells to be carried")
+
+
 @pytest.mark.soak
 @pytest.mark.timeout(3600)
 def test_random_faults_lose_nothing(tmp_path):
     seed = int(os.environ.get("SOAK_SEED", 1))
     least_faults = int(os.environ.get("SOAK_FAULTS", 100))
     least_writes = int(os.environ.get("SOAK_WRITES", 100_000))
-    choices = random.Random(seed)
+    cells = [f"crowd-{number}" for number in range(int(os.environ.get("SOAK_CELLS", 3000)))]
+    choices, shares = random.Random(seed), []
     faults = shuffled_faults(choices)
     struck, totals, final, started = Counter(), Counter(), {}, time.monotonic()
     print(f"\nSeed {seed}. The servers' logs are in {tmp_path}.")
-    with full_fleet(tmp_path) as fleet:
+    with (
+        full_fleet(tmp_path, CELLQ_CACHE_BYTES=_CACHE_BYTES) as fleet,
+        Crowd(fleet.ports, cells, _LAP_SECONDS) as crowd,
+    ):
         for number in count():
             if struck.total() >= least_faults and totals["acknowledged"] >= least_writes:
                 break
             with Load(fleet.ports, spread_cells(f"load{number}"), f"{seed}-{number}") as load:
                 for _ in range(_FAULTS_A_LOAD):
                     fault = next(faults)
-                    print(f"{time.monotonic() - started:5.0f} s  {struck.total() + 1:3}  {fault.__name__}")
+                    shares.append(wait_until_most_are_carried(fleet, len(cells)))
+                    when = f"{time.monotonic() - started:5.0f} s  {struck.total() + 1:3}"
+                    print(f"{when}  {shares[-1]:4.0%} carried  {fault.__name__}")
                     away_seconds = 30 if struck[bucket_away.__name__] < 2 else 3
                     Trial(fleet, load, random.Random(choices.random()), away_seconds).strike(fault)
                     struck[fault.__name__] += 1
@@ -56,7 +80,14 @@ def test_random_faults_lose_nothing(tmp_path):
                     fleet.wait_for(lambda due=due: load.totals()["acknowledged"] >= due, "more writes", 300)
             totals += load.totals()
             final |= load.final
-        check_the_bucket_alone(fleet, final)
-    print(f"Clean: {struck.total()} faults and {len(final)} cells in {time.monotonic() - started:.0f} s.")
+        crowd.read_all()
+        wait_until_most_are_carried(fleet, len(cells))
+        crowd.stop()
+        # Leaving the crowd then checks its cells as the new fleet serves them.
+        check_the_bucket_alone(fleet, final, len(cells))
+    seconds = time.monotonic() - started
+    print(f"Clean: {struck.total()} faults and {len(final) + len(cells)} cells in {seconds:.0f} s.")
+    print(f"Carried at a fault: at least {min(shares):.0%} of the cells, and {mean(shares):.0%} on average.")
+    totals["acknowledged in the crowd"] = crowd.totals()["acknowledged"]
     for name, number in [*sorted(totals.items()), *sorted(struck.items())]:
         print(f"{number:9,}  {name}")
