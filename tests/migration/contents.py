@@ -76,6 +76,18 @@ def fill(client, part):
     asyncio.run(CellqSessionStore(client).append(transcript(part), [{"type": "user", "uuid": "u1"}]))
 
 
+def carry(client):
+    """Commands that stay in the catalog: above a replica, and in cells that have none."""
+    client.cell("replicated/turns").append("note", "above the replica", key="carried")
+    for number in range(3):
+        client.cell("carried/plain").append("note", number, key=f"carried-{number}")
+    cell = client.create("carried/mixed", metadata={"a": 1})
+    cell.append_batch([NewEvent("note", "secret"), NewEvent("note", "stays")])
+    cell.set("plan", ["look"])
+    cell.checkpoint("carried")
+    cell.redact(sequences=[1])
+
+
 def observe(client):
     memory, saver = client.memory("agent"), CellqSaver(client)
 

@@ -1,8 +1,8 @@
 """Freezes what this release stores: `python -m tests.migration.freeze tests/migration/format-N`.
 
-The folder gets a bucket, the commands that the bucket does not hold yet, the pulse that Redis had recorded,
-and all that the API then showed. Run it once, when a release changes a format. Never write a folder again:
-users have data like it.
+The folder gets a bucket with replicas and carried commands, the commands that the bucket does not hold yet,
+the pulse that Redis had recorded, and all that the API then showed. Run it once, when a release changes a
+format. Never write a released folder again: users have data like it.
 """
 
 import json
@@ -16,7 +16,7 @@ import redis
 
 from cellq import Client
 from cellq_core import names
-from tests.migration.contents import fill, observe
+from tests.migration.contents import carry, fill, observe
 from tests.support.stack import Stack
 
 SHARDS = 2
@@ -31,10 +31,14 @@ def freeze(folder):
             stack.cli("keys", "revoke", revoked).check_returncode()
             with Client(stack.url, api_key=key) as client:
                 fill(client, "replicated")
+                for cell in list(client.list_cells(kind="*")):
+                    client.cell(cell.id).backup()
+                carry(client)
             stack.stop()
             stack.start()
             with Client(stack.url, api_key=key) as client:
                 fill(client, "queued")
+                client.cell("carried/plain").append("note", "queued")
                 seen = observe(client)
             with redis.from_url(stack.redis_url) as server:
                 logs = [server.xrange(names.log(shard)) for shard in range(SHARDS)]

@@ -1,7 +1,9 @@
 """What a released cellq stored opens whole, and what a later one stored is refused."""
 
 import json
+import re
 import shutil
+import threading
 from contextlib import closing
 from pathlib import Path
 
@@ -18,34 +20,106 @@ from cellq_worker.protocol.tenure import Stopped
 from cellq_worker.storage.bucket import open_bucket
 from cellq_worker.storage.catalog import Catalog
 from tests.migration.contents import observe
+from tests.migration.freeze import SHARDS
+from tests.support.aws_mock import AwsMock
 from tests.support.buckets import FileBucket
 from tests.support.fleet import Fleet
+from tests.support.programs import wait_until
 from tests.support.redis_servers import RedisServer
 
 HERE = Path(__file__).parent
+SETTINGS = {"CELLQ_SHARDS": SHARDS, "CELLQ_LEASE_SECONDS": 1}
+
+
+def load_redis(frozen, redis):
+    logs = msgspec.msgpack.decode((HERE / frozen / "logs.msgpack").read_bytes())
+    assert all(logs)
+    if (pulse := HERE / frozen / "pulse.json").exists():
+        redis.call("HSET", names.CLUSTER, "pulse", pulse.read_bytes())
+    for shard, entries in enumerate(logs):
+        for stream_id, fields in entries:
+            assert redis.call("XADD", names.log(shard), stream_id, *fields.popitem())
+
+
+def assert_whole(frozen, fleet):
+    expected = json.loads((HERE / frozen / "expected.json").read_text())
+    with Client(fleet.url, api_key=expected["key"]) as client:
+        if frozen != "format-1":
+            # From the frozen outline and the receipts behind it, before a read makes the cell's file.
+            assert client.cell("carried/plain").append("note", 1, key="carried-1").sequence == 2
+        assert observe(client) == expected["seen"]
+        for part in ("replicated", "queued"):
+            assert client.cell(f"{part}/child").append("note", "still writable").sequence == 7
+    with Client(fleet.url, api_key=expected["revoked_key"]) as client, pytest.raises(Unauthorized):
+        client.list_cells()
+    assert [shard.parked for shard in fleet.status()] == [[]] * SHARDS
 
 
 @pytest.mark.parametrize("frozen", ["format-1", "format-2"])
 def test_a_frozen_bucket_and_log_open_whole(frozen, tmp_path):
-    expected = json.loads((HERE / frozen / "expected.json").read_text())
-    logs = msgspec.msgpack.decode((HERE / frozen / "logs.msgpack").read_bytes())
-    assert all(logs)
     bucket = FileBucket(tmp_path / "bucket")
     shutil.copytree(HERE / frozen / "bucket", tmp_path / "bucket", dirs_exist_ok=True)
     with RedisServer(tmp_path / "redis") as redis:
-        if (pulse := HERE / frozen / "pulse.json").exists():
-            redis.call("HSET", names.CLUSTER, "pulse", pulse.read_bytes())
-        for shard, entries in enumerate(logs):
-            for stream_id, fields in entries:
-                assert redis.call("XADD", names.log(shard), stream_id, *fields.popitem())
-        with Fleet(tmp_path, redis, bucket, CELLQ_SHARDS=len(logs), CELLQ_LEASE_SECONDS=1) as fleet:
-            with Client(fleet.url, api_key=expected["key"]) as client:
-                assert observe(client) == expected["seen"]
-                for part in ("replicated", "queued"):
-                    assert client.cell(f"{part}/child").append("note", "still writable").sequence == 7
-            with Client(fleet.url, api_key=expected["revoked_key"]) as client, pytest.raises(Unauthorized):
-                client.list_cells()
-            assert [shard.parked for shard in fleet.status()] == [[]] * len(logs)
+        load_redis(frozen, redis)
+        with Fleet(tmp_path, redis, bucket, **SETTINGS) as fleet:
+            assert_whole(frozen, fleet)
+
+
+def kill_at_the_catalogs(fleet, fates, and_once=lambda: True):
+    """Start the worker, and kill it once each shard's new catalog has met its fate.
+
+    A catalog is `lost` on its way, `stored` with no answer to the worker, or `answered`.
+    """
+    aws, (worker,), met, killed = fleet.bucket, fleet.workers, set(), threading.Event()
+
+    def hold(request):
+        found = re.fullmatch(r"root/shards/(\d)/.*\.ltx", request.key)
+        if request.command != "PUT" or not found:
+            return False
+        data, fate = bytes(request.body()), fates[int(found[1])]
+        if fate == "stored":
+            aws.objects[request.key] = data
+        met.add(found[1])
+        return fate != "answered" and killed.wait()
+
+    usual, aws.meddle = aws.meddle, hold
+    worker.start()
+    try:
+        wait_until(lambda: len(met) == SHARDS and and_once(), worker.describe)
+    finally:
+        worker.kill_with_disk()
+        aws.meddle = usual
+        killed.set()
+
+
+def test_format_1_opens_whole_though_its_worker_is_killed_at_each_step_of_the_migration(tmp_path):
+    with AwsMock() as aws, RedisServer(tmp_path / "redis") as redis:
+        folder = HERE / "format-1" / "bucket"
+        for path in filter(Path.is_file, folder.rglob("*")):
+            # Litestream calls a level `0000` on S3, and `ltx/0` in a directory.
+            aws.objects[f"root/{path.relative_to(folder)}".replace("/ltx/0/", "/0000/")] = path.read_bytes()
+        frozen = set(aws.objects)
+        load_redis("format-1", redis)
+        fleet = Fleet(tmp_path, redis, aws, **SETTINGS)
+
+        def migrated():
+            return {int(key.split("/")[2]) for key in aws.objects.keys() - frozen if key.endswith(".ltx")}
+
+        def trimmed(shard):
+            return not redis.call("XLEN", names.log(shard))
+
+        kill_at_the_catalogs(fleet, ["lost", "lost"])
+        assert migrated() == set()
+        kill_at_the_catalogs(fleet, ["stored", "lost"])
+        assert (migrated(), trimmed(0)) == ({0}, False)
+        kill_at_the_catalogs(fleet, ["answered", "lost"], lambda: trimmed(0))
+        assert (migrated(), trimmed(1)) == ({0}, False)
+        kill_at_the_catalogs(fleet, ["lost", "stored"])
+        assert migrated() == {0, 1}
+        with fleet:
+            assert_whole("format-1", fleet)
+            verified = fleet.cli("verify")
+            assert verified.returncode == 0, verified.stdout + verified.stderr
 
 
 def as_written_by_a_later_release(path, version=3):
