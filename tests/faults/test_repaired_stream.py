@@ -8,8 +8,9 @@ def test_a_stream_does_not_run_on_over_the_events_that_a_repair_gave_up(new_stac
     stack = new_stack(CELLQ_SHARDS="1", CELLQ_CONFIRM_SECONDS="600")
     with http(stack.url) as client:
         cell = Cell(client, "cell")
-        # A cell that keeps changing keeps its prefix, and so has earlier states in it.
-        for _ in range(5):
+        # A cell that grows fast keeps its prefix, and so has earlier states in it.
+        cell.say("x" * 200_000)
+        for _ in range(4):
             cell.say("old")
             ok(cell.post("/backup"))
         with cell.stream() as stream:
