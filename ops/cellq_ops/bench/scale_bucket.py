@@ -15,6 +15,7 @@ _TRICKLE_CELL_BYTES = 50 * 2**20
 _TRICKLE_MINUTES = 60
 _TRICKLE_SPEED = 40
 _ROUNDS_A_MINUTE = 6
+_PAYING_PART = 50
 
 
 async def _large_cell(stack: Stack, least_bytes: int) -> tuple[Cells, int]:
@@ -52,7 +53,8 @@ async def _bucket_large_cell(lab: Lab) -> Figures:
 async def _large_cell_trickle(lab: Lab) -> Figures:
     """An hour of one append a minute, with timers and minutes 40 times as short.
 
-    The count goes on after the hour, until the cell has gone quiet and its replica holds every append.
+    The cell would carry those appends for a day. To pay for them here, it is then given so much more that a
+    backup uploads it, and that is counted too.
     """
     plan = lab.plan
     stack = await lab.stack("a trickle on S3", on_s3=True, env=plan.timers(_TRICKLE_SPEED))
@@ -68,6 +70,8 @@ async def _large_cell_trickle(lab: Lab) -> Figures:
     for _ in range(minutes):
         await asyncio.gather(append(0), asyncio.sleep(minute_seconds))
     in_the_hour = counts()
+    await stack.fill(cells, cells.acknowledged[0] // _PAYING_PART + 1)
+    await stack.replicate()
     await stack.wait_for_replicas()
     await wait_for_silence(lab, _TRICKLE_SPEED)
     in_all = counts()

@@ -2,6 +2,7 @@
 
 import asyncio
 import shutil
+import time
 
 import apsw
 
@@ -22,6 +23,7 @@ from cellq_worker.storage.replica_check import BadReplica
 _FILES_A_CATALOG = 256
 _SPARE_BYTES = 8 * 2**20
 _LONGEST_WAIT_SECONDS = 30
+_ROW_ROUNDS = 5
 
 
 class Catalogs:
@@ -35,6 +37,7 @@ class Catalogs:
         self._epoch = self._command_bytes = 0
         self._founded = self._wants_rewrite = False
         self._bad_catalogs = 0
+        self._rows_due_at = 0.0
         self._written: dict[str, Row] = {}
 
     def note_outlines(self) -> None:
@@ -71,6 +74,10 @@ class Catalogs:
     def add_row(self, slot: Slot, row: Row, outline: Outline) -> None:
         """The replica has passed its check, and `outline` is the cell as it was when its sync began."""
         changes = self.changes
+        if not changes.rows:
+            self._rows_due_at = time.monotonic() + _ROW_ROUNDS * self._services.settings.round_seconds
+        if row.scrub_ms is not None or row.scrubbed > (slot.row.scrubbed if slot.row else 0):
+            self._rows_due_at = 0
         changes.rows[slot.name] = row, slot.replicated(row)
         changes.forgotten.discard(slot.name)
         self._shard.ledger.cover(slot.name, row.position)
@@ -79,6 +86,10 @@ class Catalogs:
             self._shard.mark_changed(slot)
         if slot.state.note(outline.position):
             changes.outlines[slot.name] = outline, None
+
+    def has_news(self) -> bool:
+        """New replicas alone are worth a round only after a while, unless they are a step of an erasure."""
+        return bool(self.changes.rows) and time.monotonic() >= self._rows_due_at
 
     def want_rewrite(self) -> None:
         self._wants_rewrite = True

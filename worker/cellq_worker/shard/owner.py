@@ -235,7 +235,7 @@ class Owner:
 
     def _has_news(self) -> bool:
         # A parked cell stays changed, and must not keep rounds coming.
-        return bool(self.catalogs.changes.rows or self.shard.changed.keys() - self.shard.parked.keys())
+        return self.catalogs.has_news() or bool(self.shard.changed.keys() - self.shard.parked.keys())
 
     def note_outlines(self) -> None:
         self._round_began = time.monotonic()
