@@ -1,6 +1,7 @@
 """The comparisons over a fleet: many cells, each of which is written to only now and then."""
 
 import asyncio
+import os
 import random
 import re
 from collections.abc import Awaitable, Callable
@@ -22,7 +23,8 @@ _READ_EVENTS = 20
 _SEQUENCE = re.compile(rb'"sequence":(\d+)')
 _THREADS = 1000
 _THREADS_AT_ONCE = 32
-_TURNS = 4
+# As many as an airline session has.
+_TURNS = 13
 
 
 def _mixing(cells: Cells, opened: list[Connection]) -> Step:
@@ -63,6 +65,9 @@ async def _mixed(lab: Lab, side: Side) -> Figures:
     """In a fleet that is read all the time, no cell is read for the first time. So each is read before."""
     cells = await _fleet(lab, side)
     await for_each(cells.ids, lambda cell: side.read_last(cell, _READ_EVENTS))
+    await side.rest()
+    await asyncio.to_thread(os.sync)
+    await lab.wait_for_quiet()
     return await _drive(_mixing, lab, side)
 
 

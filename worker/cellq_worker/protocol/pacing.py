@@ -13,6 +13,8 @@ from cellq_core.positions import ms_of
 from cellq_worker.protocol.ledger import DEAD_LETTERS, Account, Ledger
 
 _GROWN_BYTES = 256 * 2**10
+# A sync of only what is new is worth it for this part of that.
+_WATCHED_PART = 4
 # An upload is cheap if the file is this small, or no more than so many times what it takes off the catalog.
 _SMALL_BYTES = 2**20
 _CHEAP_TIMES = 64
@@ -53,7 +55,7 @@ class Pacing:
         return [
             name
             for name, account in self._ledger.holding.items()
-            if account.size_bytes >= self._grown_bytes
+            if account.size_bytes >= self._grown_bytes // (_WATCHED_PART if name in watched else 1)
             and name != DEAD_LETTERS
             and (name in watched or account.size_bytes >= min(self._size_of(name) / 2, self.limit_bytes / 8))
         ]

@@ -144,7 +144,7 @@ class SlotState:
         Commits went on meanwhile, so the replica may hold any command up to `last`. If Redis loses those, an
         earlier outline would give their sequences out again, and the file would then disagree.
         """
-        self.covered, self._floor = position, max(position + 1, last)
+        self.covered, self._floor = position, max(position, last)
         return self._floor
 
     @property

@@ -28,11 +28,9 @@ class Backups:
         services, position = self._shard.services, slot.state.answered
         try:
             async with asyncio.timeout(services.settings.request_seconds):
-                await self._store(slot, position)
+                await self._store(slot, position, evict)
         except TimeoutError:
             return None
-        # The round may be long past, and the bucket emptied since.
-        await services.pairing.look()
         # Wait a little for a read or a sync to let go of the file. A later write keeps the cell here.
         for _ in range(_EVICT_TRIES if evict else 0):
             if self._shard.ledger.last(slot.name) > position or slot.state.answered > position:
@@ -42,19 +40,21 @@ class Backups:
             await asyncio.sleep(_EVICT_PAUSE_SECONDS)
         return msgspec.json.encode(Done("backed_up"))
 
-    async def _store(self, slot: Slot, position: int) -> None:
+    async def _store(self, slot: Slot, position: int, evict: bool) -> None:
         shard, name = self._shard, slot.name
         cheap = is_cheap(shard.ledger.size_of(name), shard.size_of(name))
         # The first sync may have begun before the request.
         for _ in range(2 if cheap else 0):
             if slot.state.covered < position:
-                await asyncio.wait([self._replicas.start(name)])
-        row = slot.row
-        while True:
+                await asyncio.wait([self._replicas.start(name, is_live=not evict)])
+        covered = slot.state.covered
+
+        def is_stored() -> bool:
             confirmed = slot.confirmed_row.position if slot.confirmed_row else 0
-            if (
-                confirmed >= (row.position if row else 0)
-                and max(confirmed, shard.ledger.confirmed) >= position
-            ):
-                return
+            return confirmed >= covered and max(confirmed, shard.ledger.confirmed) >= position
+
+        if is_stored():
+            # The round may be long past, and the bucket emptied since.
+            await shard.services.look()
+        while not is_stored():
             await self._next_round()

@@ -71,14 +71,18 @@ class Catalogs:
         later_ms = now_ms() + int(self._services.settings.erase_step_seconds * 1000)
         return min(ms for ms in (*times, later_ms) if ms is not None)
 
-    def add_row(self, slot: Slot, row: Row, outline: Outline) -> None:
-        """The replica has passed its check, and `outline` is the cell as it was when its sync began."""
+    def add_row(self, slot: Slot, row: Row, outline: Outline, is_live: bool = False) -> None:
+        """The replica has passed its check, and `outline` is the cell as it was when its sync began.
+
+        The catalog keeps the outline of a live cell, so that a takeover need not restore it.
+        """
         changes = self.changes
         if not changes.rows:
             self._rows_due_at = time.monotonic() + _ROW_ROUNDS * self._services.settings.round_seconds
         if row.scrub_ms is not None or row.scrubbed > (slot.row.scrubbed if slot.row else 0):
             self._rows_due_at = 0
-        changes.rows[slot.name] = row, slot.replicated(row)
+        floor = slot.replicated(row)
+        changes.rows[slot.name] = row, floor if is_live else max(floor, row.position + 1)
         changes.forgotten.discard(slot.name)
         self._shard.ledger.cover(slot.name, row.position)
         if slot.state.answered > row.position:

@@ -36,6 +36,7 @@ _EARLY_ROUND_PART = 8
 # that have grown, and for a pulse that another shard makes.
 _SYNC_PART = 0.3
 _SEAL_PART = 0.125
+_BACKUP_SECONDS = 1
 _NOT_OPENED = {"lost": "the lease is not held", "unpaired": "Redis has not recorded the pulse"}
 
 _setbacks = partial(setbacks, OSError, apsw.Error)
@@ -249,12 +250,17 @@ class Owner:
     async def sync_cells(self) -> None:
         until = time.monotonic() + _SYNC_PART * self._services.settings.round_seconds
         syncs = self.replicas.start_grown() if self.tenure.answering and not self.tenure.leaving else []
-        while self._has_time(until) and (syncs := [sync for sync in syncs if not sync.done()]):
+        if self._under_way:
+            # Backups that come together share a round.
+            until, syncs = time.monotonic() + _BACKUP_SECONDS, self.replicas.hurried()
+        while self._has_time(until, bool(self._under_way)) and (
+            syncs := [sync for sync in syncs if not sync.done()]
+        ):
             await asyncio.wait(syncs, timeout=min(until - time.monotonic(), 0.1))
 
-    def _has_time(self, until: float) -> bool:
-        awaited = self._round_awaited or self._under_way or self.tenure.leaving or not self.tenure.answering
-        return not awaited and time.monotonic() < until
+    def _has_time(self, until: float, even_if_awaited: bool = False) -> bool:
+        awaited = (self._round_awaited or self._under_way) and not even_if_awaited
+        return self.tenure.answering and not (awaited or self.tenure.leaving) and time.monotonic() < until
 
     async def write_catalog(self, round: Round) -> None:
         with _setbacks():

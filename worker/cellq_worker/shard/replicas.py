@@ -53,20 +53,23 @@ class Replicas:
             return f"a cell could not be synced{which}{others}: {cause}"
         return ""
 
-    def start(self, name: str, hurry: bool = True) -> "asyncio.Task[None]":
-        """Sync the cell, or join a sync that is under way."""
+    def start(self, name: str, hurry: bool = True, is_live: bool = True) -> "asyncio.Task[None]":
+        """Sync the cell, or join a sync that is under way. A live one is likely to be written again soon."""
         if hurry and name in self._unhurried:
             self._unhurried.remove(name)
             self._tasks.pop(name).cancel()
         if name not in self._tasks:
             self._unhurried.update(() if hurry else [name])
-            self._tasks[name] = self._services.spawn(self._sync(name, hurry))
+            self._tasks[name] = self._services.spawn(self._sync(name, hurry, is_live))
         return self._tasks[name]
 
     def start_grown(self) -> "list[asyncio.Task[None]]":
         return [
             self.start(name) for name in self._shard.pacing.grown(self.uploads.watched) if name not in self
         ]
+
+    def hurried(self) -> "list[asyncio.Task[None]]":
+        return [task for name, task in self._tasks.items() if name not in self._unhurried]
 
     def renew(self, name: str) -> None:
         if name not in self._renewals and (slot := self._shard.slots.get(name)) and slot.local.path:
@@ -82,8 +85,9 @@ class Replicas:
         for name in (*due, *self._renewals, *self.failed):
             if name not in self:
                 self.start(name, hurry=name not in self.failed)
-        quiet = shard.pacing.quiet(now, self) if len(self._tasks) < _FEW_SYNCS else []
-        for name in (*shard.pacing.relief(self._tasks, self.failed), *quiet):
+        for name in shard.pacing.quiet(now, self) if len(self._tasks) < _FEW_SYNCS else ():
+            self.start(name, hurry=False, is_live=False)
+        for name in shard.pacing.relief(self._tasks, self.failed):
             self.start(name, hurry=False)
         for name in self.uploads.overwatched():
             if name not in self._tasks:
@@ -100,25 +104,25 @@ class Replicas:
         finally:
             del self._tasks[name]
 
-    async def _sync(self, name: str, hurry: bool) -> None:
+    async def _sync(self, name: str, hurry: bool, is_live: bool) -> None:
         services = self._services
         try:
             async with nullcontext() if hurry else services.slow_syncs:
                 self._unhurried.discard(name)
                 async with services.syncs:
-                    await self._try(name)
+                    await self._try(name, is_live)
         finally:
             if self._tasks.get(name) is asyncio.current_task():
                 del self._tasks[name]
 
-    async def _try(self, name: str) -> None:
+    async def _try(self, name: str, is_live: bool) -> None:
         services, slot = self._services, None
         try:
             await services.look(_LOOK_SECONDS)
             if slot := self._shard.known_slot(name):
                 afresh = name in self._renewals
                 with slot.lent():
-                    await self.uploads.upload(slot, self._catalogs.scrub_ms(slot), afresh)
+                    await self.uploads.upload(slot, self._catalogs.scrub_ms(slot), afresh, is_live)
                 self._catalogs.synced(slot)
                 if afresh:
                     self._renewals.remove(name)

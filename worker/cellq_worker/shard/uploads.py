@@ -41,7 +41,7 @@ class Uploads:
         # By cell, the prefix that Litestream has been given, from before it may write there until its row.
         self._begun: dict[str, str] = {}
 
-    async def upload(self, slot: Slot, scrub_ms: int, afresh: bool) -> None:
+    async def upload(self, slot: Slot, scrub_ms: int, afresh: bool, is_live: bool = True) -> None:
         """Replicate as much as the cell's file can take. What it has erased is scrubbed from `scrub_ms` on.
 
         With `afresh` it goes to a new prefix, even if it has not changed. The caller has lent the slot.
@@ -69,7 +69,7 @@ class Uploads:
             self._begun.pop(slot.name, None)
         replica = registration.prefix, txid, outline.position, scrubbed, unscrubbed_ms
         row = Row(slot.name, slot.workspace, slot.id, *replica, outline.header.incarnation)
-        self._catalogs.add_row(slot, row, outline)
+        self._catalogs.add_row(slot, row, outline, is_live)
         if slot in self._services.pool.watched:
             self.watched[slot.name] = (
                 time.monotonic() + self._shard.pacing.watched_ms(local.size_bytes()) / 1000

@@ -58,7 +58,7 @@ CREATE INDEX IF NOT EXISTS ancestors_descendants ON ancestors (ancestor);
 -- that a round changes few pages.
 CREATE TABLE IF NOT EXISTS commands (position INTEGER PRIMARY KEY, name TEXT NOT NULL, message BLOB NOT NULL);
 
--- Cells that are ahead of their replica, or have none.
+-- Cells that are ahead of their replica or have none, and those that were live when they got it.
 CREATE TABLE IF NOT EXISTS outlines (
     name TEXT NOT NULL UNIQUE,
     workspace TEXT NOT NULL,
