@@ -12,7 +12,7 @@ from msgspec import Raw
 from cellq_core import cluster, names
 from cellq_core.address import parse_address
 from cellq_core.commands.cells import Backup, Create, Delete, GetCell
-from cellq_core.commands.history import Append, NewEvent, ReadEvents
+from cellq_core.commands.history import Append, NewEvent, ReadEvents, ReadKv, Redact, SetKv
 from cellq_core.errors import BacklogFull, CellNotFound, Conflict, Unavailable
 from cellq_core.identity import cell_name
 from cellq_core.sender import Sender
@@ -108,6 +108,8 @@ async def test_a_read_sees_the_writes_queued_before_it_while_cells_are_closed_an
         for number in range(10):
             await sender.enqueue("w", cell, note(number))
             assert await payloads(sender, cell) == list(range(number + 1))
+            await sender.enqueue("w", cell, SetKv("k", b"%d" % number))
+            assert json.loads(await sender.send("w", cell, ReadKv()))["kv"] == {"k": number}
 
     await asyncio.gather(*(write_and_read(f"lru-{number}") for number in range(12)))
 
@@ -135,7 +137,7 @@ async def test_evicting_removes_the_local_file_and_a_missing_cell_cannot_be_evic
         return list((stack.data / "workers").rglob(f"{cell_name('w', 'evicted')}.*"))
 
     await sender.send("w", "evicted", note(1))
-    assert await payloads(sender, "evicted") == [1]
+    await sender.send("w", "evicted", GetCell())
     assert folders()
     await sender.send("w", "evicted", Backup(evict=True))
     await status_when(sender, lambda _: not folders())
@@ -144,11 +146,36 @@ async def test_evicting_removes_the_local_file_and_a_missing_cell_cannot_be_evic
         await sender.send("w", "never", Backup(evict=True))
 
 
+async def test_plain_appends_and_reads_of_the_newest_need_no_file_and_never_show_what_was_redacted(
+    stack, sender
+):
+    def has_file():
+        return any((stack.data / "workers").rglob(f"{cell_name('w', 'fileless')}.*"))
+
+    async def newest(limit):
+        page = json.loads(await sender.send("w", "fileless", ReadEvents(limit=limit, descending=True)))
+        return page["events"]
+
+    stored = []
+    for number in range(30):
+        stored.insert(0, json.loads(await sender.send("w", "fileless", note(number)))["event"])
+        if number == 24:
+            await status_when(sender, lambda status: not status.backlog_bytes)
+    assert (await newest(28), await newest(50), has_file()) == (stored[:28], stored, False)
+    await sender.send("w", "fileless", Redact([30]))
+    await sender.send("w", "fileless", note(30))
+    for number in range(5):
+        await sender.send("w", f"crowd-{number}", Create(), key="once")
+        await sender.send("w", f"crowd-{number}", GetCell())
+    assert [event["payload"] for event in await newest(3)] == [30, {"redacted": True}, 28]
+
+
 async def test_a_local_file_that_vanishes_is_restored_and_not_taken_for_an_empty_cell(stack, sender):
     await sender.send("w", "vanishing", note(1))
     await sender.send("w", "vanishing", Backup())
     for number in range(5):
         await sender.send("w", f"crowd-{number}", note(number))
+        await sender.send("w", f"crowd-{number}", GetCell())
     (folder,) = (stack.data / "workers").rglob(f"{cell_name('w', 'vanishing')}.*")
     for file in folder.glob("db*"):
         file.unlink()

@@ -7,10 +7,11 @@ from cellq_core import jsontext
 from cellq_core.commands.base import Seed, SeededWrite
 from cellq_core.commands.cells import Export, Fork, GetCell, Import, Point, ReadForkSeed
 from cellq_core.commands.history import Append, NewEvent, ReadContext, ReadEvents, ReadKv, SetKv
-from cellq_core.errors import error_for
+from cellq_core.errors import Refused, error_for
 from cellq_core.positions import ms_of, position_at
 from cellq_core.wire import digest_of
 from cellq_worker.cell import CellFile, Costly, read_snapshot
+from cellq_worker.cell.recent import read_recent
 
 WORKSPACE = "team"
 START_MS = 1_800_000_000_000
@@ -57,6 +58,8 @@ class Driver:
         self.costly = 0
         # How many the outline could answer.
         self.outlined = 0
+        # The last plain appends, and how many reads they could answer.
+        self._plain, self.recent = [], 0
 
     def apply(self, op, key=None, seed=None):
         """Whatever the cell's outline can answer, it must answer as the file does."""
@@ -68,6 +71,7 @@ class Driver:
             if not isinstance(op, SeededWrite):
                 foreseen = self.file.outline().apply(position, key, digest_of(op), op)
         applied = self._apply_to_file(position, key, op, seed)
+        self._plain = [*self._plain[-300:], (position, op)] if applied.plain else []
         if foreseen:
             self.outlined += 1
             assert foreseen == (self.file.outline(), applied)
@@ -103,11 +107,26 @@ class Driver:
         return read_snapshot(self.path, WORKSPACE, self.id, op, self.world.now_ms)
 
     def read(self, op):
-        return jsontext.loads(self.raw(op))
+        """Whatever the last plain appends can answer, they must answer as the file does."""
+        foreseen = None
+        with suppress(Costly):
+            if isinstance(op, ReadEvents):
+                foreseen = read_recent(self.file.outline(), op, self.world.now_ms, self._plain[::-1])
+        try:
+            found = jsontext.loads(self.raw(op))
+        except Refused:
+            assert foreseen is None
+            raise
+        if foreseen:
+            self.recent += 1
+            assert jsontext.loads(foreseen) == found
+        return found
 
     def reopen(self, commit=True):
         if commit:
             self.file.commit()
+        else:
+            self._plain = []
         self.file.close()
         self.file = CellFile(self.path, WORKSPACE, self.id)
 

@@ -112,3 +112,27 @@ def test_an_outline_with_a_long_description_is_not_stored(cell):
     assert cell.file.outline().pack()
     cell.write(Patch(summary="x" * 200))
     assert cell.file.outline().pack() is None
+
+
+def test_the_newest_events_are_read_from_plain_appends_in_every_way_that_the_file_reads_them(world):
+    cell = world.cell()
+    cell.say("a", "b", "c")
+    cell.append("system_message", turn_id="t")
+    cell.say("d", "e")
+    pages = [
+        {"since": since, "limit": limit, "descending": descending, "all_branches": all_branches}
+        for since in range(8)
+        for limit in (-1, *range(1, 8))
+        for descending in (False, True)
+        for all_branches in (False, True)
+    ]
+    for page in pages:
+        cell.events(**page)
+    assert cell.recent == len(pages)
+    cell.append(parent_sequence=2)
+    cell.say("f", "g")
+    assert cell.sequences(descending=True, limit=2) == [9, 8]
+    assert cell.sequences(descending=True, limit=4) == [9, 8, 7, 2]
+    assert cell.recent == len(pages) + 1
+    for page in pages:
+        cell.events(**page)

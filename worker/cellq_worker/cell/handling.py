@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from cellq_core.commands.base import SeededWrite, Write
+from cellq_core.commands.history import Append
 from cellq_core.errors import InvalidRequest, Refused
 from cellq_worker.cell import receipts, registry
 from cellq_worker.cell.registry import Answer
@@ -19,6 +20,8 @@ class Applied(Struct, gc=False):
     events: Sequence[tuple[int, str, bytes]] = ()
     incarnation: int = 0
     event_sequence: int = 0
+    # Whether all that the command did was to add each of its events at the head.
+    plain: bool = False
 
 
 def result(cell: Cell, body: bytes, code: str = "", events: Sequence[tuple[int, str, bytes]] = ()) -> Applied:
@@ -42,4 +45,6 @@ def handle(cell: Cell, key: str, digest: bytes, op: Write) -> Applied:
     receipts.keep(cell, key, digest, answer)
     # An open cell should not hold on to its last batch.
     events, cell.appended = cell.appended, []
-    return result(cell, answer.body, "", events)
+    applied = result(cell, answer.body, "", events)
+    applied.plain = type(op) is Append and op.parent_sequence is None and 0 < len(events) == len(op.events)
+    return applied

@@ -81,10 +81,15 @@ class Outline(Struct, frozen=True, array_like=True, gc=False):
     def position(self) -> int:
         return self.header.position
 
+    def cell(self, ms: int) -> Cell:
+        """For reading only."""
+        cell = _Fileless(self.header, self.description)
+        cell.ms = ms
+        return cell
+
     def shown(self) -> bytes:
         """`shapes.Cell` as JSON; empty for a tombstone."""
-        cell = _Fileless(self.header, self.description)
-        return msgspec.json.encode(cell.shape()) if self.header.incarnation else b""
+        return msgspec.json.encode(self.cell(0).shape()) if self.header.incarnation else b""
 
     def apply(self, position: int, key: str, digest: bytes, op: Write) -> tuple["Outline", Applied]:
         """What the file would give for its next command, and the outline that it would then have."""

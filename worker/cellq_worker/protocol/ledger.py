@@ -155,6 +155,15 @@ class Ledger:
         commands = account.held[held : held + most]
         return [], commands[: _fitting((len(message) for _, message in commands), most_bytes)]
 
+    def last_before(self, name: str, position: int, most: int) -> tuple[list[int], list[Command]]:
+        """The cell's commands just below a position: held ones, or else the positions of carried ones."""
+        if (account := self.accounts.get(name)) is None:
+            return [], []
+        carried, held = account.split(position - 1)
+        if held:
+            return [], account.held[max(held - most, 0) : held]
+        return account.positions[max(carried - most, 0) : carried].tolist(), []
+
 
 def _fitting(sizes: Iterable[int], room_bytes: int) -> int:
     count = 0

@@ -9,6 +9,7 @@ from typing import IO
 import msgspec
 
 from cellq_core import names
+from cellq_core.commands.history import Append
 from cellq_core.errors import CellqError
 from cellq_core.follow import REREAD_SECONDS
 from cellq_core.identity import cell_name, shard_of
@@ -21,12 +22,13 @@ from cellq_worker.protocol.ledger import DEAD_LETTERS, Command
 from cellq_worker.protocol.pacing import Pacing
 from cellq_worker.protocol.slot import Work
 from cellq_worker.protocol.tenure import Tenure, World
-from cellq_worker.runners.work import LIVE_BYTES
+from cellq_worker.runners.work import LIVE_BYTES, write_in
 from cellq_worker.shard.services import Services
 from cellq_worker.shard.slot import Slot
 from cellq_worker.storage.catalog import Catalog, Outlined
 
 _BATCH_COMMANDS = 256
+_RECENT_COMMANDS = 10
 
 
 class Shard:
@@ -168,6 +170,18 @@ class Shard:
         while commands := self.next_commands(name, position):
             yield from commands
             position = commands[-1][0]
+
+    def plain_appends(self, slot: Slot) -> Iterator[tuple[int, Append]]:
+        """The cell's last answered commands that no replica covers, back to the first that was not plain."""
+        position = slot.state.answered + 1
+        while position > slot.plain_after:
+            carried, held = self.ledger.last_before(slot.name, position, _RECENT_COMMANDS)
+            carried = [each for each in carried if each > slot.plain_after]
+            commands = self.catalog.commands(carried) if carried else held
+            position = commands[0][0] if commands else 0
+            for at, message in reversed(commands):
+                if at > slot.plain_after and isinstance(op := write_in(decode_envelope(message)), Append):
+                    yield at, op
 
     def mark_changed(self, slot: Slot) -> None:
         self.changed[slot.name] = self._unlisted[slot.name] = slot

@@ -12,7 +12,7 @@ import logging
 import os
 import time
 from collections.abc import Coroutine, Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -22,6 +22,7 @@ import msgspec
 from cellq_core.commands.base import Op, Read, SeedRead
 from cellq_core.commands.cells import Backup, GetCell
 from cellq_core.commands.delivery import ReadPending
+from cellq_core.commands.history import ReadEvents
 from cellq_core.commands.memory import SearchMemories
 from cellq_core.commands.shard import ListCells, Ping, SealSeed, StagePart
 from cellq_core.commands.streams import ReadStream
@@ -31,6 +32,7 @@ from cellq_core.positions import now_ms
 from cellq_core.wire import Envelope, Spooled
 from cellq_worker.cell import BadCellFile, CellFile, Costly, read_missing, read_snapshot
 from cellq_worker.cell.costs import QUICK_MESSAGE_BYTES
+from cellq_worker.cell.recent import read_recent
 from cellq_worker.protocol.tenure import Setback
 from cellq_worker.runners.pool import Deadly, OutOfMemory
 from cellq_worker.shard.backups import Backups
@@ -127,9 +129,17 @@ class Reads:
             shard.reply(envelope, read_missing(envelope.workspace, envelope.cell, asked))
         elif slot.is_readable():
             self._read_file(slot, envelope, op, None, doubted)
+        elif not doubted and (body := self._if_recent(slot, op)) is not None:
+            shard.reply(envelope, body)
         else:
             self._started.add((envelope.sender, envelope.token))
             slot.when_ready(lambda refusal: self._read_file(slot, envelope, op, refusal, doubted))
+
+    def _if_recent(self, slot: Slot, op: Read) -> bytes | None:
+        with suppress(Costly):
+            if type(op) is ReadEvents and (outline := slot.level_outline()):
+                return read_recent(outline, op, now_ms(), self._shard.plain_appends(slot))
+        return None
 
     def _doubts(self, name: str) -> bool:
         if not self._shard.after_death:

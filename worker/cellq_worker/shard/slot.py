@@ -37,6 +37,7 @@ _LONGEST_RETRY_SECONDS = 5
 _LONGEST_DEADLY_RETRY_SECONDS = 60
 # A cell whose commands have taken runners this long gets a replica, so that no takeover repeats much more.
 _SLOW_REPLAY_SECONDS = 2
+_SHORT_BYTES = 64 * 2**10
 _EXPECTED = OSError, apsw.Error, DamagedReplica, BadCellFile, UnknownCommand, Deadly
 _DAMAGE = BadCellFile, apsw.CorruptError, apsw.NotADBError, apsw.CantOpenError
 
@@ -83,6 +84,8 @@ class Slot:
         self.failure: Exception | None = None
         # The last command that should not be left to a replay: it has a seed, or it is slow.
         self.hard_to_replay = 0
+        # Every command since this one is known to have been a short, plain append.
+        self.plain_after = self.state.answered
         self._host, self._services = host, host.services
         self._outline = outlined.outline
         self._runner_seconds = 0.0
@@ -129,6 +132,12 @@ class Slot:
             self._services.pool.open.move_to_end(self)
         return ready
 
+    def level_outline(self) -> Outline | None:
+        """The outline, if a read may go by it now."""
+        state = self.state
+        is_level = state.work is Work.LEVEL and state.outlined == state.answered
+        return self._outline if is_level and not self._services.turns.over() else None
+
     def when_ready(self, then: Callable[[Unavailable | None], None], needs_file: bool = True) -> None:
         """Call `then` once the cell, or its open file, has taken every command that has been read for it."""
         if self.state.work is Work.PARKED:
@@ -173,6 +182,7 @@ class Slot:
         answered = self.state.answered
         file = await local.connect(self.workspace, self.id, shared, self._outline)
         if self.state.answered > answered:
+            self.plain_after = self.state.answered
             self._host.mark_changed(self)
         return file
 
@@ -216,6 +226,7 @@ class Slot:
         self.row, self._outline = row, None
         self.confirmed_row = row and self.confirmed_row
         self.state.start_over(row.position if row else 0)
+        self.plain_after = self.state.answered
         self._host.mark_changed(self)
 
     # For the pool and the rounds.
@@ -271,6 +282,11 @@ class Slot:
             self.state.commit()
         self._read_outline()
 
+    def _answer(self, envelope: Envelope, applied: Applied, body: IO[bytes] | None) -> None:
+        if not applied.plain or len(envelope.op) > _SHORT_BYTES:
+            self.plain_after = self.state.answered
+        self._host.applied(self, envelope, applied, body)
+
     def _try_outline(self, position: int, envelope: Envelope) -> bool:
         assert self._outline
         try:
@@ -280,7 +296,7 @@ class Slot:
             self.state.outline_refused(position)
             return False
         self.state.outline_took(position)
-        self._host.applied(self, envelope, applied, None)
+        self._answer(envelope, applied, None)
         return True
 
     def _try_file(self, position: int, envelope: Envelope) -> None:
@@ -292,7 +308,7 @@ class Slot:
     def _file_took(self, position: int, envelope: Envelope, applied: Applied, body: IO[bytes] | None) -> None:
         self._services.pool.open.move_to_end(self)
         if self.state.file_took(position):
-            self._host.applied(self, envelope, applied, body)
+            self._answer(envelope, applied, body)
         elif body:
             body.close()
 
@@ -366,7 +382,7 @@ class Slot:
         self._outline, results = await apply_apart_to_outline(self._services, self._outline, commands)
         for (position, message), applied in zip(commands, results, strict=False):
             self.state.outline_took(position)
-            self._host.applied(self, decode_envelope(message), applied, None)
+            self._answer(decode_envelope(message), applied, None)
         if len(results) < len(commands):
             self.state.outline_refused(commands[len(results)][0])
 
