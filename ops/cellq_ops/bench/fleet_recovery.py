@@ -7,6 +7,7 @@ from statistics import median
 from time import perf_counter
 
 from cellq_core.cluster import check_ready
+from cellq_ops.bench.carrying import level_fleet
 from cellq_ops.bench.lab import Lab, Measure, say
 from cellq_ops.bench.load import for_each, open_loop, timed
 from cellq_ops.bench.plan import BenchError, Figures, at_most
@@ -104,6 +105,26 @@ async def _takeover(lab: Lab) -> Figures:
     }
 
 
+async def _loaded_takeover(lab: Lab) -> Figures:
+    """A fleet at the level of what is carried, all of which a new owner has to download and upload again."""
+    stack = await lab.stack("a loaded takeover", env=lab.plan.timers())
+    cells = await level_fleet(lab, stack)
+    carried_bytes, start_seconds = await stack.carried_bytes(), await stack.restart_worker()
+    async with _second_worker(stack) as victim:
+        await lab.wait_for_quiet()
+        takeover = await victim.kill(cells, await _one_on_each(stack, cells, victim.shards))
+    return {
+        "carried_mib": carried_bytes / 2**20,
+        "start_seconds": start_seconds,
+        **_named("takeover", takeover),
+    }
+
+
+async def _one_on_each(stack: Stack, cells: Cells, shards: list[int]) -> list[int]:
+    by_shard = {await stack.shard_of(name): cell for cell, name in enumerate(cells.ids)}
+    return [by_shard[shard] for shard in shards]
+
+
 async def _many_cells(lab: Lab) -> Figures:
     stack = await lab.stack("many cells", env=lab.plan.timers())
     waves, size, began = lab.plan.size(_WAVES), max(lab.plan.size(_WAVE_CELLS), _PAGE), perf_counter()
@@ -118,8 +139,7 @@ async def _many_cells(lab: Lab) -> Figures:
     async with _second_worker(stack) as victim:
         await lab.wait_for_quiet()
         stored = stack.ledger[0]
-        by_shard = {await stack.shard_of(name): cell for cell, name in enumerate(stored.ids)}
-        takeover = await victim.kill(stored, (by_shard[shard] for shard in victim.shards))
+        takeover = await victim.kill(stored, await _one_on_each(stack, stored, victim.shards))
     return {
         "cells": waves * size,
         "start_seconds": start_seconds,
@@ -129,6 +149,11 @@ async def _many_cells(lab: Lab) -> Figures:
     }
 
 
+_RECOVERY = {
+    "start_seconds": at_most(15),
+    "takeover_seconds": at_most(20),
+    "takeover_slowest_other_write_seconds": at_most(1),
+}
 MEASURES = [
     Measure(
         "takeover",
@@ -140,15 +165,11 @@ MEASURES = [
             "replicated_slowest_other_write_seconds": at_most(1),
         },
     ),
+    Measure("loaded_takeover", _loaded_takeover, _RECOVERY),
     Measure(
         "many_cells",
         _many_cells,
-        {
-            "start_seconds": at_most(15),
-            "listing_p50_ms": at_most(50),
-            "takeover_seconds": at_most(20),
-            "takeover_slowest_other_write_seconds": at_most(1),
-        },
+        {"listing_p50_ms": at_most(50), **_RECOVERY},
         extra_seconds=lambda plan: plan.size(_STORING_SECONDS),
     ),
 ]

@@ -38,6 +38,11 @@ FLEET_TARGETS = {
         "replicated_seconds": 30,
         "replicated_slowest_other_write_seconds": 1,
     },
+    "loaded_takeover": {
+        "start_seconds": 15,
+        "takeover_seconds": 20,
+        "takeover_slowest_other_write_seconds": 1,
+    },
     "many_cells": {
         "start_seconds": 15,
         "listing_p50_ms": 50,
@@ -87,7 +92,7 @@ def test_a_run_compares_every_measure_and_leaves_nothing_behind(data, tmp_path):
         assert ours["written_bytes"] > 0
         assert theirs["carried_end_bytes"] == 0
     (ours,), (theirs,) = report["comparisons"]["fleet_langgraph"]["rounds"].values()
-    assert ours["turns"] == theirs["turns"] == 40
+    assert ours["turns"] == theirs["turns"] == 130
     assert report["setup"]["postgres"]["fsync"] == report["setup"]["postgres"]["synchronous_commit"] == "on"
     assert report["setup"]["mean_payload_bytes"] == pytest.approx(630, abs=15)
     assert report["versions"].keys() >= {"cellq", "redis", "litestream", "postgres"}
@@ -117,7 +122,11 @@ def test_a_fleet_run_judges_every_figure_and_loses_nothing(data):
         return json.loads(done.stdout)
 
     # These mostly wait, for timers and for SeaweedFS, so they run side by side.
-    groups = ["fleet_steady many_cells", "fleet_on_s3 fleet_sessions large_cell_trickle", "takeover"]
+    groups = [
+        "fleet_steady many_cells",
+        "fleet_on_s3 fleet_sessions large_cell_trickle",
+        "takeover loaded_takeover",
+    ]
     with ThreadPoolExecutor() as pool:
         runs = list(pool.map(take, map(str.split, groups)))
 
