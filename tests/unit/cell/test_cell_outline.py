@@ -8,8 +8,10 @@ import pytest
 from cellq_core.commands.cells import Close, Create, Patch
 from cellq_core.commands.history import Append, SetKv
 from cellq_core.identity import new_key
+from cellq_core.wire import digest_of
 from cellq_worker.cell import Outline
 from cellq_worker.cell.keys import UsedKeys
+from cellq_worker.cell.outline import LastAppend
 from tests.unit.cell.harness import event
 
 HELLO = event("user_message", {"content": "hi"})
@@ -136,3 +138,25 @@ def test_the_newest_events_are_read_from_plain_appends_in_every_way_that_the_fil
     assert cell.recent == len(pages) + 1
     for page in pages:
         cell.events(**page)
+
+
+def test_a_repeat_of_the_last_append_is_answered_as_its_receipt_would(world):
+    cell, op = world.cell(), Append([event("note", 1), event("note", 2)], batch=True)
+    cell.write(Create(ttl_seconds=3 * 86_400))
+    applied = cell.apply(op, "key")
+    last, outline = LastAppend(world.position, "key", digest_of(op), applied), cell.file.outline()
+
+    def repeat(key="key", digest=last.digest):
+        return last.repeat(outline, world.position + 1, key, digest)
+
+    assert (repeat(key="other"), repeat(digest=b"other")) == (None, None)
+    foreseen, repeated = repeat(), cell.apply(op, "key")
+    assert foreseen == (cell.file.outline(), repeated)
+    world.wait(86_401)
+    assert repeat() is None
+    last = LastAppend(world.position + 1, "key", last.digest, applied)
+    world.wait(86_399)
+    assert repeat()
+    world.wait(86_400)
+    last = LastAppend(world.position, "key", last.digest, applied)
+    assert repeat() is None

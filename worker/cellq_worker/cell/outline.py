@@ -14,12 +14,14 @@ from typing import Self
 import apsw
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from cellq_core.commands.base import Write
 from cellq_core.commands.history import Append
 from cellq_worker.cell import costs, registry
-from cellq_worker.cell.handling import Applied, handle
+from cellq_worker.cell.handling import Applied, handle, result
 from cellq_worker.cell.keys import UsedKeys
+from cellq_worker.cell.receipts import oldest_position
 from cellq_worker.cell.state import Cell, Description, Header, Row
 
 # Each round stores the outlines that have changed. One with a longer description is not worth that.
@@ -102,6 +104,29 @@ class Outline(Struct, frozen=True, array_like=True, gc=False):
         applied = handle(cell, key, digest, op)
         chores = self.chores if type(op) is Append else chores_of(cell, self.chores)
         return Outline(cell.header, cell.description, self.keys.add(key), chores), applied
+
+
+class LastAppend(Struct, frozen=True, gc=False):
+    """A cell's last command, a plain append whose sender is likely to send it again, as after a takeover."""
+
+    position: int
+    key: str
+    digest: bytes
+    applied: Applied
+
+    def repeat(
+        self, outline: Outline, position: int, key: str, digest: bytes
+    ) -> tuple[Outline, Applied] | None:
+        """What the file would give from its receipt, if this is the same request."""
+        cell = _Fileless(copy(outline.header), outline.description)
+        cell.begin_command(position, None)
+        if (
+            (key, digest) != (self.key, self.digest)
+            or cell.expired
+            or self.position < oldest_position(cell.ms)
+        ):
+            return None
+        return replace(outline, header=cell.header), result(cell, self.applied.body)
 
 
 _pack = msgspec.msgpack.Encoder().encode

@@ -62,6 +62,8 @@ class Shard:
         # Whether the last owner is known to have died, and whether what the log holds now is doubted too.
         self.after_death = not lease.vacant
         self._doubts_log = not lease.released
+        # The last command read while no results went out. Its sender sends it again when they do.
+        self._unanswered_to = 0
         self._listed_ahead: dict[str, Slot] = {}
         # For each cell with a stream, the senders that follow it, and until when.
         self._watchers: dict[str, dict[str, float]] = {}
@@ -88,6 +90,8 @@ class Shard:
     def apply(self, name: str, command: Command) -> None:
         """The command is the one that `take` has just decoded."""
         position, envelope, self._envelope = command[0], self._envelope, None
+        if not self.tenure.answering:
+            self._unanswered_to = position
         if self._doubts_log:
             self._doubts_log = not self.tenure.answering
             self.doubted_to = position if self._doubts_log else self.doubted_to
@@ -105,7 +109,7 @@ class Shard:
             if name != DEAD_LETTERS and account.last > answered.get(name, 0):
                 self.known_slot(name)
 
-    def applied(self, slot: Slot, envelope: Envelope, applied: Applied, body: IO[bytes] | None) -> None:
+    def applied(self, slot: Slot, envelope: Envelope, applied: Applied, body: IO[bytes] | None) -> bool:
         """A result comes in `applied`, or as the file `body`."""
         self.changed[slot.name] = self._unlisted[slot.name] = slot
         if envelope.sender and self.tenure.answering:
@@ -115,6 +119,7 @@ class Shard:
             small = sum(len(data) for _, _, data in applied.events) <= LIVE_BYTES
             live = LiveEvents(applied.incarnation, applied.event_sequence, [*applied.events] if small else [])
             self.services.outbox.publish_live(self, self.services.channels.live(slot.name), live, watchers)
+        return self.tenure.answering and slot.state.answered > self._unanswered_to
 
     def reply(self, envelope: Envelope, body: bytes | Spooled, code: str = "") -> None:
         if not self.tenure.answering:

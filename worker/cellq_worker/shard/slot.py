@@ -11,21 +11,21 @@ import logging
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
-from typing import IO, NamedTuple, Protocol
+from typing import IO, NamedTuple
 
 import apsw
 
 from cellq_core.errors import Unavailable
 from cellq_core.wire import Envelope, decode_envelope
 from cellq_worker.cell import Applied, BadCellFile, CellFile, Costly, Outline
-from cellq_worker.protocol.ledger import Command, Ledger
+from cellq_worker.cell.outline import LastAppend
+from cellq_worker.protocol.ledger import Command
 from cellq_worker.protocol.slot import File, SlotState, Step, Work
 from cellq_worker.runners.pool import Deadly
 from cellq_worker.runners.work import UnknownCommand, apply_quickly, apply_to_outline
 from cellq_worker.shard.apart import apply_apart, apply_apart_to_outline
+from cellq_worker.shard.host import Host
 from cellq_worker.shard.local_file import LocalFile
-from cellq_worker.shard.services import Services
 from cellq_worker.storage.catalog import Outlined
 from cellq_worker.storage.changes import Row
 from cellq_worker.storage.restores import DamagedReplica
@@ -42,30 +42,6 @@ _EXPECTED = OSError, apsw.Error, DamagedReplica, BadCellFile, UnknownCommand, De
 _DAMAGE = BadCellFile, apsw.CorruptError, apsw.NotADBError, apsw.CantOpenError
 
 
-class Host(Protocol):
-    """The shard, as its slots see it."""
-
-    services: Services
-    ledger: Ledger
-    # Commands up to this position are doubted.
-    doubted_to: int
-
-    def new_path(self, name: str) -> Path:
-        """A file in a directory that does not exist yet, and never has."""
-
-    def next_commands(self, name: str, position: int) -> list[Command]: ...
-
-    def applied(self, slot: "Slot", envelope: Envelope, applied: Applied, body: IO[bytes] | None) -> None: ...
-
-    def mark_changed(self, slot: "Slot") -> None: ...
-
-    def mark_work(self, slot: "Slot") -> None:
-        """The slot's `Work` may have changed."""
-
-    def let_go(self, slot: "Slot") -> None:
-        """The slot has no file any more."""
-
-
 class Waiter(NamedTuple):
     """Waits until the cell has come to `position`, and is then told nothing, or why it cannot."""
 
@@ -75,7 +51,7 @@ class Waiter(NamedTuple):
 
 
 class Slot:
-    def __init__(self, host: Host, name: str, row: Row | None, outlined: Outlined) -> None:
+    def __init__(self, host: "Host[Slot]", name: str, row: Row | None, outlined: Outlined) -> None:
         self.name, self.workspace, self.id = name, outlined.workspace, outlined.id
         # The row of the latest replica, and the latest that a round has confirmed.
         self.row = self.confirmed_row = row
@@ -88,6 +64,7 @@ class Slot:
         self.plain_after = self.state.answered
         self._host, self._services = host, host.services
         self._outline = outlined.outline
+        self._last: LastAppend | None = None
         self._runner_seconds = 0.0
         self._syncing = False
         self._waiters: deque[Waiter] | None = None
@@ -182,7 +159,7 @@ class Slot:
         answered = self.state.answered
         file = await local.connect(self.workspace, self.id, shared, self._outline)
         if self.state.answered > answered:
-            self.plain_after = self.state.answered
+            self.plain_after, self._last = self.state.answered, None
             self._host.mark_changed(self)
         return file
 
@@ -223,7 +200,7 @@ class Slot:
 
     def start_over(self, row: Row | None) -> None:
         """Answer afresh all that the file lacks, since an operator has given up something before it."""
-        self.row, self._outline = row, None
+        self.row, self._outline, self._last = row, None, None
         self.confirmed_row = row and self.confirmed_row
         self.state.start_over(row.position if row else 0)
         self.plain_after = self.state.answered
@@ -283,14 +260,20 @@ class Slot:
         self._read_outline()
 
     def _answer(self, envelope: Envelope, applied: Applied, body: IO[bytes] | None) -> None:
+        position, self._last = self.state.answered, None
+        is_settled = self._host.applied(self, envelope, applied, body)
         if not applied.plain or len(envelope.op) > _SHORT_BYTES:
-            self.plain_after = self.state.answered
-        self._host.applied(self, envelope, applied, body)
+            self.plain_after = position
+        elif not is_settled and body is None:
+            self._last = LastAppend(position, envelope.key, envelope.digest, applied)
 
     def _try_outline(self, position: int, envelope: Envelope) -> bool:
         assert self._outline
         try:
-            self._outline, applied = apply_to_outline(self._outline, position, envelope)
+            repeated = self._last and self._last.repeat(
+                self._outline, position, envelope.key, envelope.digest
+            )
+            self._outline, applied = repeated or apply_to_outline(self._outline, position, envelope)
         except Exception:
             # Whatever it was, the file meets it too, and that is where a cell is parked.
             self.state.outline_refused(position)
