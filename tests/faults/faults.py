@@ -30,7 +30,7 @@ def full_fleet(folder, **settings):
     with ExitStack() as stack:
         redis = stack.enter_context(SentinelSet(folder / "redis"))
         bucket = stack.enter_context(SeaweedFS(folder / "seaweed")).bucket("fleet", relayed=True)
-        settings |= {"CELLQ_SHARDS": SHARDS, "CELLQ_CONFIRM_SECONDS": 1}
+        settings = {"CELLQ_SHARDS": SHARDS, "CELLQ_CONFIRM_SECONDS": 1} | settings
         fleet = Fleet(folder, redis, bucket, WORKERS, GATEWAYS, **settings)
         for worker in fleet.workers:
             stack.enter_context(small_disk(worker.disk))

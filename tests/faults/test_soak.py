@@ -25,8 +25,8 @@ from tests.faults.faults import (
 from tests.faults.load import Crowd, Load
 
 _FAULTS_A_LOAD = 5
-# Under the 30 rounds after which a quiet cell gets a replica.
-_LAP_SECONDS = 24
+# A lap and a fault together are under the 30 rounds after which a quiet cell gets a replica.
+_LAP_SECONDS, _ROUND_SECONDS = 40, 3
 # The crowd's files must fit on one worker's small disk.
 _CACHE_BYTES = 64 * 2**20
 
@@ -60,7 +60,7 @@ def test_random_faults_lose_nothing(tmp_path):
     struck, totals, final, started = Counter(), Counter(), {}, time.monotonic()
     print(f"\nSeed {seed}. The servers' logs are in {tmp_path}.")
     with (
-        full_fleet(tmp_path, CELLQ_CACHE_BYTES=_CACHE_BYTES) as fleet,
+        full_fleet(tmp_path, CELLQ_CACHE_BYTES=_CACHE_BYTES, CELLQ_CONFIRM_SECONDS=_ROUND_SECONDS) as fleet,
         Crowd(fleet.ports, cells, _LAP_SECONDS) as crowd,
     ):
         for number in count():
