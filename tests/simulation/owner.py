@@ -87,7 +87,9 @@ class Owner:
                 random.choice((slot.shelve, slot.shelve, slot.evict, slot.evict, slot.reopen))()
                 await random.choice(list(self.slots.values())).replicate()
 
-    def add_row(self, slot, row):
+    def add_row(self, slot, row, outline):
+        if slot.state.note(outline.position):
+            self.outlines[slot.name] = outline
         self.rows[slot.name] = row, slot.state.replicated(row.position, self.ledger.last(slot.name))
         self.ledger.cover(slot.name, row.position)
 

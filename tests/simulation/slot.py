@@ -97,10 +97,10 @@ class Slot:
             if self.on_disk and (position := self.state.committed) > self.state.covered:
                 if self.prefix is None or self.owner.daemon_died or random.random() < 0.5:
                     self.prefix = f"{self.name}.{self.owner.holder}.{next(self.owner.serials)}"
-                self.syncing = True
+                self.syncing, outline = True, self.on_disk
                 await sleep(random.random() * self.sim.sync_seconds)
                 self.row = Row(self.prefix, await self.owner.worker.write(self._upload), position)
-                self.owner.add_row(self, self.row)
+                self.owner.add_row(self, self.row, outline)
         except Setback:
             pass
         self.syncing = False

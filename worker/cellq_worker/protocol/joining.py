@@ -51,7 +51,9 @@ class Joining:
             return await self._begin(None, record, survey)
         ours = _is_ours(newest, record)
         has_advanced = _number(record.pulse) > self._first and record.pulse and record.pulse.log == newest.log
-        if has_advanced or (record.proposed_here and record.proposed == newest.log):
+        # A copy may have the new log's first pulse too, so beside running workers that shows nothing.
+        starts_together = record.proposed_here and record.proposed == newest.log and not survey.has_workers
+        if has_advanced or starts_together:
             await self._world.check_store()
             return await self._join(newest, record)
         if await self._world.read_record() != record:
