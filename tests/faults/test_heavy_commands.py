@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 import psutil
 import pytest
 
-from cellq_core import cluster
+from cellq_core import cluster, names
 from cellq_core.commands import op_decoder
 from cellq_core.commands.base import Op
 from cellq_core.sender import Sender
@@ -79,12 +79,15 @@ def capped(workers):
         watcher.join()
 
 
-def leases(shards):
-    return [(shard.state, shard.owner, shard.epoch, shard.parked) for shard in shards]
+def leases(fleet, shards):
+    """Each taking of a lease has a holder of its own. The epoch also rises when a catalog is rewritten."""
+    holders = [fleet.redis.call("HGET", names.state(shard.shard), "holder") for shard in shards]
+    assert all(holders)
+    return holders, [(shard.state, shard.owner, shard.parked) for shard in shards]
 
 
 async def tell_stories(fleet, seeds, scale):
-    first = leases(await asyncio.to_thread(fleet.wait_balanced))
+    first = leases(fleet, await asyncio.to_thread(fleet.wait_balanced))
     async with NotingSender(fleet.redis.url) as sender:
         for seed in seeds:
             run = Run(sender, seed, scale)
@@ -96,13 +99,12 @@ async def tell_stories(fleet, seeds, scale):
                     for worker in fleet.workers:
                         assert worker.process.poll() is None, f"{where} killed a worker:\n{worker.describe()}"
                 await telling
-                assert leases(await cluster.read_status(sender)) == first, where
+                assert leases(fleet, await cluster.read_status(sender)) == first, where
         return sender.sent
 
 
 def survive(folder, seeds, scale):
-    # A purge takes a new epoch too, so none is due during the test.
-    settings = {"CELLQ_SHARDS": 2, "CELLQ_ERASE_SECONDS": 10**6, "CELLQ_REQUEST_SECONDS": 200}
+    settings = {"CELLQ_SHARDS": 2, "CELLQ_REQUEST_SECONDS": 200}
     with (
         RedisServer(folder / "redis") as redis,
         Fleet(folder, redis, FileBucket(folder / "bucket"), workers=2, **settings) as fleet,
