@@ -29,6 +29,9 @@ class Backups:
         try:
             async with asyncio.timeout(services.settings.request_seconds):
                 await self._store(slot, position, evict)
+                if evict and slot.local.registration:
+                    # Litestream may still upload, until it has let go.
+                    await asyncio.wait([self._replicas.stop_watching(slot.name)])
         except TimeoutError:
             return None
         # Wait a little for a read or a sync to let go of the file. A later write keeps the cell here.

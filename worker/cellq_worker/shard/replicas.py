@@ -90,8 +90,13 @@ class Replicas:
         for name in shard.pacing.relief(self._tasks, self.failed):
             self.start(name, hurry=False)
         for name in self.uploads.overwatched():
-            if name not in self._tasks:
-                self._tasks[name] = self._services.spawn(self._stop_watching(name))
+            self.stop_watching(name)
+
+    def stop_watching(self, name: str) -> "asyncio.Task[None]":
+        """Have Litestream let go of the cell, unless a sync is under way. Returns whichever it is."""
+        if name not in self._tasks:
+            self._tasks[name] = self._services.spawn(self._stop_watching(name))
+        return self._tasks[name]
 
     async def close(self) -> None:
         for task in (tasks := list(self._tasks.values())):

@@ -50,7 +50,7 @@ class Uploads:
         # A parked cell may still have something before the command that it waits at.
         if not await slot.ready() and local.path is None:
             raise slot.failure or OSError("the cell is parked")
-        watch = self._may_watch(slot)
+        watch = is_live and self._may_watch(slot)
         if (old := local.registration) and (
             afresh or not old.alive or old.txid > _FILES_A_CELL + local.size_bytes() // _CELL_BYTES_A_FILE
         ):
