@@ -138,20 +138,22 @@ def test_a_damaged_replica_under_answered_appends_parks_its_cell_at_a_read_and_l
     (damaged,) = cells_on(0, 2, 1, "cell")
     append(http, damaged, "first").raise_for_status()
     http.post(f"/{damaged}/evict").raise_for_status()
+    # A round may carry this one while the cell is still being restored, and so has no outline to store.
     append(http, damaged, "second").raise_for_status()
+    append(http, damaged, "third").raise_for_status()
     assert wait_for_a_round(stack).carried_cells == 1
     sound = garble(replica_files(stack, damaged))
     stack.kill_worker()
     stack.wait_ready()
 
-    assert append(http, damaged, "third").json()["event"]["sequence"] == 3
+    assert append(http, damaged, "fourth").raise_for_status().json()["event"]["sequence"] == 4
     assert http.get(f"/{damaged}/events").status_code == 503
     shard = first_shard(stack, lambda shard: shard.parked, "the cell to be parked")
     assert [(cell.id, cell.commands) for cell in shard.parked] == [(damaged, 0)]
     for path, data in sound.items():
         path.write_bytes(data)
     assert stack.cli("repair", damaged).returncode == 0
-    assert payloads(http, damaged) == ["first", "second", "third"]
+    assert payloads(http, damaged) == ["first", "second", "third", "fourth"]
     assert not wait_for_a_round(stack).possible_loss
 
 

@@ -44,15 +44,15 @@ class Catalogs:
         for slot in self._shard.take_changed():
             slot.tidy()
             outline, state = slot.outline(), slot.state
-            self._review(slot)
+            self._review(slot, outline)
             if outline and state.may_store_outline and state.note(outline.position):
                 self.changes.outlines[slot.name] = outline, self.due.get(slot.name)
             if state.outlined < state.answered and state.covered < state.answered:
                 self._shard.mark_changed(slot)
 
-    def _review(self, slot: Slot) -> None:
+    def _review(self, slot: Slot, outline: Outline | None) -> None:
         """Work out by when the cell must have a replica, if at all."""
-        outline, row = slot.outline(), slot.row
+        row = slot.row
         erased = outline is not None and outline.header.erased_position > (row.scrubbed if row else 0)
         if slot.hard_to_replay > slot.state.covered or (
             outline and erased and not outline.header.incarnation
@@ -63,7 +63,7 @@ class Catalogs:
 
     def synced(self, slot: Slot) -> None:
         self.due.pop(slot.name, None)
-        self._review(slot)
+        self._review(slot, slot.outline())
 
     def scrub_ms(self, slot: Slot) -> int:
         """When to scrub the cell, if it has erased something."""

@@ -96,7 +96,7 @@ class Shard:
             self._doubts_log = not self.tenure.answering
             self.doubted_to = position if self._doubts_log else self.doubted_to
         if name != DEAD_LETTERS and envelope:
-            slot = self.slots.get(name) or self._new_slot(name, envelope.workspace, envelope.cell)
+            slot = self.slots.get(name) or self._stored_slot(name) or self._new_slot(name, envelope)
             if position <= slot.state.covered:
                 self.ledger.cover(name, position)
             slot.write(position, envelope)
@@ -111,7 +111,7 @@ class Shard:
 
     def applied(self, slot: Slot, envelope: Envelope, applied: Applied, body: IO[bytes] | None) -> bool:
         """A result comes in `applied`, or as the file `body`."""
-        self.changed[slot.name] = self._unlisted[slot.name] = slot
+        self.mark_changed(slot)
         if envelope.sender and self.tenure.answering:
             result = applied.body if body is None or applied.code else self.services.spool.offer(body)
             self.reply(envelope, result, applied.code)
@@ -134,20 +134,22 @@ class Shard:
         """The slot of a cell that has ever had a command."""
         if slot := self.slots.get(name):
             return slot
-        if found := self.catalog.row(name) or self.catalog.outlined(name):
-            slot = self._new_slot(name, found.workspace, found.id)
-        elif commands := self.next_commands(name, 0):
-            envelope = decode_envelope(commands[0][1])
-            slot = self._new_slot(name, envelope.workspace, envelope.cell)
+        slot = self._stored_slot(name)
+        if slot is None and (commands := self.next_commands(name, 0)):
+            slot = self._new_slot(name, decode_envelope(commands[0][1]))
         if slot and self.ledger.last(name) > slot.state.answered:
             slot.wake()
         return slot
 
-    def _new_slot(self, name: str, workspace: str, cell_id: str) -> Slot:
+    def _stored_slot(self, name: str) -> Slot | None:
         row = self.catalog.row(name)
-        outline = None if row else Outline.empty(workspace, cell_id)
-        outlined = self.catalog.outlined(name) or Outlined(workspace, cell_id, 0, outline)
-        slot = self.slots[name] = Slot(self, name, row, outlined)
+        if outlined := self.catalog.outlined(name) or (row and Outlined(row.workspace, row.id, 0, None)):
+            self.slots[name] = Slot(self, name, row, outlined)
+        return self.slots.get(name)
+
+    def _new_slot(self, name: str, first: Envelope) -> Slot:
+        outlined = Outlined(first.workspace, first.cell, 0, Outline.empty(first.workspace, first.cell))
+        slot = self.slots[name] = Slot(self, name, None, outlined)
         return slot
 
     def let_go(self, slot: Slot) -> None:

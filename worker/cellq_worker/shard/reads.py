@@ -11,10 +11,10 @@ import asyncio
 import logging
 import os
 import time
-from collections.abc import Coroutine, Iterator
-from contextlib import closing, suppress
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import closing
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, TypeVar
 
 import apsw
 import msgspec
@@ -48,6 +48,10 @@ log = logging.getLogger(__name__)
 _DOUBT_SECONDS = 2
 # A sender waits this many times the request time for a slow read.
 _SLOW_READ_PATIENCE = 10
+
+R = TypeVar("R", bound=Read)
+# A way to answer a read. It is told why the cell cannot be read, if so, and whether the read is doubted.
+_Way = Callable[[Slot, Envelope, R, Unavailable | None, bool], None]
 
 
 def as_refusal(error: Exception) -> CellqError:
@@ -129,17 +133,32 @@ class Reads:
             shard.reply(envelope, read_missing(envelope.workspace, envelope.cell, asked))
         elif slot.is_readable():
             self._read_file(slot, envelope, op, None, doubted)
-        elif not doubted and (body := self._if_recent(slot, op)) is not None:
-            shard.reply(envelope, body)
+        elif type(op) is not ReadEvents:
+            self._read_later(self._read_file, slot, envelope, op, doubted)
+        elif slot.is_level():
+            self._read_events(slot, envelope, op, None, doubted)
         else:
-            self._started.add((envelope.sender, envelope.token))
-            slot.when_ready(lambda refusal: self._read_file(slot, envelope, op, refusal, doubted))
+            self._read_later(self._read_events, slot, envelope, op, doubted, needs_file=False)
 
-    def _if_recent(self, slot: Slot, op: Read) -> bytes | None:
-        with suppress(Costly):
-            if type(op) is ReadEvents and (outline := slot.level_outline()):
-                return read_recent(outline, op, now_ms(), self._shard.plain_appends(slot))
-        return None
+    def _read_later(
+        self, read: _Way[R], slot: Slot, envelope: Envelope, op: R, doubted: bool, needs_file: bool = True
+    ) -> None:
+        self._started.add((envelope.sender, envelope.token))
+        slot.when_ready(lambda refusal: read(slot, envelope, op, refusal, doubted), needs_file)
+
+    def _read_events(
+        self, slot: Slot, envelope: Envelope, op: ReadEvents, refusal: Unavailable | None, doubted: bool
+    ) -> None:
+        """A page that needs no file is too small to have killed a worker, so it is never doubted."""
+        self._started.discard((envelope.sender, envelope.token))
+        try:
+            if refusal or (outline := slot.answered_outline()) is None:
+                raise refusal or Costly
+            self._shard.reply(envelope, read_recent(outline, op, now_ms(), self._shard.plain_appends(slot)))
+        except Costly:
+            self._read_later(self._read_file, slot, envelope, op, doubted)
+        except Exception as error:
+            self._shard.refuse(envelope, as_refusal(error))
 
     def _doubts(self, name: str) -> bool:
         if not self._shard.after_death:

@@ -101,19 +101,19 @@ class Slot:
                 self._fail(error, position)
         self.wake()
 
+    def is_level(self) -> bool:
+        """Whether a read need not wait for the cell's commands, or for its turn."""
+        return self.state.work is Work.LEVEL and not self._services.turns.over()
+
     def is_readable(self) -> bool:
         """Whether the file can be read now."""
-        state = self.state
-        ready = state.work is Work.LEVEL and state.file_is_level and not self._lock.locked()
-        if ready := ready and not self._services.turns.over():
+        if ready := self.state.file_is_level and not self._lock.locked() and self.is_level():
             self._services.pool.open.move_to_end(self)
         return ready
 
-    def level_outline(self) -> Outline | None:
-        """The outline, if a read may go by it now."""
-        state = self.state
-        is_level = state.work is Work.LEVEL and state.outlined == state.answered
-        return self._outline if is_level and not self._services.turns.over() else None
+    def answered_outline(self) -> Outline | None:
+        """The outline, if it has every command that was answered."""
+        return self._outline if self.state.outlined == self.state.answered else None
 
     def when_ready(self, then: Callable[[Unavailable | None], None], needs_file: bool = True) -> None:
         """Call `then` once the cell, or its open file, has taken every command that has been read for it."""

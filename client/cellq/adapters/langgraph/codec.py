@@ -33,7 +33,7 @@ _CHUNK_ITEMS, _MOST_CHUNK_ITEMS = 8, 64
 _DICT_LEVELS, _TEXT_LEVELS, _PLAIN_LEVELS = 3, 8, 32
 _MISSES = 4
 
-_MESSAGES = frozenset({HumanMessage, AIMessage, SystemMessage, ToolMessage})
+_MESSAGES = HumanMessage, AIMessage, SystemMessage, ToolMessage
 _SCALARS = frozenset({str, int, float, bool, type(None)})
 
 _set = object.__setattr__
@@ -49,7 +49,7 @@ def _snapshot(value: Any) -> Snapshot | None:
         return None
     try:
         # Later versions write an object differently by how often it is referred to.
-        return kind, marshal.dumps(value, 2)
+        return marshal.dumps((_MESSAGES.index(kind) if kind in _MESSAGES else None, value), 2)
     except ValueError:
         return None
 
@@ -61,15 +61,15 @@ def _is_plain(value: Any, levels: int = _PLAIN_LEVELS) -> bool:
         value = [*value, *value.values()]
     elif kind is not list and kind is not tuple:
         return kind in _SCALARS
-    return levels > 0 and all(_is_plain(part, levels - 1) for part in value)
+    return levels > 0 and all(type(part) in _SCALARS or _is_plain(part, levels - 1) for part in value)
 
 
-def _revive(kind: type[Any], marshalled: bytes) -> Any:
-    state = marshal.loads(marshalled)
-    if kind not in _MESSAGES:
+def _revive(snapshot: Snapshot) -> Any:
+    kind, state = marshal.loads(snapshot)
+    if kind is None:
         return state
     # What pydantic does to unpickle a model, which needs no validation.
-    message = object.__new__(kind)
+    message = object.__new__(_MESSAGES[kind])
     _set(message, "__dict__", state)
     _set(message, "__pydantic_fields_set__", set(state))
     _set(message, "__pydantic_extra__", {})
@@ -170,20 +170,20 @@ class Codec:
             return self._encode_whole(value)
         if piece := self._memo.by_snapshot.get(snapshot):
             return piece
-        if not _is_plain(marshal.loads(snapshot[1])):
+        if not _is_plain(marshal.loads(snapshot)[1]):
             return self._encode_whole(value)
         # The graph runs on meanwhile, and may change the value, so it is the snapshot that is serialized.
-        piece = self._encode_whole(_revive(*snapshot))
+        piece = self._encode_whole(_revive(snapshot))
         self._memo.note_snapshot(snapshot, piece)
         return piece
 
     def _decode_item(self, piece: Piece) -> Any:
         if piece.snapshot:
-            return _revive(*piece.snapshot)
+            return _revive(piece.snapshot)
         value = self.decode(piece)
         # A dict may stand in for an object that this serializer would not build, and another would.
         snapshot = _snapshot(value) if isinstance(value, BaseMessage) else None
-        if snapshot and _is_plain(marshal.loads(snapshot[1])):
+        if snapshot and _is_plain(marshal.loads(snapshot)[1]):
             piece.snapshot = snapshot
             self._memo.note_snapshot(snapshot, piece)
         return value

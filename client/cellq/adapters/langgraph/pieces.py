@@ -2,15 +2,18 @@
 
 A name stands for one content for ever, so what a client remembers of a piece cannot be out of date. Only
 its belief that the cell holds the piece can be, and the cell checks that whenever a record links to it.
+
+A saver remembers some 300,000 pieces, and each full pass of Python's collector would stop its program for
+half a second to go over them. They can form no cycle, so they are made of what the collector does not track.
 """
 
 import threading
 from collections import OrderedDict
 from collections.abc import Hashable, Iterable, Sequence
 from hashlib import blake2b
-from typing import NamedTuple
 
 import msgspec
+from msgspec import Struct
 
 from cellq_core.commands.records import Node, PutRecord, Record
 from cellq_core.errors import KeyNotFound
@@ -21,21 +24,22 @@ pack = msgspec.msgpack.Encoder().encode
 unpack_node = msgspec.msgpack.Decoder(Node).decode
 
 # What Python spends on a piece beside its bytes.
-_OVERHEAD_BYTES = 400
+_OVERHEAD_BYTES = 250
 _HEADS = 32
 
-# A value's type, and its exact state as `marshal` writes it.
-Snapshot = tuple[type, bytes]
+# A value's type and its exact state, as `marshal` writes them.
+Snapshot = bytes
 
 
-class Piece:
-    __slots__ = ("data", "key", "links", "snapshot")
+class Piece(Struct, gc=False, eq=False):
+    data: bytes
+    links: tuple["Piece", ...] = ()
+    key: bytes = b""
+    # What the serializer made of it, once it has been asked.
+    snapshot: Snapshot | None = None
 
-    def __init__(self, data: bytes, links: Sequence["Piece"] = (), key: bytes = b"") -> None:
-        self.data, self.links = data, links
-        self.key = key or PIECE + blake2b(self.value(), digest_size=16).digest()
-        # What the serializer made of it, once it has been asked.
-        self.snapshot: Snapshot | None = None
+    def __post_init__(self) -> None:
+        self.key = self.key or PIECE + blake2b(self.value(), digest_size=16).digest()
 
     def value(self) -> bytes:
         return pack(Node(self.data, [link.key for link in self.links]))
@@ -44,7 +48,7 @@ class Piece:
         return PutRecord(self.key, self.value(), if_absent=True, linked=bool(self.links))
 
 
-class Head(NamedTuple):
+class Head(Struct, gc=False):
     """A checkpoint that the next one may build on."""
 
     versions: dict[str, str | int | float]
@@ -63,12 +67,12 @@ class Memo:
         self.size_bytes = _OVERHEAD_BYTES
 
     def piece(self, data: bytes, links: Sequence[Piece] = ()) -> Piece:
-        made = Piece(data, links)
+        made = Piece(data, tuple(links))
         return self.stored.get(made.key, made)
 
     def note_snapshot(self, snapshot: Snapshot, piece: Piece) -> None:
         self.by_snapshot[snapshot] = piece
-        self.size_bytes += len(snapshot[1]) + _OVERHEAD_BYTES
+        self.size_bytes += len(snapshot) + _OVERHEAD_BYTES
 
     def note_stored(self, pieces: Iterable[Piece]) -> None:
         for piece in pieces:
@@ -121,7 +125,7 @@ class Fetched:
         if key not in self._values:
             raise KeyNotFound("The thread's cell lacks a record that a checkpoint needs; was it edited?")
         node = unpack_node(self._values[key])
-        piece = Piece(node.data, [self[link] for link in node.links], key)
+        piece = Piece(node.data, tuple(self[link] for link in node.links), key)
         self._memo.note_stored([piece])
         return piece
 
