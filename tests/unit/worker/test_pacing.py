@@ -32,6 +32,13 @@ def test_a_small_cell_has_grown_at_256_kib():
     assert shard.grown(()) == []
 
 
+def test_a_fast_cell_has_grown_at_half_of_that():
+    shard = Shard()
+    for name, ms in (("slow", 0), ("fast", 9 * ROUND_MS), ("slow", 10 * ROUND_MS), ("fast", 10 * ROUND_MS)):
+        shard.write(name, 64 * KIB, START_MS + ms)
+    assert shard.grown(()) == ["fast"]
+
+
 def test_a_large_cell_has_grown_at_half_its_size_unless_it_is_watched():
     shard = Shard(a=4 * MIB)
     shard.write("a", 2 * MIB - 1)

@@ -55,10 +55,15 @@ class Pacing:
         return [
             name
             for name, account in self._ledger.holding.items()
-            if account.size_bytes >= self._grown_bytes // (_WATCHED_PART if name in watched else 1)
+            if account.size_bytes >= self._grown_bytes // _WATCHED_PART
             and name != DEAD_LETTERS
-            and (name in watched or account.size_bytes >= min(self._size_of(name) / 2, self.limit_bytes / 8))
+            and (name in watched or self._is_worth_uploading(name, account))
         ]
+
+    def _is_worth_uploading(self, name: str, account: Account) -> bool:
+        """What a fast cell adds would otherwise be uploaded twice in a row: carried, and in its replica."""
+        is_much = account.size_bytes >= self._grown_bytes or self.is_worth_watching(name, ms_of(account.last))
+        return is_much and account.size_bytes >= min(self._size_of(name) / 2, self.limit_bytes / 8)
 
     def watched_ms(self, size_bytes: int) -> float:
         return (_WATCHED_ROUNDS + size_bytes / 2**20) * self._round_ms
