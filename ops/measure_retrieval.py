@@ -16,10 +16,10 @@ from pathlib import Path
 from statistics import mean, stdev
 from tempfile import TemporaryDirectory
 
-from cellq_core.commands.memory import Filter, NewMemory, Remember, SearchMemories
+from cellq_core.api.memory.commands import Filter, NewMemory, Remember, SearchMemories
+from cellq_core.api.memory.names import TRUNK, derived_id
 from cellq_core.embedding.embedder import Embedder
 from cellq_core.embedding.settings import ModelSettings
-from cellq_core.memory.names import TRUNK, derived_id
 from cellq_worker.cell import CellFile, read_snapshot
 
 RANKINGS = "keywords", "vectors", "fused"

@@ -13,7 +13,7 @@ def pytest_configure():
     os.environ["PATH"] = search_path()
     os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
     # A developer's own settings could point a test at a real cluster.
-    for name in [name for name in os.environ if name.startswith("CELLQ_")]:
+    for name in [name for name in os.environ if name.startswith(("CELLQ_", "OTEL_"))]:
         del os.environ[name]
 
 

@@ -2,6 +2,8 @@
 
 from cellq import ops
 from cellq.cell import AsyncCell, Cell
+from cellq.cell.records import CommitResult
+from cellq.cell.streams import AsyncStream, Stream
 from cellq.checkpointer import AgentState, AsyncCheckpointer, Checkpointer, InMemoryCheckpointer, Todo
 from cellq.client import AsyncClient, Client
 from cellq.memory import (
@@ -25,11 +27,9 @@ from cellq.models import (
     Message,
     NewEvent,
 )
-from cellq.records import CommitResult
-from cellq.streams import AsyncStream, Stream
 from cellq_core import __version__
-from cellq_core.commands.records import Node, Record, RecordQuery
-from cellq_core.commands.streams import EventsLost
+from cellq_core.api.records import Node, Record, RecordQuery
+from cellq_core.api.streams import EventsLost
 from cellq_core.errors import (
     BacklogFull,
     CellClosed,

@@ -11,11 +11,11 @@ import msgspec
 from msgspec import Raw, Struct
 
 from cellq import ops
-from cellq.calls import Awaiting, Blocking, Bound, task
 from cellq.client import AsyncClient, Client, ClientOperations
-from cellq_core import jsontext
+from cellq.methods import Awaiting, Blocking, Bound, task
 from cellq_core.errors import CellExists, CellNotFound, InvalidRequest
 from cellq_core.identity import check_id
+from cellq_core.json import jsontext
 
 _KIND = "thread"
 _STATE_KEY = "agent_state"

@@ -3,35 +3,29 @@
 import io
 import os
 from collections.abc import Mapping, Sequence
-from datetime import UTC, datetime, timedelta
+from datetime import datetime
 from typing import Any, Self
 
 import httpx
-from msgspec import Raw
 
-from cellq import transfer
-from cellq.calls import CELLS, Awaiting, Blocking, Bound, Call, Request, body, check, key_for, operation, task
-from cellq.cell import AsyncCell, Cell, Operations, cell_task
-from cellq.connection import Connection
+from cellq.cell import AsyncCell, Cell, Operations, cell_task, transfer
 from cellq.memory import AsyncMemory, Memory
 from cellq.memory.session import Session, revoke_all
-from cellq.models import CellInfo, CellList, RawCellInfo, nothing, page_reader, to_json
-from cellq.transport import Target
-from cellq_core import limits, listing
-from cellq_core.address import is_redis_url, parse_address
-from cellq_core.commands.base import check_count
-from cellq_core.commands.cells import Create
-from cellq_core.commands.shard import CellFilter, ListCells
+from cellq.methods import Awaiting, Blocking, Bound, operation, task
+from cellq.models import CellInfo, CellList, RawCellInfo, nothing, page_reader, to_json, to_metadata
+from cellq.transports.base import Target
+from cellq.transports.call import Call, key_for
+from cellq.transports.connection import Connection
+from cellq_core.api.cells import CreateCell
+from cellq_core.api.listing import FindCells
+from cellq_core.api.memory.names import TRUNK_NAME, agent_id
+from cellq_core.api.shapes import Outcome
 from cellq_core.errors import InvalidRequest, SetupError
-from cellq_core.identity import DEFAULT_WORKSPACE, check_text, check_workspace, default_cell_id
-from cellq_core.memory.names import TRUNK_NAME, agent_id
-from cellq_core.sender import Sender
-from cellq_core.shapes import Outcome
+from cellq_core.identity import DEFAULT_WORKSPACE, check_workspace, default_cell_id
+from cellq_core.redis.address import is_redis_url, parse_address
 
 DEFAULT_URL = "http://127.0.0.1:8080"
 
-_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
-_MS = timedelta(milliseconds=1)
 _CELL_PAGE = page_reader(CellList, "cells", CellInfo, "next_cursor")
 _RAW_CELL_PAGE = page_reader(CellList, "cells", RawCellInfo, "next_cursor", raw=True)
 
@@ -52,14 +46,10 @@ def _check_http(url: str, api_key: str | None, workspace: str | None) -> None:
         raise SetupError("Over HTTP the API key decides the workspace; `workspace` is for Redis URLs.")
 
 
-def _since_epoch(what: str, time: datetime) -> timedelta:
-    if time.utcoffset() is None:
+def _time(what: str, time: datetime | None) -> str | None:
+    if time and time.utcoffset() is None:
         raise InvalidRequest(f"`{what}` needs a time zone, as in datetime.now(UTC).")
-    return time - _EPOCH
-
-
-def _time(ms: int | None) -> str | None:
-    return None if ms is None else (_EPOCH + ms * _MS).isoformat().replace("+00:00", "Z")
+    return time.isoformat() if time else None
 
 
 class ClientOperations(Bound):
@@ -118,13 +108,8 @@ class ClientOperations(Bound):
         """Create a cell. Raises `CellExists`. A default id comes from the key, so a retry finds its cell."""
         key = key_for(idempotency_key)
         cell = self.cell(default_cell_id(key) if id is None else id)
-        command = Create(name, b"{}" if metadata is None else to_json(metadata), kind, caller_id, ttl_seconds)
-
-        def http() -> Request:
-            described = {"name": name, "kind": kind, "caller_id": caller_id, "ttl_seconds": ttl_seconds}
-            return Request("POST", CELLS, body(id=cell.id, metadata=Raw(command.metadata), **described))
-
-        await self._connection.run(Call(cell.id, command, http, nothing, key))
+        request = CreateCell(name, to_metadata(metadata), kind, caller_id, ttl_seconds, cell.id)
+        await self._connection.run(Call(cell.id, request, nothing, key))
         return cell
 
     @operation
@@ -144,31 +129,9 @@ class ClientOperations(Bound):
         raw: bool = False,
     ) -> Call[CellList]:
         """Cells, newest first; kind `*` is every kind. With `raw`, metadata stays JSON."""
-        since_ms = None if since is None else -(-_since_epoch("since", since) // _MS)
-        until_ms = None if until is None else _since_epoch("until", until) // _MS
-        filters = CellFilter(kind, id_prefix, caller_id, outcome, open_only, since_ms, until_ms, forked_from)
-        check(ListCells(filters, 1 if limit is None else limit))
-        check_count("limit", limit, 1)
-        check_text("cursor", cursor or "", limits.ID_BYTES)
-        query = {
-            "kind": kind,
-            "id_prefix": id_prefix,
-            "caller_id": caller_id,
-            "outcome": outcome,
-            "open_only": "true" if open_only else None,
-            "since": _time(since_ms),
-            "until": _time(until_ms),
-            "forked_from": forked_from,
-            "limit": limit,
-            "cursor": cursor,
-        }
-
-        async def direct(sender: Sender, workspace: str) -> bytes:
-            pieces = listing.list_cells(sender, workspace, filters, limit, cursor)
-            return b"".join([piece async for piece in pieces])
-
-        read = _RAW_CELL_PAGE if raw else _CELL_PAGE
-        return Call("", direct, lambda: Request("GET", CELLS, query=query), read)
+        page = _time("since", since), _time("until", until), limit, cursor or ""
+        request = FindCells(kind, id_prefix, caller_id, outcome, open_only, forked_from, *page)
+        return Call("", request, _RAW_CELL_PAGE if raw else _CELL_PAGE)
 
     @cell_task
     async def import_cell(
@@ -187,7 +150,7 @@ class ClientOperations(Bound):
     @task
     async def flush(self) -> None:
         """Wait until every enqueued event is durable, or raise what stopped some."""
-        await self._connection.channel().outbox.flush()
+        await self._connection.channel().queue.flush()
 
     @task
     async def close(self) -> None:

@@ -6,14 +6,14 @@ passes JSON on can ask for it as `msgspec.Raw`, the bytes that were sent, and ca
 
 from collections.abc import Callable
 from datetime import datetime
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 from msgspec import Raw, Struct
 
-from cellq_core import jsontext
-from cellq_core.shapes import Branch as Branch
-from cellq_core.shapes import ForkOrigin, Outcome
+from cellq_core.api.shapes import Branch as Branch
+from cellq_core.api.shapes import CellFields, CheckpointFields, EventFields, MessageFields
+from cellq_core.json import jsontext
 
 T = TypeVar("T")
 
@@ -21,23 +21,8 @@ _encode = msgspec.json.Encoder().encode
 _decode = msgspec.json.Decoder().decode
 
 
-class CellInfo(Struct):
-    id: str
-    name: str
-    status: Literal["active", "terminated"]
-    event_sequence: int
-    created_at: datetime
-    updated_at: datetime
-    metadata: Any
-    kind: str
-    caller_id: str | None
-    outcome: Outcome
-    summary: str | None
-    ended_at: datetime | None
-    expires_at: datetime | None
-    compaction_boundary: int | None
-    forked_from: ForkOrigin | None
-    size_bytes: int
+class CellInfo(CellFields[datetime, Any]):
+    pass
 
 
 class NewEvent(Struct):
@@ -49,32 +34,16 @@ class NewEvent(Struct):
     key: str | None = None
 
 
-class Event(Struct):
-    sequence: int
-    id: str
-    cell_id: str
-    turn_id: str | None
-    event_type: str
-    payload: Any
-    created_at: datetime
-    parent_sequence: int | None
+class Event(EventFields[datetime, Any], gc=True):
+    pass
 
 
-class Message(Struct):
-    id: str
-    role: str
-    content: Any
-    created_at: datetime
-    name: str | None = None
-    tool_call_id: str | None = None
+class Message(MessageFields[datetime, Any]):
+    pass
 
 
-class Checkpoint(Struct):
-    id: str
-    cell_id: str
-    sequence: int
-    label: str
-    created_at: datetime
+class Checkpoint(CheckpointFields[datetime]):
+    pass
 
 
 class KvEntry(Struct):
@@ -153,6 +122,10 @@ def page_reader(
         return items
 
     return read_page
+
+
+def to_metadata(value: Any) -> bytes:
+    return b"{}" if value is None else to_json(value)
 
 
 def nothing(result: bytes) -> None:

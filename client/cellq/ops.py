@@ -5,18 +5,18 @@ from typing import Any
 
 from msgspec import UNSET, UnsetType
 
-from cellq.models import to_json
-from cellq_core.commands.cells import Create, Patch
-from cellq_core.commands.history import Append, DeleteKv, NewEvent, Redact, SetKv
-from cellq_core.commands.records import CollectRecords, DeleteRecords, PutRecord
+from cellq.models import to_json, to_metadata
+from cellq_core.api.cells import Create, Patch, Redact
+from cellq_core.api.kv import DeleteKv, SetKv
+from cellq_core.api.records import AppendOp, CollectRecords, DeleteRecords, PutRecord
 
 put_record = PutRecord
 delete_records = DeleteRecords
 collect_records = CollectRecords
 
 
-def append(event_type: str, payload: Any, *, turn_id: str | None = None, key: str | None = None) -> Append:
-    return Append([NewEvent(event_type, to_json(payload), turn_id, key)])
+def append(event_type: str, payload: Any, *, turn_id: str | None = None, key: str | None = None) -> AppendOp:
+    return AppendOp(event_type, to_json(payload), turn_id, key)
 
 
 def set(key: str, value: Any, *, expected_version: int | None = None) -> SetKv:
@@ -50,4 +50,4 @@ def create(
     ttl_seconds: int | None = None,
 ) -> Create:
     """For a commit's `create`: how to describe the cell if it is missing."""
-    return Create(name, b"{}" if metadata is None else to_json(metadata), kind, caller_id, ttl_seconds)
+    return Create(name, to_metadata(metadata), kind, caller_id, ttl_seconds)

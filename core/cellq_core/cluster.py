@@ -4,9 +4,8 @@ import asyncio
 
 import msgspec
 
-from cellq_core import names
-from cellq_core.access import ApiKey
-from cellq_core.commands.shard import (
+from cellq_core.api.keys import ApiKey
+from cellq_core.api.shard import (
     AcknowledgeLoss,
     AddKey,
     Ping,
@@ -18,8 +17,9 @@ from cellq_core.commands.shard import (
 )
 from cellq_core.errors import Unavailable
 from cellq_core.identity import cell_name, shard_of
-from cellq_core.link import LinkError
-from cellq_core.sender import Sender
+from cellq_core.redis import names
+from cellq_core.redis.connection import RedisFailure
+from cellq_core.redis.sender import Sender
 
 _ANSWER_SECONDS = 2
 
@@ -36,11 +36,11 @@ async def _shard_status(sender: Sender, shard: int) -> ShardStatus:
             await sender.ask(shard, "", ReadStatus(), _ANSWER_SECONDS), type=ShardStatus
         )
     except Unavailable:
-        link = await sender.link(_ANSWER_SECONDS)
+        connection = await sender.connection(_ANSWER_SECONDS)
     try:
-        epoch, backlog = await link.call("HMGET", names.state(shard), "epoch", "bytes")
-        refusal = await link.call("HGET", names.CLUSTER, "refusal")
-    except LinkError as error:
+        epoch, backlog = await connection.call("HMGET", names.state(shard), "epoch", "bytes")
+        refusal = await connection.call("HGET", names.CLUSTER, "refusal")
+    except RedisFailure as error:
         raise Unavailable(f"The status cannot be read: {error}.") from None
     status = ShardStatus(shard, "unowned", epoch=int(epoch or 0), backlog_bytes=int(backlog or 0))
     status.problems = [refusal.decode()] if refusal else []

@@ -10,10 +10,10 @@ from typing import IO
 import msgspec
 from msgspec import UNSET, Raw, Struct, UnsetType
 
-from cellq_core import jsontext
+from cellq_core.api.shapes import ForkOrigin, Outcome
 from cellq_core.errors import InvalidRequest
-from cellq_core.jsonstream import JsonStream
-from cellq_core.shapes import ForkOrigin, Outcome
+from cellq_core.json import jsontext
+from cellq_core.json.jsonstream import JsonStream
 
 FORMAT_VERSION = 1
 

@@ -5,21 +5,22 @@ known. This is the path of every append, so it starts no task and sets no timer.
 """
 
 import logging
-from codecs import BOM_UTF8
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
 from time import monotonic
 
 import msgspec
-from starlette.types import Receive, Scope, Send
+from opentelemetry.trace import SpanKind
 
-from cellq_core import jsontext
-from cellq_core.commands.streams import ReadStream, StreamPage
-from cellq_core.courier import WritesRefused
+from cellq_core import tracing
+from cellq_core.api.streams import ReadStream, StreamPage
 from cellq_core.errors import CellqError, Forbidden, InvalidRequest, NotFound, Refused, Unauthorized
 from cellq_core.identity import check_id
+from cellq_core.logs import REQUESTER, Requester
+from cellq_core.redis.delivery import WritesRefused
+from cellq_gateway import inputs, request_ids
 from cellq_gateway.browsers import Headers
-from cellq_gateway.call import Call, ClientGone, Response, Stream, race
+from cellq_gateway.call import Call, ClientGone, Receive, Response, Scope, Send, Stream, race
 from cellq_gateway.gateway import Gateway
 from cellq_gateway.routing import JSON, Route, Router, decode_segment, route_table
 
@@ -44,32 +45,18 @@ class App:
     def __init__(self, gateway: Gateway) -> None:
         self._gateway = gateway
         self._router = Router(route_table())
+        self._serve = self._serve_in_span if tracing.is_on() else self._serve_call
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         call = Call(self._gateway, scope, receive, send)
         routes, values = self._router.find(scope["raw_path"])
         method = scope.get("method", "GET")
         route = call.route = routes.get("GET" if method == "HEAD" else method)
-        capacity = self._gateway.capacity
+        REQUESTER.set(Requester(call.request_id.decode()))
         try:
-            # Probes are answered however busy the gateway is.
-            if route and route.needs == "public":
-                capacity.requests += 1
-            else:
-                capacity.take_request()
-            try:
-                result = await (self._run(call, route, values) if route else self._no_route(call, routes))
-                if type(result) is bytes and route:
-                    if not _answer_at_once(call, route, result):
-                        await _answer(call, route.status, route.media_type, result, [])
-                    return
-                await _answer_other(call, result)
-            finally:
-                capacity.requests -= 1
-                capacity.body_bytes -= call.held_bytes
-            if type(result) is Stream:
-                with capacity.stream():
-                    await result.run()
+            if stream := await self._serve(call, routes, values):
+                with self._gateway.capacity.stream():
+                    await stream.run()
         except ClientGone:
             pass
         except CellqError as error:
@@ -78,16 +65,49 @@ class App:
             log.exception("a request failed", extra={"route": route and route.path})
             await self._refuse(call, routes, CellqError("The gateway failed; its log has the cause."))
 
+    async def _serve_call(self, call: Call, routes: dict[str, Route], values: list[bytes]) -> Stream | None:
+        """Answer the call, unless the answer is a stream."""
+        route, capacity = call.route, self._gateway.capacity
+        # Probes are answered however busy the gateway is.
+        if route and route.needs == "public":
+            capacity.requests += 1
+        else:
+            capacity.take_request()
+        try:
+            if len(call.headers) != len(call.scope["headers"]):
+                inputs.join_repeats(call.headers, call.scope["headers"])
+            result = await (self._run(call, route, values) if route else self._no_route(call, routes))
+            if type(result) is not bytes or not route:
+                await _answer_other(call, result)
+            elif not _answer_at_once(call, route, result):
+                await _answer(call, route.status, route.media_type, result, [])
+            return result if type(result) is Stream else None
+        finally:
+            capacity.requests -= 1
+            capacity.body_bytes -= call.held_bytes
+
+    async def _serve_in_span(
+        self, call: Call, routes: dict[str, Route], values: list[bytes]
+    ) -> Stream | None:
+        route, parent = call.route, call.headers.get(b"traceparent", b"").decode("latin-1")
+        if route is None or route.needs == "public":
+            return await self._serve_call(call, routes, values)
+        with tracing.span(f"{route.method} {route.path}", SpanKind.SERVER, parent) as span:
+            span.set_attributes({"http.request.method": route.method, "http.route": route.path})
+            span.set_attribute("cellq.request.id", call.request_id.decode())
+            return await self._serve_call(call, routes, values)
+
     async def _run(self, call: Call, route: Route, values: list[bytes]) -> object:
         guard = self._gateway.guard
         if route.needs != "public":
             caller = None
-            if b"token=" not in call.scope["query_string"]:
+            if b"token" not in call.scope["query_string"]:
                 caller = guard.recognise(call.headers.get(b"authorization"), call.began)
             if caller is None:
                 await self._identify(call)
             else:
                 call.caller = caller
+            REQUESTER.get().key_id = call.caller.key_id
         if guard.is_open:
             self._gateway.origins.check_local(call.headers)
         if route.needs != "public" and _RANKS[call.caller.role] < _RANKS[route.needs]:
@@ -97,6 +117,7 @@ class App:
             call.cell = check_id(decode_segment(values[0]))
         if len(values) > route.on_cell:
             call.params = dict(zip(route.params, map(decode_segment, values), strict=True))
+            call.params.pop("id", None)
         if call.scope["type"] != "http" and route.status != 101:
             raise InvalidRequest("This route is not a WebSocket.")
         if route.needs != "public" and call.caller.token:
@@ -105,8 +126,7 @@ class App:
 
     async def _identify(self, call: Call) -> None:
         guard, authorization = self._gateway.guard, call.headers.get(b"authorization")
-        token = None if authorization else call.query().get("token")
-        if token:
+        if (token := inputs.token_in(call.scope["query_string"])) and not authorization:
             call.caller = await guard.redeem(token)
         else:
             call.caller = guard.recognise(authorization, monotonic()) or await guard.identify(authorization)
@@ -114,21 +134,18 @@ class App:
     async def _handle(self, call: Call, route: Route) -> object:
         if route.check:
             call.checked = await route.check(call)
-        inputs: list[object] = []
-        if route.query:
-            try:
-                inputs.append(msgspec.convert(call.query(), route.query, strict=False))
-            except msgspec.ValidationError as error:
-                raise InvalidRequest(f"The query is not valid: {error}.") from None
-        if route.body:
+        given, query = [], call.scope["query_string"]
+        # A link to the console may have picked up any parameters.
+        if route.query or (query and route.path != "/"):
+            asked = inputs.read_query(route.query or inputs.NOTHING, query, call.params)
+            given += [asked] if route.query else []
+        if route.body or (route.needs != "public" and call.has_body):
             body = await call.body()
             if monotonic() - call.began > _RECHECK_SECONDS and route.needs != "public":
                 await self._gateway.guard.confirm(call.caller)
-            if route.decoder:
-                inputs.append(jsontext.decode(route.decoder, body.removeprefix(BOM_UTF8) or b"{}"))
-            else:
-                inputs.append(body)
-        return await route.handler(call, *inputs)
+            asked = inputs.read_body(route.body or inputs.NOTHING, body, call.params)
+            given += [asked] if route.body else []
+        return await route.handler(call, *given)
 
     async def _run_with_token(self, call: Call, route: Route) -> object:
         """Check the cell's incarnation after the read: if it is the token's then, it was so all along."""
@@ -195,6 +212,7 @@ def _answer_at_once(call: Call, route: Route, body: bytes) -> bool:
     headers = _USUAL_HEADERS.get(scope["method"])
     if not headers or b"origin" in call.headers:
         return False
+    headers += b"%b: %b\r\n" % (request_ids.HEADER, call.request_id)
     if scope["state"]["answer_at_once"](scope, route.status, headers, body):
         call.count(route.status)
     return bool(call.status)

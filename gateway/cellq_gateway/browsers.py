@@ -15,7 +15,7 @@ Headers = list[tuple[bytes, bytes]]
 
 _AUTHORITY = re.compile(rb"(?:\[([0-9a-f:.]+)\]|([a-z0-9._-]+))(?::([0-9]{1,5}))?", re.IGNORECASE)
 _ORIGIN = re.compile(rb"\*|[a-z][a-z0-9+.-]*://" + _AUTHORITY.pattern)
-_EXPOSED = b"retry-after, preference-applied, x-cellq-incarnation"
+_EXPOSED = b"retry-after, preference-applied, x-cellq-incarnation, x-request-id"
 
 
 def is_loopback(host: str) -> bool:

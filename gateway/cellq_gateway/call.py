@@ -1,24 +1,28 @@
 """One request as a handler sees it, and the kinds of answer that a handler can give."""
 
 import asyncio
+import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Sequence
 from dataclasses import dataclass
 from time import monotonic
 from typing import Any
-from urllib.parse import parse_qsl
-
-from starlette.types import Receive, Scope, Send
 
 from cellq_core import limits
-from cellq_core.commands.base import Read, Write
+from cellq_core.api.base import Read, Write
 from cellq_core.errors import InvalidRequest, TooLarge
+from cellq_gateway import request_ids
 from cellq_gateway.browsers import Headers
 from cellq_gateway.gateway import Gateway
 from cellq_gateway.guard import Caller
 from cellq_gateway.routing import JSON, Route
 
-# The header that any write takes, for a route's `headers`.
-IDEMPOTENT = {"Idempotency-Key": "For 24 hours, a repeat with the same key gets the first result."}
+log = logging.getLogger(__name__)
+
+# What ASGI gives an application.
+Scope = dict[str, Any]
+Message = dict[str, Any]
+Receive = Callable[[], Awaitable[Message]]
+Send = Callable[[Message], Awaitable[None]]
 
 
 class ClientGone(Exception):
@@ -43,26 +47,9 @@ class Stream:
 
 
 class Call:
-    __slots__ = (
-        "began",
-        "caller",
-        "cell",
-        "checked",
-        "gateway",
-        "headers",
-        "held_bytes",
-        "params",
-        "receive",
-        "route",
-        "scope",
-        "send",
-        "status",
-    )
     # Not set on a public route.
     caller: Caller
-    # Set where the route has a cell id, other path parameters, or a `check`.
-    cell: str
-    params: dict[str, str]
+    # Set where the route has a `check`.
     checked: Any
 
     def __init__(self, gateway: Gateway, scope: Scope, receive: Receive, send: Send) -> None:
@@ -71,7 +58,11 @@ class Call:
         self.receive = receive
         self.send = send
         self.headers: dict[bytes, bytes] = dict(scope["headers"])
+        self.request_id = request_ids.request_id(self.headers.get(request_ids.HEADER))
         self.began = monotonic()
+        # The cell id in the path, and its other parameters.
+        self.cell = ""
+        self.params: dict[str, str] = {}
         self.route: Route | None = None
         self.held_bytes = 0
         # Zero until the response has begun.
@@ -85,19 +76,17 @@ class Call:
     def idempotency_key(self) -> str | None:
         return self.header(b"idempotency-key")
 
+    @property
+    def has_body(self) -> bool:
+        declared = self.headers.get(b"content-length", b"0") != b"0" or b"transfer-encoding" in self.headers
+        return declared and self.scope["type"] == "http"
+
     def header(self, name: bytes) -> str | None:
         value = self.headers.get(name)
         try:
             return None if value is None else value.decode()
         except UnicodeDecodeError:
             raise InvalidRequest(f"The {name.decode()} header is not UTF-8.") from None
-
-    def query(self) -> dict[str, str]:
-        try:
-            text = self.scope["query_string"].decode()
-            return dict(parse_qsl(text, keep_blank_values=True, errors="strict"))
-        except UnicodeDecodeError:
-            raise InvalidRequest("The query string is not percent-encoded UTF-8.") from None
 
     def write(self, op: Write) -> Awaitable[bytes]:
         """Run a write on the route's cell, under the request's idempotency key."""
@@ -137,11 +126,15 @@ class Call:
 
     def count(self, status: int) -> None:
         self.status = status
-        self.gateway.metrics.count(self.route, status, monotonic() - self.began)
+        self.gateway.metrics.count(self.route, status, seconds := monotonic() - self.began)
+        if log.isEnabledFor(logging.DEBUG):
+            route = self.route and f"{self.route.method} {self.route.path}"
+            log.debug("answered", extra={"route": route, "status": status, "seconds": round(seconds, 4)})
 
     def begin(self, status: int, headers: Headers) -> Awaitable[None]:
         """Send the response's status and headers. For a WebSocket, 101 accepts it."""
         self.count(status)
+        headers.append((request_ids.HEADER, self.request_id))
         if origin := self.headers.get(b"origin"):
             headers += self.gateway.origins.allow(origin)
         if self.scope["type"] == "http":

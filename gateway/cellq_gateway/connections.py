@@ -9,11 +9,13 @@ from time import monotonic
 from typing import Any
 
 import httptools
+import msgspec
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
 
 from cellq_core import limits
-from cellq_core.errors import Unavailable
+from cellq_core.errors import InvalidRequest, Unavailable
+from cellq_gateway import request_ids
 from cellq_gateway.capacity import Capacity
 from cellq_gateway.gateway import Gateway
 
@@ -75,6 +77,13 @@ class HttpConnection(HttpToolsProtocol):
             else:
                 self.transport.close()
         return b""
+
+    def send_400_response(self, msg: str) -> None:
+        body = msgspec.json.encode({"error": msg, "code": InvalidRequest.code})
+        fields = b"content-type: application/json\r\nconnection: close\r\ncontent-length: %d" % len(body)
+        named = request_ids.HEADER, request_ids.request_id()
+        self.transport.write(b"%b%b\r\n%b: %b\r\n\r\n%b" % (STATUS_LINE[400], fields, *named, body))
+        self.transport.close()
 
     def _should_upgrade(self) -> bool:
         # This keeps uvicorn from starting any request that offers an upgrade.

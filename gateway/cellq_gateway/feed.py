@@ -11,8 +11,8 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from cellq_core.commands.streams import Bookmark, StreamPage
-from cellq_core.follow import follow
+from cellq_core.api.streams import Bookmark, StreamPage
+from cellq_core.redis.follow import follow
 from cellq_gateway.browsers import Headers
 from cellq_gateway.call import Call, race
 

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from typing import TypeVar, cast
 
-from cellq_core.sender import Sender
+from cellq_core.redis.sender import Sender
 from cellq_gateway.browsers import Origins
 from cellq_gateway.capacity import Capacity
 from cellq_gateway.guard import Guard

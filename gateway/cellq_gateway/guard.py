@@ -16,11 +16,13 @@ from dataclasses import dataclass
 from time import monotonic
 
 from cellq_core import cluster
-from cellq_core.access import Access, ApiKey, Role, describe_key, digest_secret, read_access
+from cellq_core.api.base import Role
+from cellq_core.api.keys import ApiKey, describe_key, digest_secret
 from cellq_core.errors import CellqError, SetupError, Unauthorized, Unavailable
 from cellq_core.identity import DEFAULT_WORKSPACE
 from cellq_core.positions import now_ms
-from cellq_core.sender import Sender
+from cellq_core.redis.access import Access, read_access
+from cellq_core.redis.sender import Sender
 from cellq_gateway import tokens
 from cellq_gateway.tokens import CellToken
 
@@ -151,7 +153,7 @@ class Guard:
             self._wanted.clear()
             began = monotonic()
             try:
-                self._adopt(await read_access(await self._sender.link(_POLL_SECONDS)), began)
+                self._adopt(await read_access(await self._sender.connection(_POLL_SECONDS)), began)
             except Unavailable as error:
                 self._trouble = str(error)
                 self._wanted.set()

@@ -14,7 +14,7 @@ from prometheus_client import PROCESS_COLLECTOR, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from cellq_core.commands.shard import ShardStatus
+from cellq_core.api.shard import ShardStatus
 from cellq_gateway.capacity import Capacity
 from cellq_gateway.routing import Route
 

@@ -1,12 +1,13 @@
 """The OpenAPI document, written from the route table."""
 
-import inspect
 from http import HTTPStatus
 from typing import Any
 
 import msgspec
+from msgspec import NODEFAULT
 
 from cellq_core import __version__
+from cellq_core.api.forms import Field
 from cellq_gateway.routing import JSON, Route
 
 _REFERENCE = "#/components/schemas/{name}"
@@ -16,24 +17,19 @@ Schema = dict[str, Any]
 
 def describe(table: list[Route]) -> Schema:
     routes = [route for route in table if route.documented]
-    shapes = [
-        shape
-        for route in routes
-        for shape in (
-            route.query,
-            route.body,
-            route.answers,
-            route.api.error_shape,
-            *route.also_answers.values(),
-        )
-        if shape not in (None, bytes)
-    ]
+    answers = [shape for route in routes for shape in (route.answers, *route.also_answers.values()) if shape]
+    bodies = [route.body.shape for route in routes if route.body and not route.body.is_upload]
+    shapes = [*answers, *bodies, *(route.api.error_shape for route in routes)]
     found, components = msgspec.json.schema_components(shapes, ref_template=_REFERENCE)
     schemas = dict(zip(shapes, found, strict=True))
+    for schema in components.values():
+        # Generators of clients take a field with a default for one that is always there.
+        for described in schema.get("properties", {}).values():
+            described.pop("default", None)
     paths: dict[str, Schema] = {}
     for route in routes:
-        operations = paths.setdefault(route.path.replace("*}", "}"), {})
-        operations[route.method.lower()] = _operation(route, schemas, components)
+        operations = paths.setdefault(route.path, {})
+        operations[route.method.lower()] = _operation(route, schemas)
     return {
         "openapi": "3.1.0",
         "info": {"title": "cellq", "version": __version__, "description": "A state server for AI agents."},
@@ -48,8 +44,8 @@ def describe(table: list[Route]) -> Schema:
     }
 
 
-def _operation(route: Route, schemas: dict[Any, Schema], components: Schema) -> Schema:
-    summary, _, description = (inspect.getdoc(route.handler) or "").partition("\n\n")
+def _operation(route: Route, schemas: dict[Any, Schema]) -> Schema:
+    summary, _, description = route.description.partition("\n\n")
     responses: Schema = {}
     for status, shape in {route.status: route.answers, **route.also_answers}.items():
         responses[str(status)] = {"description": HTTPStatus(status).phrase}
@@ -57,34 +53,30 @@ def _operation(route: Route, schemas: dict[Any, Schema], components: Schema) -> 
             responses[str(status)]["content"] = {route.media_type: {"schema": schemas.get(shape, {})}}
     failure = {JSON: {"schema": schemas[route.api.error_shape]}}
     operation: Schema = {
-        "operationId": route.handler.__name__,
-        "tags": [route.handler.__module__.split(".")[2]],
+        "operationId": route.name,
+        "tags": [route.tag],
         "summary": summary,
-        "parameters": _parameters(route, schemas, components),
+        "parameters": _parameters(route),
         "responses": responses | {"default": {"description": "An error", "content": failure}},
         "security": [] if route.needs == "public" else [{"key": []}, *[{"token": []}] * route.takes_tokens],
     }
     if description:
         operation["description"] = description
-    if route.body is bytes:
+    if route.body and route.body.is_upload:
         raw = {"schema": {"type": "string", "format": "binary"}}
         operation["requestBody"] = {"required": True, "content": {"application/octet-stream": raw}}
-    elif route.body:
-        schema = schemas[route.body]
-        required = bool(_resolve(schema, components).get("required", True))
-        operation["requestBody"] = {"required": required, "content": {JSON: {"schema": schema}}}
+    elif route.body and route.body.fields:
+        required = any(field.default is NODEFAULT for field in route.body.fields)
+        content = {JSON: {"schema": schemas[route.body.shape]}}
+        operation["requestBody"] = {"required": required, "content": content}
     return operation
 
 
-def _parameters(route: Route, schemas: dict[Any, Schema], components: Schema) -> list[Schema]:
+def _parameters(route: Route) -> list[Schema]:
     text = {"type": "string", "minLength": 1}
-    query = _resolve(schemas[route.query], components) if route.query else {"properties": {}}
     return [
         *({"name": name, "in": "path", "required": True, "schema": text} for name in route.params),
-        *(
-            {"name": name, "in": "query", "required": name in query["required"], "schema": _not_null(schema)}
-            for name, schema in query["properties"].items()
-        ),
+        *map(_in_query, route.query.fields if route.query else ()),
         *(
             {"name": name, "in": "header", "description": meaning, "schema": text}
             for name, meaning in route.headers.items()
@@ -92,12 +84,10 @@ def _parameters(route: Route, schemas: dict[Any, Schema], components: Schema) ->
     ]
 
 
-def _resolve(schema: Schema, components: Schema) -> Schema:
-    resolved: Schema = components[schema["$ref"].rpartition("/")[2]] if "$ref" in schema else schema
-    return resolved
-
-
-def _not_null(schema: Schema) -> Schema:
-    """A query cannot say null: it leaves the parameter out."""
-    choices = [choice for choice in schema.get("anyOf", ()) if choice != {"type": "null"}]
-    return choices[0] if len(choices) == 1 else schema
+def _in_query(field: Field) -> Schema:
+    schema = msgspec.json.schema(field.codec.shape)
+    if (value := schema.get("items", schema)).get("type") == "string":
+        value.setdefault("minLength", 1)
+    if field.default not in (NODEFAULT, None, "", []):
+        schema["default"] = field.default
+    return {"name": field.label, "in": "query", "required": field.default is NODEFAULT, "schema": schema}

@@ -1,15 +1,17 @@
 """The route table, from which requests are served, OpenAPI is written and access is tested.
 
-Every module under `cellq_gateway.routes` is imported, and adds its routes with a decorator:
+Every module under `cellq_gateway.routes` is imported. `declared` adds the operations of `cellq_core.api`, and
+the others add routes by hand:
 
-    @route("POST", f"{CELL}/kv", needs="write", answers=KvWritten)
-    async def set_kv(call: Call, body: KvBody) -> bytes:
+    @route("GET", "/api/v1/whoami", needs="read", answers=Identity)
+    async def get_identity(call: Call) -> Identity:
         '''This line is the route's summary in OpenAPI.'''
 
-After `call`, a handler may take `query` and then `body`, each annotated with a struct; `body: bytes` is the
-raw body. It returns JSON as bytes, a struct to encode, an async generator of pieces, a `Response`, or a
-`Stream`. Paths are matched before they are decoded, so `a%2Fb` is one segment. `{name}` matches a segment
-and `{name*}` the rest of the path; both arrive in `call.params`, and the id in `CELL` as `call.cell`.
+After `call`, such a handler may take `query` and then `body`, each annotated with a struct. It returns JSON
+as bytes, a struct to encode, an async generator of pieces, a `Response`, or a `Stream`.
+
+Paths are matched before they are decoded, so `a%2Fb` is one segment. `{name}` matches a segment, which
+arrives in `call.params`; the id in `CELL` is `call.cell`.
 
 Routes with other prefixes or another error format make an `Api` of their own. A module with state defines
 `lifespan(gateway)`, an async context manager; handlers find what it yields with `call.gateway.state(Type)`.
@@ -24,21 +26,20 @@ from dataclasses import dataclass, field
 from functools import cache
 from importlib import import_module
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, Literal, TypeVar, get_type_hints
+from typing import Any, Literal, TypeVar, get_type_hints
 from urllib.parse import unquote_to_bytes
 
-import msgspec
 from msgspec import Struct
 
-from cellq_core.access import Role
+from cellq_core.api.base import CELL, Method, Request, Role
+from cellq_core.api.forms import Form, form_of
+from cellq_core.api.shapes import Queued
 from cellq_core.errors import CellqError, InvalidRequest, OutcomeUnknown
 
-if TYPE_CHECKING:
-    from cellq_gateway.call import Call
-
-CELLS = "/api/v1/cells"
-CELL = f"{CELLS}/{{id}}"
 JSON = "application/json"
+# The header that any write takes, for a route's `headers`.
+IDEMPOTENT = {"Idempotency-Key": "For 24 hours, a repeat with the same key gets the first result."}
+_PREFER = {"Prefer": "`respond-async` gives 202 as soon as the append is in the log."}
 
 Handler = TypeVar("Handler", bound=Callable[..., Awaitable[object]])
 
@@ -62,86 +63,81 @@ class Api:
     describe_error: Callable[[CellqError], tuple[int, Struct]] = describe_error
     error_shape: type[Struct] = Error
 
-    def route(
-        self,
-        method: Literal["GET", "POST", "PATCH", "DELETE"],
-        path: str,
-        *,
-        needs: Role | Literal["public"],
-        answers: Any = None,
-        status: int = 200,
-        also_answers: dict[int, Any] | None = None,
-        media_type: str = JSON,
-        headers: dict[str, str] | None = None,
-        check: "Callable[[Call], Awaitable[object]] | None" = None,
-        takes_tokens: bool = True,
-        documented: bool = True,
-    ) -> Callable[[Handler], Handler]:
-        """Add a route. `headers` describes the request headers that it reads.
-
-        `check` runs once the key is accepted and before the body is read; what it returns is `call.checked`.
-        A cell token opens the routes of its cell that need only `read`, unless `takes_tokens` is false.
-        """
+    def route(self, method: Method, path: str, **options: Any) -> Callable[[Handler], Handler]:
+        """Add a route, with `options` as `Route` has them."""
 
         def add(handler: Handler) -> Handler:
             hints = get_type_hints(handler)
-            inputs = list(inspect.signature(handler).parameters)[1:]
-            assert inputs == [name for name in ("query", "body") if name in hints], handler
-            body = hints.get("body")
+            for name in {"query", "body"} & hints.keys():
+                options[name] = form_of(hints[name], in_query=name == "query")
             for prefix in self.prefixes:
-                on_cell = (prefix + path).startswith(CELL)
-                _ROUTES.append(
-                    Route(
-                        api=self,
-                        method=method,
-                        path=prefix + path,
-                        handler=handler,
-                        needs=needs,
-                        query=hints.get("query"),
-                        body=body,
-                        decoder=None if body in (None, bytes) else msgspec.json.Decoder(body),
-                        answers=answers,
-                        status=status,
-                        also_answers=also_answers or {},
-                        media_type=media_type,
-                        headers=headers or {},
-                        check=check,
-                        on_cell=on_cell,
-                        takes_tokens=takes_tokens and on_cell and needs == "read",
-                        documented=documented and prefix == self.prefixes[0],
-                        params=[part.strip("{*}") for part in path.split("/") if part.startswith("{")],
-                    )
-                )
+                hidden: dict[str, Any] = {} if prefix == self.prefixes[0] else {"documented": False}
+                about = handler.__name__, _tag(handler), inspect.getdoc(handler) or ""
+                _ROUTES.append(Route(self, method, prefix + path, handler, *about, **options | hidden))
             return handler
 
         return add
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@dataclass(eq=False, slots=True)
 class Route:
     api: Api
-    method: str
+    method: Method
     path: str
     handler: Callable[..., Awaitable[object]]
+    # For OpenAPI.
+    name: str
+    tag: str
+    description: str
     needs: Role | Literal["public"]
-    query: type[Struct] | None
-    body: Any
-    decoder: "msgspec.json.Decoder[Any] | None"
-    answers: Any
-    status: int
-    also_answers: dict[int, Any]
-    media_type: str
-    headers: dict[str, str]
-    check: "Callable[[Call], Awaitable[object]] | None"
-    on_cell: bool
-    takes_tokens: bool
-    documented: bool
-    params: list[str]
+    query: Form | None = None
+    body: Form | None = None
+    answers: Any = None
+    status: int = 200
+    also_answers: dict[int, Any] = field(default_factory=dict)
+    media_type: str = JSON
+    # The request headers that it reads, and what each does.
+    headers: dict[str, str] = field(default_factory=dict)
+    # Runs on the call once its key is accepted, and before its body is read. It gives `call.checked`.
+    check: Callable[[Any], Awaitable[object]] | None = None
+    # A cell token opens the routes of its cell that need only `read`, unless this is false.
+    takes_tokens: bool = True
+    documented: bool = True
+    on_cell: bool = field(init=False)
+    params: list[str] = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.on_cell = self.path.startswith(CELL)
+        self.takes_tokens &= self.on_cell and self.needs == "read"
+        self.params = [part[1:-1] for part in self.path.split("/") if part.startswith("{")]
 
 
 _ROUTES: list[Route] = []
 MAIN_API = Api()
 route = MAIN_API.route
+
+
+def serves(kind: type[Request], **options: Any) -> Callable[[Handler], Handler]:
+    """Add the route of a declared operation. Its handler takes the call and the request."""
+    operation = kind.operation
+    options |= {
+        "query" if operation.in_query else "body": operation.form,
+        "answers": operation.answers,
+        "status": operation.status,
+        "also_answers": {202: Queued} if operation.queueable else {},
+        "headers": (IDEMPOTENT if operation.keyed else {}) | (_PREFER if operation.queueable else {}),
+    }
+
+    def add(handler: Handler) -> Handler:
+        about = operation.name, _tag(kind), inspect.getdoc(kind) or "", operation.needs
+        _ROUTES.append(Route(MAIN_API, operation.method, operation.path, handler, *about, **options))
+        return handler
+
+    return add
+
+
+def _tag(source: Any) -> str:
+    return str(source.__module__.split(".")[2])
 
 
 @cache
@@ -182,7 +178,6 @@ class _Node:
     routes: dict[str, Route] = field(default_factory=dict)
     literals: dict[bytes, "_Node"] = field(default_factory=dict)
     segment: "_Node | None" = None
-    rest: "_Node | None" = None
 
 
 class Router:
@@ -194,9 +189,7 @@ class Router:
         for entry in routes:
             node = self._root
             for part in entry.path.split("/"):
-                if part.endswith("*}"):
-                    node.rest = node = node.rest or _Node()
-                elif part.startswith("{"):
+                if part.startswith("{"):
                     node.segment = node = node.segment or _Node()
                 else:
                     node = node.literals.setdefault(part.encode(), _Node())
@@ -206,15 +199,12 @@ class Router:
     def find(self, raw_path: bytes) -> tuple[dict[str, Route], list[bytes]]:
         """The path's routes by method, and its parameters, still encoded."""
         node, values = self._root, []
-        parts = iter(raw_path.split(b"/"))
-        for part in parts:
+        for part in raw_path.split(b"/"):
             if child := node.literals.get(part):
                 node = child
             elif node.segment:
                 node = node.segment
                 values.append(part)
-            elif node.rest:
-                return node.rest.routes, [*values, b"/".join([part, *parts])]
             else:
                 return {}, []
         return node.routes, values

@@ -19,7 +19,8 @@ import uvloop
 from cellq_core import limits
 from cellq_core.errors import SetupError, Unavailable
 from cellq_core.logs import configure_logging
-from cellq_core.sender import Sender
+from cellq_core.redis.sender import Sender
+from cellq_core.tracing import configure_tracing
 from cellq_gateway.app import App
 from cellq_gateway.browsers import is_loopback
 from cellq_gateway.call import race
@@ -36,6 +37,7 @@ def serve(host: str, port: int) -> None:
     """Serve until SIGTERM or SIGINT, which end the streams and let requests in flight finish."""
     settings = GatewaySettings()
     configure_logging(settings.log_level)
+    configure_tracing("cellq-gateway")
     # Each stream holds a descriptor, and the usual soft limit is below CELLQ_MAX_STREAMS.
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):

@@ -18,17 +18,17 @@ from typing import Any
 
 import redis
 
-from cellq_core import names
-from cellq_core.address import parse_address
 from cellq_core.errors import SetupError
 from cellq_core.logs import configure_logging
+from cellq_core.redis import names
+from cellq_core.redis.address import parse_address
 from cellq_ops.data_dir import DataDir
 from cellq_ops.redis_server import find_redis, local_redis
 from cellq_ops.supervisor import Child, stop_together
-from cellq_worker.litestream import find_binary
 from cellq_worker.processes import SUPERSEDED_STATUS
 from cellq_worker.settings import WorkerSettings
-from cellq_worker.storage.bucket import open_bucket
+from cellq_worker.storage.litestream import find_binary
+from cellq_worker.storage.opening import open_bucket
 
 _HOST = "127.0.0.1"
 _STOP_SECONDS = 60

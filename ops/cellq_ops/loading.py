@@ -20,7 +20,7 @@ from cellq import (
     NewEvent,
     SequenceConflict,
 )
-from cellq_core import jsontext
+from cellq_core.json import jsontext
 from cellq_ops.transcripts import Transcript
 
 _AT_ONCE = 32

@@ -12,9 +12,9 @@ from typing import IO
 import msgspec
 
 from cellq import CellExists, Client
-from cellq_core import jsontext
 from cellq_core.exports import ExportedCheckpoint, ExportedEvent, ExportedMeta, sections
-from cellq_core.jsonstream import JsonStream
+from cellq_core.json import jsontext
+from cellq_core.json.jsonstream import JsonStream
 from cellq_ops.loading import Report
 
 _META = msgspec.json.Decoder(ExportedMeta)

@@ -12,7 +12,7 @@ from typing import Any
 from msgspec import Raw
 
 from cellq import Branch, CellInfo, Checkpoint, Event, InvalidRequest
-from cellq_core import jsontext
+from cellq_core.json import jsontext
 
 _SPEAKERS = {"user_message": "user", "agent_message": "assistant", "system_message": "system"}
 _INDENT = "    "

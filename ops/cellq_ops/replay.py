@@ -14,15 +14,15 @@ from pathlib import Path
 
 import msgspec
 
-from cellq_core import names
-from cellq_core.address import is_redis_url, parse_address
-from cellq_core.commands import op_decoder
-from cellq_core.commands.base import Write
+from cellq_core.api import op_decoder
+from cellq_core.api.base import Write
 from cellq_core.errors import BacklogFull, OutcomeUnknown, Refused, SetupError, Unavailable
-from cellq_core.link import Link, LinkError
 from cellq_core.positions import ms_of, position_of, rfc3339
-from cellq_core.sender import Sender
-from cellq_core.wire import decode_envelope
+from cellq_core.redis import names
+from cellq_core.redis.address import is_redis_url, parse_address
+from cellq_core.redis.connection import RedisConnection, RedisFailure
+from cellq_core.redis.sender import Sender
+from cellq_core.redis.wire import decode_envelope
 from cellq_ops.data_dir import DataDir
 from cellq_ops.redis_server import find_redis, local_redis
 from cellq_ops.supervisor import stop_together
@@ -70,26 +70,26 @@ async def _wait_for(url: str) -> None:
     deadline = time.monotonic() + _START_SECONDS
     while time.monotonic() < deadline:
         try:
-            with closing(await Link.connect(parse_address(url))) as link:
-                await link.call("PING")
+            with closing(await RedisConnection.connect(parse_address(url))) as connection:
+                await connection.call("PING")
                 return
-        except LinkError:
+        except RedisFailure:
             await asyncio.sleep(0.05)
 
 
 async def replay(kept_url: str, sender: Sender) -> Report:
     report = Report()
     try:
-        with closing(await Link.connect(parse_address(kept_url))) as kept:
-            await _check_source(kept, await sender.link(5))
+        with closing(await RedisConnection.connect(parse_address(kept_url))) as kept:
+            await _check_source(kept, await sender.connection(5))
             shards = range(await sender.shards())
             await asyncio.gather(*(_replay_shard(kept, shard, sender, report) for shard in shards))
-    except (LinkError, Unavailable, BacklogFull, OutcomeUnknown) as error:
+    except (RedisFailure, Unavailable, BacklogFull, OutcomeUnknown) as error:
         raise Unavailable(f"The replay stopped, and can be run again: {str(error).rstrip('.')}.") from None
     return report
 
 
-async def _check_source(kept: Link, live: Link) -> None:
+async def _check_source(kept: RedisConnection, live: RedisConnection) -> None:
     fields = "HMGET", names.CLUSTER, "id", "pulse"
     (kept_id, kept_pulse), (live_id, live_pulse) = await kept.call(*fields), await live.call(*fields)
     if kept_id != live_id:
@@ -99,7 +99,7 @@ async def _check_source(kept: Link, live: Link) -> None:
         raise SetupError("That Redis has not been superseded by this one: name the old Redis, from the new.")
 
 
-async def _replay_shard(kept: Link, shard: int, sender: Sender, report: Report) -> None:
+async def _replay_shard(kept: RedisConnection, shard: int, sender: Sender, report: Report) -> None:
     start = b"-"
     while entries := await kept.call("XRANGE", names.log(shard), start, "+", "COUNT", _ENTRIES_A_READ):
         for stream_id, (workspace, message) in entries:

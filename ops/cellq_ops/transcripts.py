@@ -15,10 +15,11 @@ import msgspec
 from msgspec import Raw
 
 from cellq import NewEvent
-from cellq_core import jsontext, limits
-from cellq_core.commands.cells import Create
+from cellq_core import limits
+from cellq_core.api.cells import Create
 from cellq_core.errors import InvalidRequest, Refused
 from cellq_core.identity import check_id
+from cellq_core.json import jsontext
 
 EVENT_TYPES = {
     "system": "system_message",

@@ -10,26 +10,31 @@ from contextlib import suppress
 
 import msgspec
 
-from cellq_core import cluster, limits, operations
-from cellq_core.access import describe_key
-from cellq_core.commands import (
+from cellq_core import cluster, limits
+from cellq_core.api import (
+    branches,
     cells,
     delivery,
     documents,
-    history,
-    memory,
+    events,
+    kv,
+    listing,
     records,
+    seeds,
     shard,
     streams,
     summaries,
+    transfer,
 )
-from cellq_core.commands import memory_directory as directory
-from cellq_core.commands.history import Append, NewEvent
-from cellq_core.commands.records import Commit, PutRecord, ReadRecords, RecordQuery
+from cellq_core.api.events import Append, NewEvent
+from cellq_core.api.keys import describe_key
+from cellq_core.api.memory import commands as memory
+from cellq_core.api.memory import directory
+from cellq_core.api.memory.names import DIRECTORY, TRUNK, TRUNK_ID, branch_cell, derived_id
+from cellq_core.api.records import Commit, PutRecord, ReadRecords, RecordQuery
 from cellq_core.errors import Refused, TooLarge
-from cellq_core.identity import cell_name
-from cellq_core.memory.names import DIRECTORY, TRUNK, TRUNK_ID, branch_cell, derived_id
-from cellq_core.wire import digest_of
+from cellq_core.identity import cell_name, shard_of
+from tests.support.steps import run_steps
 
 MIB = 2**20
 # What is left of a request beside its other fields.
@@ -79,10 +84,10 @@ async def events_that_repeat_a_key(run, cell):
     await run.send(cell, Append([NewEvent("t", json_of(run, run.chance.choice([MIB, FULL])), key="k")]))
     batch = Append([tiny] * MOST, batch=True)
     await run.send(cell, batch, key="batch")
-    await run.send(cell, cells.FindReceipt("batch", digest_of(batch)))
+    await run.send(cell, delivery.FindReceipt("batch", batch.fingerprint()))
     await run.send(cell, Commit([Append([tiny])] * MOST))
     await run.send(cell, streams.ReadStream(0))
-    await run.send(cell, history.Redact([1] * MOST))
+    await run.send(cell, cells.Redact([1] * MOST))
 
 
 @story
@@ -90,16 +95,16 @@ async def a_long_history(run, cell):
     event = NewEvent("system_message", member(run, b"content", FULL // MOST - 32))
     for _ in range(run.scale):
         await run.send(cell, Append([event] * MOST, batch=True))
-    await run.send(cell, history.MakeCheckpoint(LONG_TEXT))
+    await run.send(cell, branches.MakeCheckpoint(LONG_TEXT))
     for sequence in (1, MOST):
-        await run.send(cell, history.Restore(cells.Point(sequence)))
+        await run.send(cell, branches.Restore(branches.Point(sequence)))
     turns = [
         Append([NewEvent("t", b"0")], parent_sequence=MOST - n % 2) for n in range(MOST // 10 * run.scale)
     ]
     await run.send(cell, Commit(turns[:MOST]))
-    for op in (history.ReadEvents(limit=-1), history.ReadCheckpoints(), history.ReadBranches()):
+    for op in (events.ReadEvents(limit=-1), branches.ReadCheckpoints(), branches.ReadBranches()):
         await run.send(cell, op)
-    await operations.fork(run.sender, "w", cell, f"{cell}-fork", cells.Point(), LONG_TEXT, None)
+    await run_steps(run.sender, cell, branches.ForkCell(id=f"{cell}-fork", name=LONG_TEXT))
     await run.send(cell, cells.Delete())
 
 
@@ -109,7 +114,7 @@ async def a_message_of_many_parts(run, cell):
     event_type = "compaction" if name == b"keep_from" else "agent_message"
     payload = b'{"summary":"s",' + member(run, name, FULL if run.scale > 1 else 2 * MIB)[1:]
     await run.send(cell, Append([NewEvent(event_type, payload)]))
-    for op in (history.ReadMessages(), history.ReadContext()):
+    for op in (events.ReadMessages(), events.ReadContext()):
         await run.send(cell, op, TooLarge)
     await run.send(cell, cells.Close("success"))
     await run.send(cell, summaries.ReadTranscript())
@@ -125,29 +130,29 @@ async def a_large_description(run, cell):
     await asyncio.gather(*(run.sender.enqueue("w", cell, op) for op in small * 10 * run.scale))
     await run.send(cell, cells.GetCell())
     for number in range(await run.sender.shards()):
-        await run.sender.ask(number, "w", shard.ListCells(shard.CellFilter("*"), limits.INTEGER - 1))
-    await run.send(cell, Commit([history.SetKv("k", b"1"), history.Redact(keys=["k"] * MOST)]))
+        await run.sender.ask(number, "w", listing.ListCells(listing.CellFilter("*"), limits.INTEGER - 1))
+    await run.send(cell, Commit([kv.SetKv("k", b"1"), cells.Redact(keys=["k"] * MOST)]))
     await run.send(cell, cells.Patch(ttl_seconds=1))
     await run.send(cell, cells.Expire())
 
 
 @story
 async def many_keys(run, cell):
-    await run.send(cell, history.SetKv("k" * limits.KV_KEY_BYTES, json_of(run, FULL)))
-    await run.send(cell, history.GetKv("k" * limits.KV_KEY_BYTES))
-    await run.send(cell, history.DeleteKv("k" * limits.KV_KEY_BYTES))
+    await run.send(cell, kv.SetKv("k" * limits.KV_KEY_BYTES, json_of(run, FULL)))
+    await run.send(cell, kv.GetKv("k" * limits.KV_KEY_BYTES))
+    await run.send(cell, kv.DeleteKv("k" * limits.KV_KEY_BYTES))
     keys = [f"{number:01024}" for number in range(MOST)]
-    await run.send(cell, Commit([history.SetKv(key, b"0") for key in keys]))
-    await run.send(cell, history.ReadKv())
-    await run.send(cell, history.Redact(keys=keys))
+    await run.send(cell, Commit([kv.SetKv(key, b"0") for key in keys]))
+    await run.send(cell, kv.ReadKv())
+    await run.send(cell, cells.Redact(keys=keys))
     await run.send(cell, cells.Backup(evict=True))
 
 
 @story
 async def linked_records(run, cell):
-    links = [b"p%b" % number.to_bytes(3) for number in range(FULL // 6 if run.scale > 1 else 300_000)]
-    await run.send(cell, Commit([PutRecord(b"root", msgspec.msgpack.encode(records.Node(b"", links)))]))
-    await run.send(cell, Commit([PutRecord(key, b"") for key in links[: 2 * MOST : 2]]))
+    connections = [b"p%b" % number.to_bytes(3) for number in range(FULL // 6 if run.scale > 1 else 300_000)]
+    await run.send(cell, Commit([PutRecord(b"root", msgspec.msgpack.encode(records.Node(b"", connections)))]))
+    await run.send(cell, Commit([PutRecord(key, b"") for key in connections[: 2 * MOST : 2]]))
     await run.send(cell, ReadRecords([RecordQuery(key=b"root", values=False, follow=True)]), TooLarge)
     everything = RecordQuery(prefix=b"", join=b"", values=run.chance.random() < 0.5)
     many = records.MOST_QUERIES if run.scale > 1 else 3
@@ -182,16 +187,17 @@ async def a_document_that_is_named_again_and_again(run, cell):
 @story
 async def an_import(run, cell):
     await run.send(cell, Append([NewEvent("t", json_of(run, FULL if run.scale > 1 else MIB // 4))]))
-    export = await run.send(cell, cells.Export())
+    export = await run.send(cell, transfer.Export())
+    home = shard_of(cell_name("w", f"{cell}-copy"), await run.sender.shards())
     ignored = array(b'"ab"', 60 * MIB if run.scale > 1 else MIB)
     pieces = b'{"unknown": [%b],%b' % (ignored, export.removeprefix(b'{"export":{')[:-1])
     parts = [
-        await operations.stage_part(run.sender, "w", f"{cell}-copy", pieces[at : at + FULL])
+        (await run.sender.ask(home, "w", transfer.StagePart(f"{cell}-copy", pieces[at : at + FULL]))).decode()
         for at in range(0, len(pieces), FULL)
     ]
-    await operations.import_parts(run.sender, "w", f"{cell}-copy", parts, None)
+    await run_steps(run.sender, f"{cell}-copy", transfer.FinishImport(parts))
     with suppress(Refused):
-        await operations.import_parts(run.sender, "w", f"{cell}-copy", parts[:1] * 10 * run.scale, None)
+        await run_steps(run.sender, f"{cell}-copy", transfer.FinishImport(parts[:1] * 10 * run.scale))
 
 
 @story
@@ -200,8 +206,8 @@ async def large_memories(run, cell):
     large = new_memory(run, 13 * MIB)
     await run.send(TRUNK, memory.PlantTrunk())
     await run.send(TRUNK, memory.Remember(large))
-    read, fork = memory.ReadBranchSeed(target=branch), memory.ForkBranch(TRUNK, seed=operations.NO_SEED)
-    await operations.copy(run.sender, "w", TRUNK, read, fork, None)
+    read, fork = memory.ReadBranchSeed(target=branch), memory.ForkBranch(TRUNK, seed=seeds.NO_SEED)
+    await seeds.copy(run.sender, "w", TRUNK, read, fork, None)
     await run.send(branch, memory.EditMemory(large.id, "e " * (MIB // 2)))
     await run.send(branch, memory.Begin(10**7, **step))
     for _ in range(run.scale):
@@ -223,9 +229,9 @@ async def large_memories(run, cell):
         await run.send(branch, op)
     read, merge = (
         memory.ReadBranchSeed(target=TRUNK),
-        memory.MergeBranch(branch, "union", seed=operations.NO_SEED),
+        memory.MergeBranch(branch, "union", seed=seeds.NO_SEED),
     )
-    await operations.copy(run.sender, "w", branch, read, merge, None)
+    await seeds.copy(run.sender, "w", branch, read, merge, None)
     await run.send(TRUNK, memory.DeleteMemory(large.id))
     await run.send(TRUNK, summaries.FileSummary(cell, summaries.SummaryChange(1, LONG_TEXT)))
 

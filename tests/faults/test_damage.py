@@ -10,9 +10,8 @@ import httpx
 import pytest
 
 from cellq_core.identity import DEFAULT_WORKSPACE, cell_name
-from cellq_worker import litestream
-from cellq_worker.storage import layout
-from cellq_worker.storage.bucket import open_bucket
+from cellq_worker.storage import layout, litestream
+from cellq_worker.storage.opening import open_bucket
 from cellq_worker.storage.restores import Restorer
 from tests.faults.faults import cells_on
 from tests.support.fleet import read_status

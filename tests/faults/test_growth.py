@@ -11,9 +11,9 @@ import httpx
 import pytest
 
 from cellq_core import cluster
-from cellq_core.access import describe_key
+from cellq_core.api.keys import describe_key
 from cellq_core.identity import DEFAULT_WORKSPACE, cell_name
-from cellq_core.sender import Sender
+from cellq_core.redis.sender import Sender
 from tests.faults.load import Caller
 from tests.support.aws_mock import AwsMock
 from tests.support.buckets import SeaweedFS

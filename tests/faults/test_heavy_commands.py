@@ -9,10 +9,11 @@ from contextlib import contextmanager, suppress
 import psutil
 import pytest
 
-from cellq_core import cluster, names
-from cellq_core.commands import op_decoder
-from cellq_core.commands.base import Op
-from cellq_core.sender import Sender
+from cellq_core import cluster
+from cellq_core.api import op_decoder
+from cellq_core.api.base import Op
+from cellq_core.redis import names
+from cellq_core.redis.sender import Sender
 from tests.faults.heavy import STORIES
 from tests.support.buckets import FileBucket
 from tests.support.fleet import Fleet

@@ -8,7 +8,7 @@ import signal
 import httpx
 import pytest
 
-from cellq_core import names
+from cellq_core.redis import names
 from tests.faults.mistakes import contents, refusal_of
 from tests.support.buckets import FileBucket
 from tests.support.fleet import Fleet, read_status

@@ -7,7 +7,7 @@ from contextlib import closing
 
 import pytest
 
-from cellq_core.link import ACL_RULES
+from cellq_core.redis.connection import ACL_RULES
 from tests.faults.load import Caller
 from tests.faults.mistakes import refusal_of
 from tests.support.buckets import FileBucket

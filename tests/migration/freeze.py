@@ -15,7 +15,7 @@ import msgspec
 import redis
 
 from cellq import Client
-from cellq_core import names
+from cellq_core.redis import names
 from tests.migration.contents import carry, fill, observe
 from tests.support.stack import Stack
 

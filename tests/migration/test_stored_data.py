@@ -12,13 +12,13 @@ import msgspec
 import pytest
 
 from cellq import Client, Unauthorized
-from cellq_core import names
 from cellq_core.errors import SetupError
+from cellq_core.redis import names
 from cellq_worker.cell import BadCellFile, CellFile
 from cellq_worker.cluster import read_record
 from cellq_worker.protocol.tenure import Stopped
-from cellq_worker.storage.bucket import open_bucket
 from cellq_worker.storage.catalog import Catalog
+from cellq_worker.storage.opening import open_bucket
 from tests.migration.contents import observe
 from tests.migration.freeze import SHARDS
 from tests.support.aws_mock import AwsMock

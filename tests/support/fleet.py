@@ -10,7 +10,7 @@ from itertools import count
 
 from cellq_core import cluster
 from cellq_core.errors import Unavailable
-from cellq_core.sender import Sender
+from cellq_core.redis.sender import Sender
 from tests.support.programs import (
     CELLQ,
     clean_env,

@@ -36,8 +36,10 @@ def find_program(*names):
 
 
 def clean_env(**settings):
-    """The environment for a child, with none of the developer's own cellq or AWS settings."""
-    kept = {name: value for name, value in os.environ.items() if not name.startswith(("CELLQ_", "AWS_"))}
+    """The environment for a child, with none of the developer's own cellq, AWS or tracing settings."""
+    kept = {
+        name: value for name, value in os.environ.items() if not name.startswith(("CELLQ_", "AWS_", "OTEL_"))
+    }
     # Tests start hundreds of Python processes, which must not each compile what they import.
     kept.pop("PYTHONDONTWRITEBYTECODE", None)
     fixed = {"PATH": search_path(), "AWS_EC2_METADATA_DISABLED": "true", "HF_HUB_DISABLE_TELEMETRY": "1"}

@@ -3,10 +3,10 @@
 from contextlib import closing, contextmanager
 from itertools import count
 
-from cellq_core.commands.history import Append, NewEvent
-from cellq_worker import litestream
+from cellq_core.api.events import Append, NewEvent
 from cellq_worker.cell import CellFile, content_digest
-from cellq_worker.storage.catalog import Row
+from cellq_worker.storage import litestream
+from cellq_worker.storage.catalog import ReplicaRow
 from cellq_worker.storage.restores import Restorer
 
 
@@ -27,7 +27,7 @@ class Rig:
         self.file.commit()
         position = self.file.position
         txid = await self.daemon.sync(registration, 0)
-        return Row("name", "w", "c", registration.prefix, txid, position, 0, None, 1)
+        return ReplicaRow("name", "w", "c", registration.prefix, txid, position, 0, None, 1)
 
     def new_path(self):
         return self._folder / f"restored-{next(self._serials)}" / "db"

@@ -5,10 +5,10 @@ import logging
 import time
 from contextlib import suppress
 
-from cellq_core import names
-from cellq_core.address import parse_address
 from cellq_core.errors import SetupError
-from cellq_core.link import refuse_if_unfit
+from cellq_core.redis import names
+from cellq_core.redis.address import parse_address
+from cellq_core.redis.connection import refuse_if_unfit
 from cellq_worker.leases import Leases
 from cellq_worker.protocol.joining import InUse, Joining
 from cellq_worker.protocol.pulse import Superseded, WrongBucket
@@ -56,7 +56,7 @@ async def stay_admitted(services: Services, leases: Leases) -> None:
     except Superseded as cause:
         services.refusal = str(cause)
         with suppress(OSError):
-            await services.link.call("HSET", names.CLUSTER, "refusal", str(cause))
+            await services.connection.call("HSET", names.CLUSTER, "refusal", str(cause))
         raise StoppedForGood(str(cause)) from None
 
 

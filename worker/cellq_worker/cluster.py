@@ -6,11 +6,11 @@ import secrets
 import msgspec
 from msgspec import Struct
 
-from cellq_core import names
-from cellq_core.access import ApiKey
+from cellq_core.api.keys import ApiKey
 from cellq_core.errors import KeyNotFound, SetupError
-from cellq_core.link import Link
-from cellq_core.wire import encode
+from cellq_core.redis import names
+from cellq_core.redis.connection import RedisConnection
+from cellq_core.redis.wire import encode
 from cellq_worker import scripts
 from cellq_worker.storage import layout
 from cellq_worker.storage.bucket import Bucket, check_create_only
@@ -43,9 +43,9 @@ def read_record(bucket: Bucket) -> Record | None:
     return _parse(bucket.get(layout.CLUSTER)) if bucket.exists(layout.CLUSTER) else None
 
 
-async def join(bucket: Bucket, link: Link, shards: int) -> Record:
+async def join(bucket: Bucket, connection: RedisConnection, shards: int) -> Record:
     """Find the bucket's cluster, or found one. Of workers that race to found it, all adopt the winner's."""
-    cached = await link.call("HGET", names.CLUSTER, "id")
+    cached = await connection.call("HGET", names.CLUSTER, "id")
     record = await asyncio.to_thread(read_record, bucket)
     if record is None and cached is None:
         if await asyncio.to_thread(bucket.prefixes, "shards/"):
@@ -69,11 +69,16 @@ def _read_keys(bucket: Bucket) -> tuple[dict[str, bytes], list[str]]:
     ]
 
 
-async def load_into_redis(bucket: Bucket, link: Link, record: Record) -> None:
+async def load_into_redis(bucket: Bucket, connection: RedisConnection, record: Record) -> None:
     nonce = f"cellq:loading:{secrets.token_hex(8)}"
-    await link.call("SET", nonce, 1, "EX", 600)
+    await connection.call("SET", nonce, 1, "EX", 600)
     keys, revoked = await asyncio.to_thread(_read_keys, bucket)
-    if await scripts.load_cluster(link, nonce, (record.id, record.shards, record.secret), keys, revoked) < 0:
+    if (
+        await scripts.load_cluster(
+            connection, nonce, (record.id, record.shards, record.secret), keys, revoked
+        )
+        < 0
+    ):
         raise SetupError(_OTHER_CLUSTER)
 
 

@@ -6,7 +6,7 @@ import secrets
 import time
 from contextlib import suppress
 
-from cellq_core.link import Link
+from cellq_core.redis.connection import RedisConnection
 from cellq_worker import scripts
 from cellq_worker.protocol.lease import Lease, Watch, assign, next_epoch
 from cellq_worker.protocol.tenure import Deposed, Stopped
@@ -40,7 +40,7 @@ class Leases:
         self._restarts[shard] = accept_loss
         self.owners[shard].wake()
 
-    async def beat(self, link: Link, watch: Watch) -> bool:
+    async def beat(self, connection: RedisConnection, watch: Watch) -> bool:
         """Renew, hand over and contend. Returns False if Redis needs the cluster's record for this run."""
         services = self._services
         owners = [owner for owner in self.owners.values() if not owner.deposed and not owner.tenure.released]
@@ -52,12 +52,12 @@ class Leases:
         joined = services.pairing.has_joined
         member, refusal = services.pairing.may_serve and not self.stopping, services.refusal if joined else ""
         beat = await scripts.beat(
-            link, services.worker, member, services.settings.lease_ms, services.shards, held, refusal
+            connection, services.worker, member, services.settings.lease_ms, services.shards, held, refusal
         )
         for owner, renewal in zip(owners, beat.renewals, strict=True):
             was_open = owner.tenure.run is not None
             try:
-                owner.tenure.renewed(link.run, renewal)
+                owner.tenure.renewed(connection.run, renewal)
             except Deposed:
                 owner.deposed = True
             if owner.deposed or (was_open and owner.tenure.run is None):
@@ -68,7 +68,7 @@ class Leases:
             watch.look(shard, lease, now := time.monotonic())
             takeable = lease.vacant or watch.stood_still(shard, lease, now)
             if wanted[shard] and takeable and shard not in self._tasks:
-                self._tasks[shard] = services.spawn(self._contend(link, watch, shard, lease))
+                self._tasks[shard] = services.spawn(self._contend(connection, watch, shard, lease))
         return beat.cluster_loaded or not joined
 
     def _hand_over(self, wanted: list[bool]) -> None:
@@ -80,14 +80,14 @@ class Leases:
                 owner.tenure.leaving = owner in leaving
                 owner.wake()
 
-    async def _contend(self, link: Link, watch: Watch, shard: int, lease: Lease) -> None:
+    async def _contend(self, connection: RedisConnection, watch: Watch, shard: int, lease: Lease) -> None:
         services = self._services
         try:
             claimed = await asyncio.to_thread(highest_claim, services.bucket, shard)
             watch.note_claim(shard, lease, claimed)
             epoch = next_epoch(lease, claimed, watch.stood_still(shard, lease, time.monotonic()))
             holder = f"{services.worker}/{secrets.token_hex(4)}"
-            if epoch and not self.stopping and await scripts.take(link, shard, lease, holder, epoch):
+            if epoch and not self.stopping and await scripts.take(connection, shard, lease, holder, epoch):
                 owner = Owner(services, shard, holder, epoch, lease, self._restarts.pop(shard, False))
                 if owner.shard.after_death:
                     services.runners.start_one()

@@ -16,16 +16,16 @@ from pathlib import Path
 
 import uvloop
 
-from cellq_core.address import Address, parse_address
 from cellq_core.errors import SetupError
-from cellq_core.link import Link, LinkError, refuse_if_unfit
 from cellq_core.logs import configure_logging
-from cellq_core.names import Channels
+from cellq_core.redis.address import Address, parse_address
+from cellq_core.redis.connection import RedisConnection, RedisFailure, refuse_if_unfit
+from cellq_core.redis.names import Channels
+from cellq_core.tracing import configure_tracing
 from cellq_worker import cluster, metrics
 from cellq_worker.admission import mark_stop, stay_admitted
 from cellq_worker.jobs.queue import Jobs
 from cellq_worker.leases import Leases
-from cellq_worker.litestream import Daemon, find_binary
 from cellq_worker.outbox import Outbox
 from cellq_worker.protocol.pulse import Pairing
 from cellq_worker.pulses import Pulses
@@ -36,7 +36,9 @@ from cellq_worker.shard.control import lag_seconds
 from cellq_worker.shard.pool import Pool, raise_descriptor_limit
 from cellq_worker.shard.services import Services
 from cellq_worker.spool import Spool
-from cellq_worker.storage.bucket import Bucket, open_bucket
+from cellq_worker.storage.bucket import Bucket
+from cellq_worker.storage.litestream import Daemon, find_binary
+from cellq_worker.storage.opening import open_bucket
 from cellq_worker.storage.restores import Restorer
 from cellq_worker.storage.seeds import Seeds
 from cellq_worker.worker import Worker
@@ -50,6 +52,7 @@ _GRACE_SECONDS = 25
 def run(data: Path) -> None:
     settings = WorkerSettings()
     configure_logging(settings.log_level)
+    configure_tracing("cellq-worker")
     binary, bucket = find_binary(settings.litestream), open_bucket(settings.bucket_url)
     address = parse_address(settings.redis_url)
     if set(str(data := data.resolve())) & set("?#%"):
@@ -78,17 +81,17 @@ async def _join(settings: WorkerSettings, address: Address, bucket: Bucket) -> t
     tell_at = time.monotonic() + 2
     while True:
         try:
-            link = await Link.connect(address)
+            connection = await RedisConnection.connect(address)
             try:
-                memory_bytes = await check_redis(link, settings.redis_durability_external)
-                record = await cluster.join(bucket, link, settings.shards)
+                memory_bytes = await check_redis(connection, settings.redis_durability_external)
+                record = await cluster.join(bucket, connection, settings.shards)
             finally:
-                link.close()
+                connection.close()
             return record, min(settings.backlog_bytes, memory_bytes // 2 or settings.backlog_bytes)
         except OSError as error:
             refuse_if_unfit(address, error)
             # Processes start in any order, so a moment without Redis is no news.
-            of_redis = isinstance(error, LinkError)
+            of_redis = isinstance(error, RedisFailure)
             if type(error) not in told and (not of_redis or time.monotonic() > tell_at):
                 told.add(type(error))
                 what = "waiting for Redis" if of_redis else "waiting for the bucket"
@@ -122,7 +125,7 @@ async def _serve(
     # A sync to S3 mostly waits, and one to a directory mostly computes.
     at_once = max(4, cores) if bucket.directory else max(16, cores)
     spool = Spool(name, cache, min(60, settings.survey_seconds))
-    pulses = Pulses(settings, record.shards, bucket, lambda: services.link)
+    pulses = Pulses(settings, record.shards, bucket, lambda: services.connection)
     services: Services = Services(
         worker=name,
         settings=settings,

@@ -16,9 +16,9 @@ from typing import Any, Protocol
 
 from msgspec.structs import replace
 
-from cellq_core.link import Argument, Link
-from cellq_core.names import Channels
-from cellq_core.wire import Fetch, LiveEvents, Reply, encode
+from cellq_core.redis.connection import Argument, RedisConnection
+from cellq_core.redis.names import Channels
+from cellq_core.redis.wire import Fetch, LiveEvents, Reply, encode
 from cellq_worker import scripts
 from cellq_worker.spool import INLINE_BYTES, Spool
 from cellq_worker.windows import Windows
@@ -43,7 +43,7 @@ class Fence(Protocol):
 
 class Outbox:
     def __init__(self, channels: Channels, spool: Spool, on_fenced: Callable[[], None]) -> None:
-        self.link: Link | None = None
+        self.connection: RedisConnection | None = None
         self.windows = Windows(spool.worker)
         self._channels, self._spool = channels, spool
         self._on_fenced = on_fenced
@@ -119,24 +119,28 @@ class Outbox:
         for sender, replies in self._replies.items():
             messages += self._channels.inbox(sender), encode(replies)
         messages += self._messages
-        if link := self.link:
+        if connection := self.connection:
             # Lua copies and hashes every byte that it is given, so a large batch goes out after the check.
             large_bytes = self._size_bytes if self._size_bytes >= _LUA_BYTES else 0
             with_check, after_check = ([], messages + self._last) if large_bytes else (messages, self._last)
             self._batch_bytes_on_link += large_bytes
-            call = scripts.publish(link, list(self._fences), list(self._fences.values()), with_check)
-            call.add_done_callback(partial(self._checked, link, after_check, large_bytes))
+            call = scripts.publish(connection, list(self._fences), list(self._fences.values()), with_check)
+            call.add_done_callback(partial(self._checked, connection, after_check, large_bytes))
         self._fences, self._replies, self._messages, self._last = {}, {}, [], []
         self._size_bytes = self._count = 0
 
     def _checked(
-        self, link: Link, messages: list[Argument], size_bytes: int, call: "asyncio.Future[Any]"
+        self,
+        connection: RedisConnection,
+        messages: list[Argument],
+        size_bytes: int,
+        call: "asyncio.Future[Any]",
     ) -> None:
         if call.exception() or call.result():
             self._on_fenced()
         else:
             for at in range(0, len(messages), 2):
-                call = link.call("PUBLISH", *messages[at : at + 2])
+                call = connection.call("PUBLISH", *messages[at : at + 2])
                 call.add_done_callback(asyncio.Future.exception)
         if size_bytes:
             call.add_done_callback(partial(self._batch_left, size_bytes))
@@ -146,8 +150,8 @@ class Outbox:
 
     def reply_unfenced(self, sender: str, reply: Reply) -> None:
         """For an answer that does not speak for a shard's cells."""
-        if self.link:
-            self.link.tell("PUBLISH", self._channels.inbox(sender), encode([reply]))
+        if self.connection:
+            self.connection.tell("PUBLISH", self._channels.inbox(sender), encode([reply]))
 
     def take(self, fetch: Fetch) -> None:
         """Take a message from the worker's inbox."""
@@ -162,7 +166,7 @@ class Outbox:
     def _send_pieces(self) -> None:
         while self._fetches and self._piece_bytes_on_link < _PIECES_ON_LINK_BYTES:
             fetch = self._fetches.popleft()
-            if not self.link:
+            if not self.connection:
                 continue
             piece = self._spool.piece(fetch)
             assert isinstance(piece.body, bytes)
@@ -170,7 +174,7 @@ class Outbox:
             mark = self.windows.sent(fetch.sender, size_bytes)
             self._piece_bytes_on_link += size_bytes
             message = encode([piece, mark] if mark else [piece])
-            call = self.link.call("PUBLISH", self._channels.inbox(fetch.sender), message)
+            call = self.connection.call("PUBLISH", self._channels.inbox(fetch.sender), message)
             call.add_done_callback(partial(self._piece_left, size_bytes))
 
     def _piece_left(self, size_bytes: int, call: "asyncio.Future[Any]") -> None:

@@ -8,8 +8,8 @@ from typing import Any
 
 import msgspec
 
-from cellq_core import names
-from cellq_core.link import Link, LinkError
+from cellq_core.redis import names
+from cellq_core.redis.connection import RedisConnection, RedisFailure
 from cellq_worker import scripts
 from cellq_worker.protocol.pulse import Pulse, Record, Survey
 from cellq_worker.protocol.tenure import Setback, setbacks
@@ -28,12 +28,12 @@ def _encode(pulse: Pulse | None) -> bytes:
 
 
 class Pulses:
-    """`link` gives the present connection to Redis, or raises `LinkError`."""
+    """`connection` gives the present one to Redis, or raises `RedisFailure`."""
 
     def __init__(
-        self, settings: WorkerSettings, shards: int, bucket: Bucket, link: Callable[[], Link]
+        self, settings: WorkerSettings, shards: int, bucket: Bucket, connection: Callable[[], RedisConnection]
     ) -> None:
-        self._settings, self._shards, self._bucket, self._link = settings, shards, bucket, link
+        self._settings, self._shards, self._bucket, self._link = settings, shards, bucket, connection
         self._pruning: asyncio.Future[Any] | None = None
 
     async def check_store(self) -> None:
@@ -82,30 +82,38 @@ class Pulses:
 
     async def read_record(self) -> Record:
         with setbacks(OSError):
-            link = self._link()
-            fields = await link.call("HMGET", names.CLUSTER, *_RECORD_FIELDS)
+            connection = self._link()
+            fields = await connection.call("HMGET", names.CLUSTER, *_RECORD_FIELDS)
         pulse, run, server, proposed, proposed_run = (field.decode() if field else "" for field in fields)
         # Only a server that fsyncs every write, and that was restarted and not replaced, has all it had.
-        restarted = not (link.promoted or self._settings.redis_durability_external) and server == link.master
-        current = run == link.run
+        restarted = (
+            not (connection.promoted or self._settings.redis_durability_external)
+            and server == connection.master
+        )
+        current = run == connection.run
         recorded = _decode(pulse) if pulse else None
         return Record(
-            link.run, recorded, proposed, proposed_run == link.run, current, not (current or restarted)
+            connection.run,
+            recorded,
+            proposed,
+            proposed_run == connection.run,
+            current,
+            not (current or restarted),
         )
 
     async def survey(self) -> Survey:
         with setbacks(OSError):
             return await scripts.survey(self._link(), self._shards, self._settings.lease_ms)
 
-    def _link_to(self, run: str) -> Link:
-        if (link := self._link()).run != run:
-            raise LinkError("Redis has changed")
-        return link
+    def _link_to(self, run: str) -> RedisConnection:
+        if (connection := self._link()).run != run:
+            raise RedisFailure("Redis has changed")
+        return connection
 
     async def propose(self, seen: Record, afresh: bool) -> str:
         with setbacks(OSError):
-            link = self._link_to(seen.run)
-            return await scripts.propose(link, self._shards, _encode(seen.pulse), self.token(), afresh)
+            connection = self._link_to(seen.run)
+            return await scripts.propose(connection, self._shards, _encode(seen.pulse), self.token(), afresh)
 
     async def record(self, seen: Record, pulse: Pulse, lost_tail: bool) -> bool:
         shards_are = "whole" if pulse.mark == "whole" else "doubted" if lost_tail else ""

@@ -1,7 +1,7 @@
 """Checks that Redis keeps what it acknowledges: at a worker's start, on every new run, and each second."""
 
 from cellq_core.errors import SetupError
-from cellq_core.link import Link, RedisError
+from cellq_core.redis.connection import RedisConnection, RedisError
 
 _NEEDED = {
     "appendonly": "yes",
@@ -13,22 +13,22 @@ _OTHERWISE = "or set CELLQ_REDIS_DURABILITY_EXTERNAL=true if its durability is h
 _FIRST_AOF = "Redis is still writing its first append-only file, and could lose writes until it has."
 
 
-async def check_redis(link: Link, durability_external: bool) -> int:
+async def check_redis(connection: RedisConnection, durability_external: bool) -> int:
     """Raise `SetupError` for a Redis that is too old or could lose writes. Returns its memory limit, or 0."""
-    info = await link.info("server", "memory")
+    info = await connection.info("server", "memory")
     if int(info["redis_version"].split(".")[0]) < 7:
         raise SetupError(f"Redis is version {info['redis_version']}; upgrade it to 7.0 or later.")
     if info.get("redis_mode", info.get("server_mode")) == "cluster":
         raise SetupError("Redis Cluster is not supported; use one Redis, with Sentinel for failover.")
-    if not durability_external and (fault := await durability_fault(link, "")):
+    if not durability_external and (fault := await durability_fault(connection, "")):
         raise SetupError(fault)
     return int(info.get("maxmemory", 0))
 
 
-async def durability_fault(link: Link, last_fault: str) -> str:
+async def durability_fault(connection: RedisConnection, last_fault: str) -> str:
     """A sentence that says why this Redis could lose writes and what to do; or nothing."""
     try:
-        found = [item.decode() for item in await link.call("CONFIG", "GET", *_NEEDED)]
+        found = [item.decode() for item in await connection.call("CONFIG", "GET", *_NEEDED)]
     except RedisError as error:
         if str(error).startswith(("BUSY", "LOADING")):
             raise
@@ -37,7 +37,7 @@ async def durability_fault(link: Link, last_fault: str) -> str:
     if wrong := [f"`{name} {value}`" for name, value in _NEEDED.items() if config.get(name) != value]:
         return f"This Redis could lose writes: give it {' and '.join(wrong)}, {_OTHERWISE}"
     if last_fault:
-        info = await link.info("persistence")
+        info = await connection.info("persistence")
         if "1" in (info.get("aof_rewrite_in_progress"), info.get("aof_rewrite_scheduled")):
             return _FIRST_AOF
     return ""

@@ -4,9 +4,9 @@ import asyncio
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from cellq_core import names
-from cellq_core.link import Argument, Link, Script
 from cellq_core.positions import position_of, stream_id_of
+from cellq_core.redis import names
+from cellq_core.redis.connection import Argument, RedisConnection, Script
 from cellq_worker.protocol.lease import Lease
 from cellq_worker.protocol.pulse import Survey
 from cellq_worker.protocol.tenure import Renewal
@@ -38,15 +38,21 @@ class Beat(NamedTuple):
 
 
 async def beat(
-    link: Link, worker: str, member: bool, lease_ms: int, shards: int, held: list[Held], refusal: str = ""
+    connection: RedisConnection,
+    worker: str,
+    member: bool,
+    lease_ms: int,
+    shards: int,
+    held: list[Held],
+    refusal: str = "",
 ) -> Beat:
     keys = [names.WORKERS, names.CLUSTER, *map(names.state, range(shards))]
     fields = [field for lease in held for field in lease]
-    run, workers, renewals, leases = await link.script(
-        _BEAT, keys, link.run, worker, lease_ms, int(member), refusal, *fields
+    run, workers, renewals, leases = await connection.script(
+        _BEAT, keys, connection.run, worker, lease_ms, int(member), refusal, *fields
     )
     return Beat(
-        run == link.run.encode(),
+        run == connection.run.encode(),
         [name.decode() for name in workers],
         [Renewal(renewal) for renewal in renewals],
         [
@@ -56,12 +62,12 @@ async def beat(
     )
 
 
-async def take(link: Link, shard: int, seen: Lease, holder: str, epoch: int) -> bool:
-    return bool(await link.script(_TAKE, [names.state(shard)], seen.holder, seen.beat, holder, epoch))
+async def take(connection: RedisConnection, shard: int, seen: Lease, holder: str, epoch: int) -> bool:
+    return bool(await connection.script(_TAKE, [names.state(shard)], seen.holder, seen.beat, holder, epoch))
 
 
-async def release(link: Link, shard: int, holder: str, epoch: int) -> None:
-    await link.script(_RELEASE, [names.state(shard)], holder, epoch)
+async def release(connection: RedisConnection, shard: int, holder: str, epoch: int) -> None:
+    await connection.script(_RELEASE, [names.state(shard)], holder, epoch)
 
 
 def _shard_keys(shard: int) -> list[str]:
@@ -69,29 +75,41 @@ def _shard_keys(shard: int) -> list[str]:
 
 
 async def open_log(
-    link: Link, shard: int, holder: str, cursor: int, floor: int, limit_bytes: int, share_bytes: int
+    connection: RedisConnection,
+    shard: int,
+    holder: str,
+    cursor: int,
+    floor: int,
+    limit_bytes: int,
+    share_bytes: int,
 ) -> tuple[str, int]:
     """Returns one of the outcomes that `open.lua` lists, and its position or 0."""
     positions = stream_id_of(cursor), stream_id_of(floor)
-    outcome, *found = await link.script(
-        _OPEN, [*_shard_keys(shard), names.CLUSTER], link.run, holder, *positions, limit_bytes, share_bytes
+    outcome, *found = await connection.script(
+        _OPEN,
+        [*_shard_keys(shard), names.CLUSTER],
+        connection.run,
+        holder,
+        *positions,
+        limit_bytes,
+        share_bytes,
     )
     return outcome.decode(), position_of(found[0]) if found else 0
 
 
-async def trim(link: Link, shard: int, holder: str, watermark: int) -> bool:
+async def trim(connection: RedisConnection, shard: int, holder: str, watermark: int) -> bool:
     positions = stream_id_of(watermark), stream_id_of(watermark + 1)
-    return bool(await link.script(_TRIM, _shard_keys(shard), link.run, holder, *positions))
+    return bool(await connection.script(_TRIM, _shard_keys(shard), connection.run, holder, *positions))
 
 
-async def trimmed_to(link: Link, shard: int) -> int:
-    stream_id = await link.call("HGET", names.state(shard), "trimmed")
+async def trimmed_to(connection: RedisConnection, shard: int) -> int:
+    stream_id = await connection.call("HGET", names.state(shard), "trimmed")
     return position_of(stream_id) if stream_id else 0
 
 
-async def tick(link: Link, shard: int, holder: str) -> int:
+async def tick(connection: RedisConnection, shard: int, holder: str) -> int:
     """Returns the tick's position, or 0 if the log is not open."""
-    stream_id = await link.script(_TICK, _shard_keys(shard), link.run, holder)
+    stream_id = await connection.script(_TICK, _shard_keys(shard), connection.run, holder)
     return position_of(stream_id) if stream_id else 0
 
 
@@ -99,32 +117,48 @@ def _all_shard_keys(shards: int) -> list[str]:
     return [key for shard in range(shards) for key in _shard_keys(shard)]
 
 
-async def survey(link: Link, shards: int, lease_ms: int) -> Survey:
+async def survey(connection: RedisConnection, shards: int, lease_ms: int) -> Survey:
     keys = [names.WORKERS, *_all_shard_keys(shards)]
-    workers, entries, confirmed, released, oldest_ms = await link.script(_SURVEY, keys, link.run, lease_ms)
+    workers, entries, confirmed, released, oldest_ms = await connection.script(
+        _SURVEY, keys, connection.run, lease_ms
+    )
     return Survey(bool(workers), bool(entries), bool(confirmed), bool(released), oldest_ms)
 
 
-async def propose(link: Link, shards: int, seen: bytes, log: str, afresh: bool) -> str:
+async def propose(connection: RedisConnection, shards: int, seen: bytes, log: str, afresh: bool) -> str:
     keys = [names.CLUSTER, *_all_shard_keys(shards)]
-    agreed = await link.script(_PROPOSE, keys, seen, log, int(afresh), link.run)
+    agreed = await connection.script(_PROPOSE, keys, seen, log, int(afresh), connection.run)
     return agreed.decode() if agreed else ""
 
 
-async def record(link: Link, shards: int, seen: bytes, pulse: bytes, log: str, shards_are: str) -> bool:
+async def record(
+    connection: RedisConnection, shards: int, seen: bytes, pulse: bytes, log: str, shards_are: str
+) -> bool:
     keys = [names.CLUSTER, *map(names.state, range(shards))]
-    return bool(await link.script(_RECORD, keys, seen, pulse, log, link.run, link.master, shards_are))
+    return bool(
+        await connection.script(
+            _RECORD, keys, seen, pulse, log, connection.run, connection.master, shards_are
+        )
+    )
 
 
 def publish(
-    link: Link, states: list[str], holders: list[str], messages: Sequence[Argument]
+    connection: RedisConnection, states: list[str], holders: list[str], messages: Sequence[Argument]
 ) -> "asyncio.Future[int]":
-    return link.script(_PUBLISH, states, link.run, *holders, *messages)
+    return connection.script(_PUBLISH, states, connection.run, *holders, *messages)
 
 
 async def load_cluster(
-    link: Link, nonce: str, record: tuple[str, int, str], keys: dict[str, bytes], revoked: list[str]
+    connection: RedisConnection,
+    nonce: str,
+    record: tuple[str, int, str],
+    keys: dict[str, bytes],
+    revoked: list[str],
 ) -> int:
     pairs = [field for pair in keys.items() for field in pair]
     redis_keys = [names.CLUSTER, names.KEYS, names.REVOKED, nonce]
-    return int(await link.script(_LOAD_CLUSTER, redis_keys, link.run, *record, len(keys), *pairs, *revoked))
+    return int(
+        await connection.script(
+            _LOAD_CLUSTER, redis_keys, connection.run, *record, len(keys), *pairs, *revoked
+        )
+    )

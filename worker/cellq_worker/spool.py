@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import IO
 
 from cellq_core.errors import Unavailable
-from cellq_core.wire import PIECE_BYTES, Fetch, Reply, Spooled
+from cellq_core.redis.wire import PIECE_BYTES, Fetch, Reply, Spooled
 
 INLINE_BYTES = 2**20
 

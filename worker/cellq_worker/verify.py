@@ -11,20 +11,20 @@ from itertools import count
 from pathlib import Path
 from typing import TypeVar
 
-from cellq_core.commands.base import SeededWrite
+from cellq_core.api.seeds import SeededWrite
 from cellq_core.errors import SetupError, Unavailable
-from cellq_core.wire import decode_envelope
+from cellq_core.redis.wire import decode_envelope
 from cellq_worker.cell import BadCellFile, CellFile
 from cellq_worker.cell.state import Header
 from cellq_worker.cluster import read_record
-from cellq_worker.litestream import find_binary
 from cellq_worker.protocol.ledger import DEAD_LETTERS, Command
 from cellq_worker.protocol.tenure import Stopped
 from cellq_worker.runners.work import UnknownCommand, write_in
 from cellq_worker.settings import WorkerSettings
-from cellq_worker.storage.bucket import open_bucket
 from cellq_worker.storage.catalog import Catalog, Outlined
-from cellq_worker.storage.changes import Row
+from cellq_worker.storage.changes import ReplicaRow
+from cellq_worker.storage.litestream import find_binary
+from cellq_worker.storage.opening import open_bucket
 from cellq_worker.storage.restores import DamagedReplica, Restorer
 from cellq_worker.storage.seeds import Seeds
 
@@ -104,7 +104,7 @@ class _Checker:
                 break
         return damage
 
-    async def _rebuild(self, name: str, row: Row | None, outlined: Outlined | None) -> bool:
+    async def _rebuild(self, name: str, row: ReplicaRow | None, outlined: Outlined | None) -> bool:
         """Commands that were never answered are left out, since one of them may be deadly."""
         assert self._catalog
         answered, path = outlined.position if outlined else 0, self._path()

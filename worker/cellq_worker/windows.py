@@ -9,7 +9,7 @@ does no harm, since the next one covers it.
 import time
 from dataclasses import dataclass
 
-from cellq_core.wire import Reply, Spooled
+from cellq_core.redis.wire import Reply, Spooled
 
 # What all workers together may have on its way to one sender. Each gets the part that it has of the shards.
 WINDOW_BYTES = 6 * 2**20

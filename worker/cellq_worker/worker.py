@@ -8,14 +8,14 @@ from contextlib import suppress
 
 import msgspec
 
-from cellq_core import names
-from cellq_core.address import Address
-from cellq_core.commands import op_decoder
-from cellq_core.commands.shard import Control
+from cellq_core.api import op_decoder
+from cellq_core.api.shard import Control
 from cellq_core.errors import Unavailable
-from cellq_core.link import Link, LinkError, refuse_if_unfit
 from cellq_core.positions import ms_of, position_of, stream_id_of
-from cellq_core.wire import decode_envelope, decode_fetch
+from cellq_core.redis import names
+from cellq_core.redis.address import Address
+from cellq_core.redis.connection import RedisConnection, RedisFailure, refuse_if_unfit
+from cellq_core.redis.wire import decode_envelope, decode_fetch
 from cellq_worker import cluster, metrics
 from cellq_worker.heap import Heap
 from cellq_worker.leases import Leases
@@ -51,29 +51,29 @@ class Worker:
         """Stay connected until cancelled. Raises `SetupError` if Redis turns out to be another cluster's."""
         trouble, told_at = "", 0.0
         while True:
-            links: list[Link] = []
+            connections: list[RedisConnection] = []
             try:
                 for on_message in (None, None, self._on_message):
-                    links.append(await Link.connect(self._address, on_message))
-                await self._use(*links)
-            except LinkError as error:
+                    connections.append(await RedisConnection.connect(self._address, on_message))
+                await self._use(*connections)
+            except RedisFailure as error:
                 if not self._services.pairing.has_joined:
                     refuse_if_unfit(self._address, error)
                 if str(error) != trouble or time.monotonic() > told_at + _RETELL_SECONDS:
                     log.warning("no connection to Redis", extra={"cause": str(error)})
                     trouble, told_at = str(error), time.monotonic()
             finally:
-                self._services.outbox.link = None
-                for link in links:
-                    link.close()
+                self._services.outbox.connection = None
+                for connection in connections:
+                    connection.close()
             await asyncio.sleep(0.05)
 
-    async def _use(self, commands: Link, logs: Link, requests: Link) -> None:
+    async def _use(self, commands: RedisConnection, logs: RedisConnection, requests: RedisConnection) -> None:
         if not commands.run == logs.run == requests.run:
-            raise LinkError("Redis changed while connecting")
+            raise RedisFailure("Redis changed while connecting")
         await requests.call("SUBSCRIBE", self._inbox)
         await self._check_durability(commands)
-        self._services.outbox.link = commands
+        self._services.outbox.connection = commands
         self._services.connected.set()
         unloaded = asyncio.Event()
         loops = (
@@ -92,10 +92,13 @@ class Worker:
                 task.cancel()
             outcomes = await asyncio.gather(*tasks, return_exceptions=True)
         raise next(
-            (o for o in outcomes if isinstance(o, Exception)), LinkError("the connection to Redis was lost")
+            (o for o in outcomes if isinstance(o, Exception)),
+            RedisFailure("the connection to Redis was lost"),
         )
 
-    async def _beat(self, commands: Link, requests: Link, unloaded: asyncio.Event) -> None:
+    async def _beat(
+        self, commands: RedisConnection, requests: RedisConnection, unloaded: asyncio.Event
+    ) -> None:
         leases, lease_seconds = self._leases, self._services.settings.lease_seconds
         watch = Watch(lease_seconds)
         subscribed: set[int] = set()
@@ -116,19 +119,19 @@ class Worker:
                     await leases.hurry.wait()
             await asyncio.sleep(0.01)
 
-    async def _verify(self, commands: Link, requests: Link) -> None:
+    async def _verify(self, commands: RedisConnection, requests: RedisConnection) -> None:
         while True:
             await asyncio.sleep(self._services.settings.lease_seconds / 3)
             await commands.verify()
             await requests.call("PING")
             await self._check_durability(commands)
 
-    async def _check_durability(self, link: Link) -> None:
+    async def _check_durability(self, connection: RedisConnection) -> None:
         """The heartbeat passes a fault on to the senders. On a new run, that is before any log opens."""
         services = self._services
         if services.settings.redis_durability_external:
             return
-        if (fault := await durability_fault(link, services.refusal)) != services.refusal:
+        if (fault := await durability_fault(connection, services.refusal)) != services.refusal:
             services.refusal = fault
             self._leases.hurry.set()
             if fault:
@@ -136,34 +139,36 @@ class Worker:
             else:
                 log.warning("writes are taken again")
 
-    async def _load_cluster(self, link: Link, unloaded: asyncio.Event) -> None:
+    async def _load_cluster(self, connection: RedisConnection, unloaded: asyncio.Event) -> None:
         while await unloaded.wait():
             try:
                 await self._services.pairing.look()
-                await cluster.load_into_redis(self._services.bucket, link, self._record)
-            except LinkError:
+                await cluster.load_into_redis(self._services.bucket, connection, self._record)
+            except RedisFailure:
                 raise
             except (OSError, Setback) as error:
                 log.warning("cannot load the API keys", extra={"cause": str(error)})
                 await asyncio.sleep(1)
             unloaded.clear()
 
-    async def _read_logs(self, link: Link) -> None:
+    async def _read_logs(self, connection: RedisConnection) -> None:
         services, owners = self._services, self._leases.owners
         while True:
             readable = {
-                self._log_keys[n]: owner for n, owner in owners.items() if owner.tenure.may_read(link.run)
+                self._log_keys[n]: owner
+                for n, owner in owners.items()
+                if owner.tenure.may_read(connection.run)
             }
             if not readable:
                 services.log_opened.clear()
                 await services.log_opened.wait()
                 continue
             cursors = [stream_id_of(owner.tenure.cursor) for owner in readable.values()]
-            batch = await link.call(
+            batch = await connection.call(
                 "XREAD", "COUNT", _ENTRIES_A_READ, "BLOCK", _BLOCK_MS, "STREAMS", *readable, *cursors
             )
             if batch:
-                await self._take(link.run, readable, batch)
+                await self._take(connection.run, readable, batch)
 
     async def _take(
         self, run: str, owners: dict[bytes, Owner], batch: list[tuple[bytes, list[tuple[bytes, list[bytes]]]]]
@@ -212,6 +217,8 @@ class Worker:
     def _on_request(self, owner: Owner, data: bytes) -> None:
         last_id, _, message = data.partition(b" ")
         envelope = decode_envelope(message)
+        if envelope.origin:
+            envelope.origin.taken_ns = time.time_ns()
         try:
             op = _decode_op(envelope.op)
         except msgspec.DecodeError:

@@ -9,7 +9,7 @@ from urllib.parse import quote, unquote
 
 from cellq.client import AsyncClient, Client
 from cellq_core import limits
-from cellq_core.commands.records import MOST_OPS
+from cellq_core.api.records import MOST_OPS
 from cellq_core.errors import InvalidRequest
 from cellq_core.identity import check_id
 

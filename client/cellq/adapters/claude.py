@@ -26,9 +26,8 @@ from cellq import ops
 from cellq.adapters.base import Server, batches, connect, escape, member, unescape
 from cellq.cell import AsyncCell
 from cellq.models import CellInfo
-from cellq_core.commands.cells import Create
-from cellq_core.commands.history import Append
-from cellq_core.commands.records import MOST_OPS
+from cellq_core.api.cells import Create
+from cellq_core.api.records import MOST_OPS, AppendOp
 from cellq_core.errors import CellNotFound, SequenceConflict
 
 _ENTRY = "entry."
@@ -37,7 +36,7 @@ _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 # What each part may take of a cell's id.
 _PREFIX_BYTES, _PROJECT_BYTES, _SESSION_BYTES, _SUBPATH_BYTES = 40, 240, 80, 148
 
-_Pending = tuple[SessionStoreEntry, Append]
+_Pending = tuple[SessionStoreEntry, AppendOp]
 
 
 def _pending(entry: SessionStoreEntry) -> _Pending:
@@ -84,7 +83,7 @@ class CellqSessionStore(SessionStore):
         pending = list(map(_pending, entries))
         # A lock is fair, so appends that overlap are stored in the order of their calls.
         async with self._turns.setdefault((asyncio.get_running_loop(), cell.id), asyncio.Lock()):
-            for batch in batches(pending, lambda each: len(each[1].events[0].payload) + 600, MOST_OPS - 1):
+            for batch in batches(pending, lambda each: len(each[1].payload) + 600, MOST_OPS - 1):
                 if key.get("subpath"):
                     await cell.commit([append for _, append in batch], create=create)
                 else:

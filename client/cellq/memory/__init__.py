@@ -2,15 +2,15 @@
 
 from cellq.memory.handles import AsyncMemory, AsyncTransaction, Memory, Transaction
 from cellq.memory.models import MemoryHit, MemoryRecord
-from cellq_core.memory.errors import (
+from cellq_core.api.memory.errors import (
     BranchExists,
     BranchNotFound,
     MemoryNotFound,
     TextRefused,
     TransactionNotFound,
 )
-from cellq_core.memory.names import agent_id
-from cellq_core.memory.shapes import Diff, MemoryBranch, MergeConflict, Merged, Synced
+from cellq_core.api.memory.names import agent_id
+from cellq_core.api.memory.shapes import Diff, MemoryBranch, MergeConflict, Merged, Synced
 
 __all__ = [
     "AsyncMemory",

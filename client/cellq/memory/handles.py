@@ -7,17 +7,18 @@ from typing import Any, Self, TypeVar, get_args
 import msgspec
 from msgspec import Raw
 
-from cellq.calls import Awaiting, Blocking, Bound, Request, body, check, key_for, segment, task
 from cellq.memory.models import MemoryHit, MemoryRecord, read_hits
 from cellq.memory.session import Session
-from cellq.models import field_reader, nothing, reader, to_json
-from cellq_core.commands import memory as commands
-from cellq_core.commands.memory import DEFAULT_TYPE, Filter, Strategy
-from cellq_core.commands.memory_directory import ReserveBranch
+from cellq.methods import Awaiting, Blocking, Bound, task
+from cellq.models import field_reader, nothing, reader, to_metadata
+from cellq.transports.call import HttpRequest, body, check, key_for, segment
+from cellq_core.api.memory import commands
+from cellq_core.api.memory.commands import DEFAULT_TYPE, Filter, Strategy
+from cellq_core.api.memory.directory import ReserveBranch
+from cellq_core.api.memory.names import TRUNK_ID, is_uuid
+from cellq_core.api.memory.shapes import Diff, MemoryBranch, Merged, Synced
 from cellq_core.errors import CellqError, InvalidRequest
 from cellq_core.identity import check_label
-from cellq_core.memory.names import TRUNK_ID, is_uuid
-from cellq_core.memory.shapes import Diff, MemoryBranch, Merged, Synced
 
 T = TypeVar("T")
 
@@ -51,12 +52,14 @@ class _OnBranch(Bound):
     def _get(
         self, path: str, read: Callable[[bytes], T], query: Mapping[str, Any] | None = None
     ) -> Coroutine[Any, Any, T]:
-        return self._session.run(Request("GET", path, query={"branch": self.branch, **(query or {})}), read)
+        return self._session.run(
+            HttpRequest("GET", path, query={"branch": self.branch, **(query or {})}), read
+        )
 
     def _write(
         self, method: str, path: str, read: Callable[[bytes], T], key: str | None, /, **fields: object
     ) -> Coroutine[Any, Any, T]:
-        request = Request(method, path, body(**fields) if fields else b"", {"branch": self.branch})
+        request = HttpRequest(method, path, body(**fields) if fields else b"", {"branch": self.branch})
         return self._session.run(request, read, key_for(key))
 
     def _memories_path(self) -> str:
@@ -76,7 +79,7 @@ class _OnBranch(Bound):
         """Store a memory, or in a transaction stage it, and return its id."""
         if isinstance(tags, str):
             raise InvalidRequest("`tags` is a list of strings, not one string.")
-        json = b"{}" if metadata is None else to_json(metadata)
+        json = to_metadata(metadata)
         check(
             commands.Remember(commands.NewMemory(TRUNK_ID, content, type, list(tags), json, None, session_id))
         )
@@ -144,14 +147,14 @@ class MemoryOperations(_OnBranch):
         top_k: int = 10,
         semantic: bool = True,
         type: str | None = None,
-        tag: str | None = None,
+        tag: str | Sequence[str] | None = None,
         session_id: str | None = None,
         agent_id: str | None = None,
     ) -> list[MemoryHit]:
         """The best matches for plain text, by keywords and, unless `semantic` is false, by meaning."""
-        wanted = Filter(type, tag, session_id, agent_id)
+        wanted = Filter(type, tag if isinstance(tag, str | None) else list(tag), session_id, agent_id)
         check(commands.SearchMemories(query, top_k, wanted))
-        asked = {"q": query, "top_k": top_k, "semantic": "true" if semantic else "false"}
+        asked = {"q": query, "top_k": top_k, "semantic": bool(semantic)}
         return await self._get("/v1/memories/search", read_hits, asked | msgspec.structs.asdict(wanted))
 
     @task
@@ -166,12 +169,12 @@ class MemoryOperations(_OnBranch):
         limit: int | None = None,
         offset: int = 0,
         type: str | None = None,
-        tag: str | None = None,
+        tag: str | Sequence[str] | None = None,
         session_id: str | None = None,
         agent_id: str | None = None,
     ) -> list[MemoryRecord]:
         """Memories, newest first."""
-        wanted = Filter(type, tag, session_id, agent_id)
+        wanted = Filter(type, tag if isinstance(tag, str | None) else list(tag), session_id, agent_id)
         check(commands.ListMemories(wanted, limit, offset))
         asked = {"limit": limit, "offset": offset, **msgspec.structs.asdict(wanted)}
         return [] if limit == 0 else await self._get("/v1/memories", _RECORDS, asked)
@@ -192,28 +195,30 @@ class MemoryOperations(_OnBranch):
     async def create_branch(self, name: str, *, idempotency_key: str | None = None) -> MemoryBranch:
         """Fork this branch. `on` then reads and writes the new one."""
         check(ReserveBranch("", name, self.branch))
-        request = Request("POST", "/v1/branches", body(name=name, **{"from": self.branch}))
-        return await self._session.run(request, _BRANCH, key_for(idempotency_key), slow=True)
+        request = HttpRequest("POST", "/v1/branches", body(name=name, **{"from": self.branch}), slow=True)
+        return await self._session.run(request, _BRANCH, key_for(idempotency_key))
 
     @task
     async def branches(self) -> list[MemoryBranch]:
-        return await self._session.run(Request("GET", "/v1/branches"), _BRANCHES)
+        return await self._session.run(HttpRequest("GET", "/v1/branches"), _BRANCHES)
 
     @task
     async def get_branch(self, branch: str) -> MemoryBranch:
         """The branch with this id or name. Raises `BranchNotFound`."""
         path = f"/v1/branches/by-name/{segment(_reference(branch))}"
-        return await self._session.run(Request("GET", path), _BRANCH)
+        return await self._session.run(HttpRequest("GET", path), _BRANCH)
 
     @task
     async def delete_branch(self, branch: str | MemoryBranch, *, idempotency_key: str | None = None) -> None:
-        await self._session.run(Request("DELETE", _branch_path(branch)), nothing, key_for(idempotency_key))
+        await self._session.run(
+            HttpRequest("DELETE", _branch_path(branch)), nothing, key_for(idempotency_key)
+        )
 
     @task
     async def diff(self, branch: str | MemoryBranch) -> Diff:
         """How `branch` differs from this one: `added` is there and not here."""
-        request = Request("GET", _branch_path(branch, "/diff"), query={"target": self.branch})
-        return await self._session.run(request, _DIFF, slow=True)
+        request = HttpRequest("GET", _branch_path(branch, "/diff"), query={"target": self.branch}, slow=True)
+        return await self._session.run(request, _DIFF)
 
     @task
     async def merge(
@@ -226,13 +231,15 @@ class MemoryOperations(_OnBranch):
         """Merge `branch` into this one. In a conflict, `theirs` is that branch and `ours` is this."""
         if strategy not in (None, *get_args(Strategy)):
             raise InvalidRequest(f"A merge's strategy is one of {', '.join(get_args(Strategy))}, or None.")
-        request = Request("POST", _branch_path(branch, "/merge"), body(target=self.branch, strategy=strategy))
-        return await self._session.run(request, _MERGED, key_for(idempotency_key), slow=True)
+        request = HttpRequest(
+            "POST", _branch_path(branch, "/merge"), body(target=self.branch, strategy=strategy), slow=True
+        )
+        return await self._session.run(request, _MERGED, key_for(idempotency_key))
 
     @task
     async def sync(self) -> Synced:
         """Wait until the bucket alone holds every branch."""
-        return await self._session.run(Request("POST", "/v1/sync"), _SYNCED, slow=True)
+        return await self._session.run(HttpRequest("POST", "/v1/sync", slow=True), _SYNCED)
 
     @task
     async def close(self) -> None:

@@ -3,23 +3,12 @@
 from datetime import datetime
 from typing import Any
 
-from msgspec import Struct
-
 from cellq.models import reader
-from cellq_core.memory.shapes import IndexState
+from cellq_core.api.memory.shapes import MemoryFields
 
 
-class MemoryRecord(Struct):
-    id: str
-    content: str
-    memory_type: str
-    tags: list[str]
-    metadata: Any
-    agent_id: str | None
-    session_id: str | None
-    created_at: datetime
-    updated_at: datetime
-    index_state: IndexState
+class MemoryRecord(MemoryFields[datetime, Any]):
+    pass
 
 
 class MemoryHit(MemoryRecord):

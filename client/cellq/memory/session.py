@@ -7,11 +7,11 @@ from dataclasses import replace
 from typing import TypeVar
 from weakref import WeakKeyDictionary
 
-from cellq.calls import Call, Request, body
-from cellq.connection import Connection
 from cellq.models import nothing, reader
+from cellq.transports.call import Call, HttpRequest, body
+from cellq.transports.connection import Connection
+from cellq_core.api.memory.shapes import MemorySession
 from cellq_core.errors import OutcomeUnknown, Unauthorized, Unavailable
-from cellq_core.memory.shapes import MemorySession
 
 T = TypeVar("T")
 
@@ -31,15 +31,13 @@ class Session:
         self._locks: WeakKeyDictionary[asyncio.AbstractEventLoop, asyncio.Lock] = WeakKeyDictionary()
         self._closed = False
 
-    async def run(
-        self, request: Request, read: Callable[[bytes], T], key: str | None = None, *, slow: bool = False
-    ) -> T:
+    async def run(self, request: HttpRequest, read: Callable[[bytes], T], key: str | None = None) -> T:
         """A write has a `key`, and keeps it across a change of session."""
         session = await self._open(None)
         try:
-            return await self._send(session, request, read, key, slow)
+            return await self._send(session, request, read, key)
         except Unauthorized:
-            return await self._send(await self._open(session), request, read, key, slow)
+            return await self._send(await self._open(session), request, read, key)
 
     async def close(self) -> None:
         self._closed = True
@@ -49,9 +47,7 @@ class Session:
         if session:
             # A token that is rejected needs no revoking.
             with suppress(Unauthorized):
-                await self._send(
-                    session, Request("DELETE", f"/v1/sessions/{session.id}"), nothing, None, False
-                )
+                await self._send(session, HttpRequest("DELETE", f"/v1/sessions/{session.id}"), nothing, None)
 
     def _lock(self) -> asyncio.Lock:
         return self._locks.setdefault(asyncio.get_running_loop(), asyncio.Lock())
@@ -62,22 +58,19 @@ class Session:
             if self._closed:
                 raise Unavailable("The memory client is closed.")
             if self._current is None or self._current is rejected:
-                request = Request("POST", "/v1/sessions", body(agent_id=self.agent_id, scopes=self._scopes))
-                self._current = await self.connection.run(Call("", None, lambda: request, _SESSION))
+                request = HttpRequest(
+                    "POST", "/v1/sessions", body(agent_id=self.agent_id, scopes=self._scopes)
+                )
+                self._current = await self.connection.run(Call("", request, _SESSION))
                 self._unrevoked.add(self)
             return self._current
 
     async def _send(
-        self,
-        session: MemorySession,
-        request: Request,
-        read: Callable[[bytes], T],
-        key: str | None,
-        slow: bool,
+        self, session: MemorySession, request: HttpRequest, read: Callable[[bytes], T], key: str | None
     ) -> T:
         signed = replace(request, headers={"x-agent-id": self.agent_id, "x-claw-session": session.token})
         try:
-            return await self.connection.run(Call("", None, lambda: signed, read, key, slow))
+            return await self.connection.run(Call("", signed, read, key))
         except OutcomeUnknown as error:
             raise OutcomeUnknown(str(error), key or "") from None
 

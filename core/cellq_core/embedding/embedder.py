@@ -17,13 +17,13 @@ from contextlib import suppress
 from time import monotonic
 from typing import TYPE_CHECKING, Protocol
 
-from cellq_core.commands.memory import Embedding
+from cellq_core.api.memory.commands import Embedding
+from cellq_core.api.memory.errors import TextRefused
 from cellq_core.embedding.failures import Rejected, patiently
 from cellq_core.embedding.files import find_files
 from cellq_core.embedding.settings import ModelSettings
 from cellq_core.embedding.usage import Usage
 from cellq_core.errors import Unavailable
-from cellq_core.memory.errors import TextRefused
 
 if TYPE_CHECKING:
     from cellq_core.embedding.vectors import Floats

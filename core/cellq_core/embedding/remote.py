@@ -3,7 +3,7 @@
 import numpy as np
 from msgspec import Struct
 
-from cellq_core.commands.memory import MOST_DIMENSIONS
+from cellq_core.api.memory.commands import MOST_DIMENSIONS
 from cellq_core.embedding.endpoint import Endpoint
 from cellq_core.embedding.usage import Usage, name_of
 from cellq_core.embedding.vectors import Floats

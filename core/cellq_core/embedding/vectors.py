@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from cellq_core.commands.memory import Embedding
+from cellq_core.api.memory.commands import Embedding
 
 Floats = NDArray[np.float32]
 

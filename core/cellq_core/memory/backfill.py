@@ -4,11 +4,11 @@ import logging
 
 import msgspec
 
-from cellq_core.commands.memory import Embedding, ReadBacklog, StoreVectors
+from cellq_core.api.memory.commands import Embedding, ReadBacklog, StoreVectors
+from cellq_core.api.memory.shapes import Backlog
 from cellq_core.embedding.embedder import Embedder
 from cellq_core.errors import Unavailable
-from cellq_core.memory.shapes import Backlog
-from cellq_core.sender import Sender
+from cellq_core.redis.sender import Sender
 
 log = logging.getLogger(__name__)
 

@@ -6,10 +6,9 @@ from uuid import uuid4
 
 import msgspec
 
-from cellq_core import operations
-from cellq_core.commands.base import SeededWrite
-from cellq_core.commands.cells import Backup, Delete
-from cellq_core.commands.memory import (
+from cellq_core.api import seeds
+from cellq_core.api.cells import Backup, Delete
+from cellq_core.api.memory.commands import (
     CountMemories,
     ForkBranch,
     MergeBranch,
@@ -18,7 +17,7 @@ from cellq_core.commands.memory import (
     ReadFingerprints,
     Strategy,
 )
-from cellq_core.commands.memory_directory import (
+from cellq_core.api.memory.directory import (
     CollectBranches,
     FindBranch,
     ListBranches,
@@ -26,11 +25,12 @@ from cellq_core.commands.memory_directory import (
     ReserveBranch,
     RetireBranch,
 )
+from cellq_core.api.memory.names import DIRECTORY, TRUNK, TRUNK_ID, TRUNK_NAME, branch_cell, is_uuid
+from cellq_core.api.memory.shapes import Diff, DiffStats, EntityDiff, MemoryBranch, Merged
+from cellq_core.api.seeds import SeededWrite
 from cellq_core.errors import CellNotFound, CellqError, InvalidRequest, NotFound, OutcomeUnknown, Unavailable
 from cellq_core.identity import new_key
-from cellq_core.memory.names import DIRECTORY, TRUNK, TRUNK_ID, TRUNK_NAME, branch_cell, is_uuid
-from cellq_core.memory.shapes import Diff, DiffStats, EntityDiff, MemoryBranch, Merged
-from cellq_core.sender import Sender
+from cellq_core.redis.sender import Sender
 
 _BRANCH = msgspec.json.Decoder(MemoryBranch)
 _FINGERPRINTS = msgspec.json.Decoder(dict[str, str])
@@ -62,7 +62,7 @@ class Branches:
         source = branch_cell(branch.parent_id or TRUNK_ID)
         try:
             # A repeat has been given the first reservation, and its id makes these steps repeats too.
-            fork = ForkBranch(source, seed=operations.NO_SEED)
+            fork = ForkBranch(source, seed=seeds.NO_SEED)
             await self._copy(source, branch_cell(branch.id), fork, branch.id)
             await self._sender.send(self._workspace, DIRECTORY, PublishBranch(branch.id), branch.id)
         except OutcomeUnknown as error:
@@ -92,7 +92,7 @@ class Branches:
         into = await self.cell(target)
         if source == into:
             raise InvalidRequest("A branch cannot be merged into itself.")
-        merged = await self._copy(source, into, MergeBranch(source, strategy, seed=operations.NO_SEED), key)
+        merged = await self._copy(source, into, MergeBranch(source, strategy, seed=seeds.NO_SEED), key)
         return msgspec.json.decode(merged, type=Merged)
 
     async def back_up(self) -> int:
@@ -118,7 +118,7 @@ class Branches:
             except OutcomeUnknown as error:
                 raise Unavailable(str(error)) from None
         read = ReadBranchSeed(target=target)
-        return await operations.copy(self._sender, self._workspace, source, read, write, key)
+        return await seeds.copy(self._sender, self._workspace, source, read, write, key)
 
     async def _delete_cells(self, ids: list[str]) -> None:
         for branch_id in ids:

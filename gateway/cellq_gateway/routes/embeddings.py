@@ -3,35 +3,17 @@
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing
-from typing import Literal
 
 import msgspec
-from msgspec import Struct
 
-from cellq_core.commands.memory import Embedding
+from cellq_core.api.embeddings import Embeddings, EmbedTexts
+from cellq_core.api.memory.commands import Embedding
 from cellq_core.embedding.embedder import Embedder, required
 from cellq_core.embedding.failures import Rejected
 from cellq_core.embedding.settings import ModelSettings
-from cellq_core.errors import InvalidRequest, TooLarge
 from cellq_gateway.call import Call
 from cellq_gateway.gateway import Gateway
-from cellq_gateway.routing import route
-
-_MOST_TEXTS = 256
-_MOST_BYTES = 256 * 2**10
-
-
-class EmbeddingsBody(Struct):
-    texts: list[str]
-    kind: Literal["passage", "query"] = "passage"
-    # A text that the model refuses then gets a vector of zeros, and does not fail the request.
-    skip_refused: bool = False
-
-
-class Embeddings(Struct):
-    model: str
-    vectors: list[list[float]]
-    refused: list[int]
+from cellq_gateway.routing import serves
 
 
 @asynccontextmanager
@@ -49,13 +31,9 @@ def _render(embeddings: list[Embedding | None], sample: Embedding) -> bytes:
     return msgspec.json.encode(Embeddings(sample.space, rows, refused))
 
 
-@route("POST", "/api/v1/embeddings", needs="read", answers=Embeddings)
-async def embed_texts(call: Call, body: EmbeddingsBody) -> bytes:
-    """Give each text one vector of unit length, and name the model. Nothing is stored."""
-    if not body.texts:
-        raise InvalidRequest("Give at least one text.")
-    if len(body.texts) > _MOST_TEXTS or sum(len(text.encode()) for text in body.texts) > _MOST_BYTES:
-        raise TooLarge(f"One request embeds up to {_MOST_TEXTS} texts, of {_MOST_BYTES // 2**10} KiB in all.")
+@serves(EmbedTexts)
+async def embed_texts(call: Call, body: EmbedTexts) -> bytes:
+    body.check()
     embedder, seconds = call.gateway.state(Embedder), call.gateway.settings.request_seconds
     embeddings: list[Embedding | None] = []
     for number, result in enumerate(await embedder.embed_each(body.texts, seconds, body.kind == "query")):

@@ -15,11 +15,12 @@ from urllib.parse import quote, unquote
 
 from msgspec import Struct
 
-from cellq_core.commands.streams import Bookmark, EventsLost, StreamEvent, StreamPage
+from cellq_core.api.base import CELL
+from cellq_core.api.streams import Bookmark, EventsLost, StreamEvent, StreamPage
 from cellq_core.errors import InvalidRequest, SequenceConflict, Unauthorized
 from cellq_gateway.call import Call, Stream
 from cellq_gateway.feed import Feed, open_feed
-from cellq_gateway.routing import CELL, route
+from cellq_gateway.routing import route
 
 _KEEP_ALIVE_SECONDS = 15
 _FAREWELL_SECONDS = 1

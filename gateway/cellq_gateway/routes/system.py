@@ -9,10 +9,10 @@ import msgspec
 from msgspec import Struct
 
 from cellq_core import __version__, cluster
-from cellq_core.access import Role
-from cellq_core.commands.shard import ShardStatus
+from cellq_core.api.base import Role
+from cellq_core.api.shapes import Done
+from cellq_core.api.shard import ShardStatus
 from cellq_core.errors import Unavailable
-from cellq_core.shapes import Done
 from cellq_gateway import openapi
 from cellq_gateway.call import Call
 from cellq_gateway.gateway import Gateway

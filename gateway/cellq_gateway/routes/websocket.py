@@ -10,15 +10,17 @@ from typing import Literal
 
 import msgspec
 from msgspec import Struct
-from starlette.types import Message
 
-from cellq_core import jsontext
-from cellq_core.commands.streams import Bookmark, EventsLost
+from cellq_core.api.base import CELL
+from cellq_core.api.events import AppendEvent
+from cellq_core.api.forms import form_of
+from cellq_core.api.streams import Bookmark, EventsLost
 from cellq_core.errors import CellqError, Forbidden, InvalidRequest, Unauthorized
-from cellq_gateway.call import Call, Stream
+from cellq_core.json import jsontext
+from cellq_gateway import inputs
+from cellq_gateway.call import Call, Message, Stream
 from cellq_gateway.feed import Feed, open_feed
-from cellq_gateway.routes.events import AppendBody
-from cellq_gateway.routing import CELL, describe_error, route
+from cellq_gateway.routing import describe_error, route
 
 _NORMAL, _POLICY_VIOLATION, _RESTARTING = 1000, 1008, 1012
 # From the range that is left to applications, after HTTP's 409.
@@ -34,11 +36,14 @@ class SocketQuery(Struct):
 class _Action(Struct):
     # cellz takes `get_meta` and does nothing with it.
     action: Literal["append_event", "ping", "get_meta"]
+
+
+class _AppendAction(AppendEvent, kw_only=True):
+    action: str
     idempotency_key: str | None = None
 
 
 _ACTION = msgspec.json.Decoder(_Action)
-_APPEND = msgspec.json.Decoder(AppendBody)
 
 
 @route("GET", f"{CELL}/ws", needs="read", status=101)
@@ -97,8 +102,8 @@ async def _obey(call: Call, text: bytes) -> None:
         gateway.capacity.take_bytes(len(text))
         try:
             await gateway.guard.confirm(call.caller)
-            append = jsontext.decode(_APPEND, text).command()
-            await gateway.sender.send(call.workspace, call.cell, append, request.idempotency_key)
+            append = inputs.read_body(form_of(_AppendAction), text, {})
+            await gateway.sender.send(call.workspace, call.cell, append.command(), append.idempotency_key)
         finally:
             gateway.capacity.body_bytes -= len(text)
 

@@ -17,17 +17,17 @@ import msgspec
 import numpy as np
 
 from cellq import AsyncClient, AsyncMemory
-from cellq_core.commands.memory import Filter, NewMemory, Remember, SearchMemories
+from cellq_core.api.memory.commands import Filter, NewMemory, Remember, SearchMemories
+from cellq_core.api.memory.names import TRUNK, derived_id
 from cellq_core.embedding import vectors
 from cellq_core.embedding.files import find_files
 from cellq_core.embedding.local import LocalModel
 from cellq_core.embedding.settings import DEFAULT_MODEL
 from cellq_core.embedding.vectors import Floats
 from cellq_core.identity import DEFAULT_WORKSPACE
-from cellq_core.memory.names import TRUNK, derived_id
-from cellq_core.sender import Sender
+from cellq_core.redis.sender import Sender
 from cellq_worker.cell.handlers.memory import words
-from cellq_worker.cell.search.ranking import FULL_MATCH
+from cellq_worker.search.ranking import FULL_MATCH
 
 _TOP = 10
 _LOADERS = 128

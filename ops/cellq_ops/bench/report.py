@@ -5,7 +5,7 @@ from statistics import median
 from typing import Any
 
 from cellq_ops.bench.plan import Figures, Target
-from cellq_ops.cli.common import print_table, printable
+from cellq_ops.printing import print_table, printable
 
 
 def _show(value: Any) -> str:

@@ -35,8 +35,8 @@ from cellq_ops.bench.plan import PERIOD_SECONDS, Figures, Plan, Target
 from cellq_ops.bench.programs import isolate_environment
 from cellq_ops.bench.workload import make_corpus, read_corpus
 from cellq_ops.redis_server import find_redis
-from cellq_worker.litestream import find_binary
 from cellq_worker.shard.pool import raise_descriptor_limit
+from cellq_worker.storage.litestream import find_binary
 
 _PACKAGES = ("apsw", "uvicorn", "uvloop", "langgraph")
 _PEER_PACKAGES = ("asyncpg", "fastapi", "psycopg", "langgraph-checkpoint-postgres")

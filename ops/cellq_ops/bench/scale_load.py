@@ -7,7 +7,7 @@ from itertools import pairwise
 from statistics import mean
 from time import perf_counter
 
-from cellq_core import jsontext
+from cellq_core.json import jsontext
 from cellq_ops.bench.comparisons import http_append
 from cellq_ops.bench.connection import connections
 from cellq_ops.bench.lab import CALLERS, CELLS, Lab, Measure, say

@@ -8,7 +8,7 @@ from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any
 
-from cellq_core import jsontext
+from cellq_core.json import jsontext
 from cellq_ops.bench.connection import Connection
 from cellq_ops.bench.load import Step, for_each
 from cellq_ops.bench.workload import Cells, Corpus, Sample

@@ -17,11 +17,11 @@ from time import perf_counter
 from typing import Any
 
 from cellq import AsyncClient, NewEvent
-from cellq_core import names
+from cellq_core.api.shard import ShardStatus
 from cellq_core.cluster import check_ready, read_status
-from cellq_core.commands.shard import ShardStatus
 from cellq_core.identity import DEFAULT_WORKSPACE, cell_name, shard_of
-from cellq_core.sender import Sender
+from cellq_core.redis import names
+from cellq_core.redis.sender import Sender
 from cellq_ops.bench import machine
 from cellq_ops.bench.load import for_each
 from cellq_ops.bench.plan import BenchError
@@ -138,8 +138,10 @@ class Stack(Side):
         }
 
     async def backlog_bytes(self) -> int:
-        link, shards = await self.sender.link(), await self.sender.shards()
-        sizes = await asyncio.gather(*(link.call("HGET", names.state(n), "bytes") for n in range(shards)))
+        connection, shards = await self.sender.connection(), await self.sender.shards()
+        sizes = await asyncio.gather(
+            *(connection.call("HGET", names.state(n), "bytes") for n in range(shards))
+        )
         return sum(int(size or 0) for size in sizes)
 
     async def carried_bytes(self) -> int:
@@ -180,7 +182,7 @@ class Stack(Side):
         )
 
     async def redis_mb(self) -> float:
-        info = await (await self.sender.link()).call("INFO", "memory")
+        info = await (await self.sender.connection()).call("INFO", "memory")
         return int(re.findall(rb"used_memory:(\d+)", info)[0]) / 1e6
 
     async def back_up(self, cells: Sequence[str], evict: bool = False) -> None:

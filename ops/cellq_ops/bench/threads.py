@@ -5,19 +5,28 @@ import random
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from time import perf_counter
-from typing import Any
+from typing import Any, Protocol
 
 from langchain_core.messages import AIMessage, HumanMessage
 from langchain_core.runnables import RunnableConfig
 from langgraph.graph import START, MessagesState, StateGraph
 
 from cellq_ops.bench.load import for_each, timed
-from cellq_ops.bench.side import Side
 from cellq_ops.bench.workload import make_text
 
 _MESSAGE_CHARACTERS = 1000
 _READERS = 8
+
+
+class Threaded(Protocol):
+    """A side of the comparison."""
+
+    # The messages that each thread has acknowledged.
+    threads: dict[str, list[str]]
+
+    def saver(self) -> AbstractContextManager[Any]: ...
 
 
 def _graph(saver: Any, answer: Callable[..., Any]) -> Any:
@@ -38,7 +47,7 @@ def _config(thread: str) -> dict[str, Any]:
     return {"configurable": {"thread_id": thread}}
 
 
-async def converse(side: Side, turns: int) -> list[float]:
+async def converse(side: Threaded, turns: int) -> list[float]:
     """Run a new thread, and return the seconds that each turn took."""
     script, thread, stop = _script(0, turns), f"thread-{len(side.threads)}", threading.Event()
     acknowledged = side.threads[thread] = []
@@ -65,7 +74,7 @@ async def converse(side: Side, turns: int) -> list[float]:
 class Crowd:
     """New threads that take turns on one saver."""
 
-    def __init__(self, side: Side, saver: Any, threads: int, turns: int) -> None:
+    def __init__(self, side: Threaded, saver: Any, threads: int, turns: int) -> None:
         first = len(side.threads)
         self._scripts = {f"thread-{n}": _script(n, turns) for n in range(first, first + threads)}
         self._side, self._turns, self._graph = side, turns, _graph(saver, self._answer)
@@ -94,7 +103,7 @@ class Crowd:
         return latencies
 
 
-def damaged_threads(side: Side) -> list[str]:
+def damaged_threads(side: Threaded) -> list[str]:
     with side.saver() as saver, ThreadPoolExecutor(_READERS) as readers:
         graph = _graph(saver, lambda state: {})
 

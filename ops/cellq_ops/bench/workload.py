@@ -10,8 +10,8 @@ from itertools import accumulate, cycle, takewhile
 from pathlib import Path
 from typing import Any
 
-from cellq_core import jsontext
 from cellq_core.errors import InvalidRequest, SetupError
+from cellq_core.json import jsontext
 from cellq_ops.transcripts import read_transcripts
 
 _PAYLOAD_BYTES = 630

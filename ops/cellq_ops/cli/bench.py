@@ -8,7 +8,8 @@ from typing import Annotated
 import typer
 
 from cellq_core.errors import InvalidRequest, SetupError
-from cellq_ops.cli.common import JsonOption, fail, print_json
+from cellq_ops.cli.common import JsonOption, fail
+from cellq_ops.printing import print_json
 
 app = typer.Typer()
 

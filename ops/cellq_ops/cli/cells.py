@@ -12,8 +12,9 @@ import typer
 
 from cellq import Cell, CellNotFound, Event
 from cellq_ops import rendering
-from cellq_ops.cli.common import JsonOption, fail, print_json, print_table, printable
+from cellq_ops.cli.common import JsonOption, fail
 from cellq_ops.cli.connect import IdArgument, UrlOption, WorkspaceOption, connect
+from cellq_ops.printing import print_json, print_table, printable
 
 app = typer.Typer()
 

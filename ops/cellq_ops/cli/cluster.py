@@ -9,12 +9,13 @@ from typing import Annotated
 import typer
 
 from cellq_core import cluster
-from cellq_core.commands.shard import ShardStatus
+from cellq_core.api.shard import ShardStatus
 from cellq_core.errors import InvalidRequest, SetupError
 from cellq_core.identity import DEFAULT_WORKSPACE, INTERNAL_PREFIX, check_id, check_workspace
-from cellq_core.sender import Sender
-from cellq_ops.cli.common import DataOption, JsonOption, print_json, print_table, printable, redis_url
+from cellq_core.redis.sender import Sender
+from cellq_ops.cli.common import DataOption, JsonOption, redis_url
 from cellq_ops.data_dir import DEFAULT_DATA, DataDir
+from cellq_ops.printing import print_json, print_table, printable
 
 _PANEL = "Operate"
 # A repair may restore a large cell.

@@ -8,13 +8,16 @@ from typing import Annotated, TypeVar
 
 import typer
 
-from cellq_core import access, cluster
-from cellq_core.access import Access, ApiKey, Role
+from cellq_core import cluster
+from cellq_core.api.base import Role
+from cellq_core.api.keys import ApiKey, describe_key, digest_secret, new_secret
 from cellq_core.errors import InvalidRequest, NotFound, Unavailable
 from cellq_core.identity import DEFAULT_WORKSPACE
-from cellq_core.sender import Sender
+from cellq_core.redis.access import Access, read_access
+from cellq_core.redis.sender import Sender
 from cellq_core.settings import Settings
-from cellq_ops.cli.common import DataOption, JsonOption, print_json, print_table, redis_url
+from cellq_ops.cli.common import DataOption, JsonOption, redis_url
+from cellq_ops.printing import print_json, print_table
 
 T = TypeVar("T")
 
@@ -39,7 +42,7 @@ async def _read_access(sender: Sender) -> Access:
     deadline = loop.time() + sender.request_seconds
     while True:
         try:
-            return await access.read_access(await sender.link())
+            return await read_access(await sender.connection())
         except Unavailable:
             if loop.time() >= deadline:
                 raise
@@ -66,8 +69,8 @@ def create(
     if read_only and operator:
         raise InvalidRequest("Give at most one of --read-only and --operator.")
     role: Role = "read" if read_only else "operator" if operator else "write"
-    secret = access.new_secret()
-    key = access.describe_key(secret, workspace, role, label)
+    secret = new_secret()
+    key = describe_key(secret, workspace, role, label)
 
     async def add(sender: Sender, before: Access) -> None:
         await cluster.add_key(sender, key)
@@ -111,7 +114,7 @@ def revoke(
     """Revoke a key for good. Within 5 seconds no gateway takes it, and its streams and tokens end."""
 
     async def withdraw(sender: Sender, found: Access) -> ApiKey:
-        digest = access.digest_secret(key)
+        digest = digest_secret(key)
         known = next((each for each in found.keys.values() if key == each.id or digest == each.digest), None)
         if known is None:
             raise NotFound("There is no such key; `cellq keys list` shows their ids.")

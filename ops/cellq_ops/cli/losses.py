@@ -6,9 +6,10 @@ from typing import Annotated
 import typer
 
 from cellq_core import cluster
-from cellq_core.commands.shard import PossibleLoss
-from cellq_core.sender import Sender
-from cellq_ops.cli.common import DataOption, JsonOption, print_json, print_table, redis_url
+from cellq_core.api.shard import PossibleLoss
+from cellq_core.redis.sender import Sender
+from cellq_ops.cli.common import DataOption, JsonOption, redis_url
+from cellq_ops.printing import print_json, print_table
 
 _PANEL = "Operate"
 

@@ -6,11 +6,12 @@ from typing import Annotated
 import msgspec
 import typer
 
-from cellq_core import jsontext
-from cellq_core.commands.memory import CONTENT_BYTES, DEFAULT_TYPE
-from cellq_core.memory.names import TRUNK_NAME
-from cellq_ops.cli.common import JsonOption, fail, print_json, print_table
+from cellq_core.api.memory.commands import CONTENT_BYTES, DEFAULT_TYPE
+from cellq_core.api.memory.names import TRUNK_NAME
+from cellq_core.json import jsontext
+from cellq_ops.cli.common import JsonOption, fail
 from cellq_ops.cli.connect import connect
+from cellq_ops.printing import print_json, print_table
 
 app = typer.Typer(name="memory", help="Add to long-term memory, and search it.", no_args_is_help=True)
 
@@ -65,7 +66,9 @@ def search(
     top_k: Annotated[int, typer.Option("--top-k", "-k", help="How many memories to show, up to 100.")] = 10,
     keywords: Annotated[bool, typer.Option("--keywords", help="Match words only, with no model.")] = False,
     type: Annotated[str | None, typer.Option(help="Only memories of this type.")] = None,
-    tag: Annotated[str | None, typer.Option(help="Only memories with this tag.")] = None,
+    tag: Annotated[
+        list[str] | None, typer.Option(help="Only memories with this tag, and any others.")
+    ] = None,
     session_id: Annotated[str | None, typer.Option(help="Only memories from this cell.")] = None,
     agent: Annotated[str | None, typer.Option(help="Only this agent's memories.")] = None,
     branch: BranchOption = TRUNK_NAME,
@@ -80,7 +83,7 @@ def search(
             top_k=top_k,
             semantic=not keywords,
             type=type,
-            tag=tag,
+            tag=tag or None,
             session_id=session_id,
             agent_id=agent,
         )

@@ -19,9 +19,10 @@ from rich.console import Console
 from cellq import Client
 from cellq_core.exports import exported_id
 from cellq_core.identity import check_id
-from cellq_ops.cli.common import JsonOption, fail, print_json, printable
+from cellq_ops.cli.common import JsonOption, fail
 from cellq_ops.cli.connect import IdArgument, UrlOption, WorkspaceOption, connect
 from cellq_ops.loading import Report, load
+from cellq_ops.printing import print_json, printable
 from cellq_ops.reimport import load_export
 from cellq_ops.rendering import count
 from cellq_ops.transcripts import read_transcripts

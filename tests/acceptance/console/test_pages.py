@@ -7,7 +7,7 @@ import httpx
 import pytest
 from playwright.sync_api import Error, expect
 
-from cellq_core.access import describe_key
+from cellq_core.api.keys import describe_key
 
 
 def test_cells_are_listed_filtered_and_paged(console, name, cell_named, http):

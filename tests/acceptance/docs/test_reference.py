@@ -6,8 +6,9 @@ from importlib import import_module
 
 import pytest
 
+from cellq_core.api.base import CELLS
 from cellq_core.settings import EnvSettings
-from cellq_gateway.routing import CELLS, route_table
+from cellq_gateway.routing import route_table
 from tests.support.programs import ROOT
 
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from cellq_ops.cli.common import print_json, print_table
+from cellq_ops.printing import print_json, print_table
 from tests.support.programs import clean_env, run_cellq
 
 HOSTILE = "[red]a[/]\x1b[2J\nb\x9b\x7f\u202e"

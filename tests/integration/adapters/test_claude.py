@@ -59,7 +59,7 @@ async def test_appends_keep_their_order_and_two_processes_one_summary(url, name,
 async def test_listing_summaries_reads_no_transcript(store, monkeypatch):
     await store.append(KEY, [prompt("hello")])
     await store.append(KEY, [prompt("hello"), prompt("again")])
-    monkeypatch.delattr("cellq.history.History.events")
+    monkeypatch.delattr("cellq.cell.history.History.events")
     (summary,) = await store.list_session_summaries("project")
     assert summary["data"]["first_prompt"] == "hello"
 

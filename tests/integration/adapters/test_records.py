@@ -4,7 +4,7 @@ import httpx
 import pytest
 
 from cellq import CellNotFound, InvalidRequest, VersionConflict, ops
-from cellq_core.commands.records import RecordQuery
+from cellq_core.api.records import RecordQuery
 
 EVERYTHING = [RecordQuery(prefix=b"")]
 

@@ -6,9 +6,9 @@ import pytest
 from cellq import AgentState, AsyncCheckpointer, AsyncClient, CheckpointNotFound
 from cellq.adapters.claude import CellqSessionStore
 from cellq.adapters.langgraph import CellqSaver
-from cellq.connection import Connection
-from cellq_core.commands.history import SetKv
-from cellq_core.commands.records import Commit, DeleteRecords
+from cellq.transports.connection import Connection
+from cellq_core.api.kv import SetKv
+from cellq_core.api.records import CommitOps, DeleteRecords
 from tests.integration.adapters.graphs import deltas, on
 
 pytestmark = pytest.mark.anyio
@@ -26,7 +26,7 @@ def before(monkeypatch):
     waiting, run = [], Connection.run
 
     async def meddled(self, call):
-        if waiting and waiting[0][0](call.direct):
+        if waiting and waiting[0][0](call.request):
             await waiting.pop()[1]()
         return await run(self, call)
 
@@ -48,7 +48,7 @@ async def way_back(client, cell_id):
 
 
 def is_deletion(command):
-    return isinstance(command, Commit) and any(isinstance(op, DeleteRecords) for op in command.ops)
+    return isinstance(command, CommitOps) and any(isinstance(op, DeleteRecords) for op in command.ops)
 
 
 @pytest.mark.parametrize("lost_turns", [0, 1])
@@ -112,7 +112,7 @@ async def test_a_claude_summary_is_not_folded_from_lost_entries(client, name, be
         await go_back()
         await CellqSessionStore(client, prefix=name).append(key, [other])
 
-    before(lambda command: isinstance(command, Commit), reuse_the_sequence)
+    before(lambda command: isinstance(command, CommitOps), reuse_the_sequence)
     await store.append(key, [ours])
     (summary,) = await store.list_session_summaries("p")
     assert summary["data"] == sdk.fold_session_summary(None, key, [kept, other, ours])["data"]
@@ -120,6 +120,6 @@ async def test_a_claude_summary_is_not_folded_from_lost_entries(client, name, be
 
 async def test_a_thread_whose_cell_goes_during_a_save_is_still_a_thread(client, name, before):
     checkpointer, state = AsyncCheckpointer(client), AgentState(files={"a": "b"})
-    before(lambda command: isinstance(command, Commit | SetKv), client.cell(name).delete)
+    before(lambda command: isinstance(command, CommitOps | SetKv), client.cell(name).delete)
     await checkpointer.save_state(name, state)
     assert await checkpointer.load_state(name) == state

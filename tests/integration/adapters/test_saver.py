@@ -15,7 +15,7 @@ from langgraph.types import Command
 
 from cellq import CellExists
 from cellq.adapters.langgraph import CellqSaver
-from cellq_core.commands.records import RecordQuery
+from cellq_core.api.records import RecordQuery
 from tests.integration.adapters import graphs
 from tests.integration.adapters.graphs import chat, deltas, on, review, story
 

@@ -9,7 +9,7 @@ from langchain_core.messages import AIMessage, HumanMessage
 
 from cellq import Client
 from cellq.adapters.langgraph import CellqSaver
-from cellq.connection import Connection
+from cellq.transports.connection import Connection
 from cellq_core.identity import cell_name
 from tests.integration.adapters.graphs import chat, deltas, on
 from tests.support.programs import wait_until
@@ -42,7 +42,7 @@ def traffic(monkeypatch):
         calls, run = [], Connection.run
 
         async def counted(self, call):
-            read, sent = call.read, len(msgspec.msgpack.encode(call.direct))
+            read, sent = call.read, len(msgspec.msgpack.encode(call.request))
             call.read = lambda result: (calls.append((sent, len(result))), read(result))[1]
             return await run(self, call)
 

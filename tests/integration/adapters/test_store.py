@@ -138,3 +138,28 @@ def test_reading_keeps_an_item_alive_unless_told_not_to(stack, name):
         store.get(("peeked at",), "peeked at", refresh_ttl=False)
         time.sleep(0.1)
     assert [item.key for item in store.search(())] == ["got", "searched", "lasting"]
+
+
+def test_a_filter_may_join_others_and_lead_into_objects(url, name):
+    store = CellqStore(url, name=name)
+    values = {
+        "ada": {"user": {"city": "Oslo", "age": 36}, "plan": "pro"},
+        "bob": {"user": {"city": "Rome", "age": 51}, "plan": "pro"},
+        "eve": {"user.city": "Oslo", "user": {"city": "Lima"}, "plan": "free"},
+        "max": {"user": "none"},
+    }
+    for key, value in values.items():
+        store.put(("people",), key, value)
+
+    def keys(wanted):
+        return [item.key for item in store.search(("people",), filter=wanted)]
+
+    assert keys({"user.city": "Oslo"}) == ["ada", "eve"]
+    assert keys({"user.age": {"$gt": 40}}) == ["bob"]
+    assert keys({"$or": [{"plan": "free"}, {"user.age": 51}]}) == ["bob", "eve"]
+    assert keys({"$and": [{"plan": "pro"}, {"$or": [{"user.age": 36}, {"plan": "x"}]}]}) == ["ada"]
+    for wanted in ({"$not": {"plan": "pro"}}, {"$and": []}, {"$or": [{}]}, {"$or": {"plan": "pro"}}):
+        with pytest.raises(InvalidRequest, match="filter"):
+            keys(wanted)
+    with pytest.raises(InvalidRequest, match="operators"):
+        keys({"$or": [{"plan": {"$in": ["pro"]}}]})

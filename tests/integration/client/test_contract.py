@@ -238,7 +238,7 @@ def test_a_failed_enqueue_is_raised_by_flush_and_by_close(client, name):
 
 
 def test_an_export_comes_back_through_a_file(client, cell, tmp_path, monkeypatch):
-    monkeypatch.setattr("cellq.transfer.PART_BYTES", 2**16)
+    monkeypatch.setattr("cellq.cell.transfer.PART_BYTES", 2**16)
     say(cell, "a", "é" * 100_000)
     cell.set("k", AWKWARD)
     cell.restore(sequence=1)
@@ -259,3 +259,17 @@ def test_a_failed_export_leaves_the_file_as_it_was(cell, tmp_path):
     with pytest.raises(cellq.CellNotFound):
         cell.export_to(path)
     assert [(file.name, file.read_text()) for file in tmp_path.iterdir()] == [("cell.json", "earlier")]
+
+
+def test_an_empty_filter_or_redaction_is_refused(client, cell):
+    cell.append("note", "kept")
+    for name in ("kind", "id_prefix", "caller_id", "forked_from"):
+        with pytest.raises(cellq.InvalidRequest, match=f"{name} is empty"):
+            client.list_cells(**{name: ""})
+    for name in ("event_type", "turn_id"):
+        with pytest.raises(cellq.InvalidRequest, match=f"{name} is empty"):
+            cell.events(**{name: ""})
+    with pytest.raises(cellq.InvalidRequest, match="names nothing"):
+        cell.redact()
+    with pytest.raises(cellq.InvalidRequest, match="names nothing"):
+        cell.commit([cellq.ops.redact()])

@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager, closing, suppress
 import pytest
 
 from cellq import AsyncClient, NewEvent, OutcomeUnknown
-from cellq_core.address import is_redis_url, parse_address
+from cellq_core.redis.address import is_redis_url, parse_address
 
 pytestmark = pytest.mark.anyio
 

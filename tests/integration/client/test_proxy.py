@@ -10,7 +10,7 @@ import pytest
 from websockets.sync.client import connect
 
 from cellq import Client
-from cellq.calls import cell_path
+from cellq.transports.call import segment as in_path
 from tests.support.nginx import nginx
 from tests.support.programs import ROOT
 
@@ -70,7 +70,7 @@ def test_the_documented_directives_pass_large_requests_and_websockets(stack, tmp
     with nginx(tmp_path, stack.url, directives=block[1]) as url, Client(url) as client:
         cell = client.cell(f"{name}/thread")
         cell.set("k", "x" * 2**21)
-        with connect(url.replace("http", "ws") + cell_path(cell.id, "/ws?since=0"), proxy=None) as socket:
+        with connect(f"ws{url[4:]}/api/v1/cells/{in_path(cell.id)}/ws?since=0", proxy=None) as socket:
             cell.append("note", "Hello")
             assert json.loads(socket.recv(60))["data"]["cell_id"] == cell.id
 

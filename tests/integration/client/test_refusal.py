@@ -9,7 +9,7 @@ import pytest
 import redis
 
 from cellq import AsyncClient, CellClosed, Client, Unavailable
-from cellq_core import names
+from cellq_core.redis import names
 from tests.support.programs import wait_until
 from tests.support.stack import Stack
 

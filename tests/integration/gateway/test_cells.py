@@ -46,7 +46,7 @@ def test_a_cellz_clients_whole_life(client, cell):
     assert [len(export[part]) for part in ("events", "messages", "checkpoints")] == [7, 5, 1]
 
 
-@pytest.mark.parametrize("body", [b"", b"{}", b'\xef\xbb\xbf{"id":null,"name":null,"metadata":null,"x":1}'])
+@pytest.mark.parametrize("body", [b"", b"{}", b'\xef\xbb\xbf{"id":null,"name":null,"metadata":null}'])
 def test_a_cell_needs_no_fields(client, body):
     cell = ok(client.post(CELLS, content=body), 201)["cell"]
     assert UUID(cell["id"]).version == 7
@@ -73,7 +73,7 @@ def test_reading_a_missing_cell_is_404(cell, route):
     "route", ["/fork", "/checkpoints", "/reopen", "/backup", "/evict", "/tokens", "/redact"]
 )
 def test_only_appends_and_kv_writes_create_a_cell(cell, route):
-    refused(cell.post(route), 404, "cell_not_found")
+    refused(cell.post(route, **{"sequences": [1]} if route == "/redact" else {}), 404, "cell_not_found")
     refused(cell.get(), 404, "cell_not_found")
 
 
@@ -160,7 +160,7 @@ def test_a_listing_filters_and_pages_newest_first(client, cell):
         return "".join(each["id"][-1] for each in page(**query)["cells"])
 
     assert (listed(), listed(kind="*"), listed(kind="thread")) == ("43210", "t43210", "t")
-    assert (listed(caller_id="caller-1"), listed(caller_id="")) == ("31", "")
+    assert (listed(caller_id="caller-1"), listed(caller_id="caller")) == ("31", "")
     assert (listed(outcome="failure"), listed(open_only="true")) == ("0", "4321")
     moment = made[2]["created_at"]
     assert "2" in listed(since=moment, until=moment)

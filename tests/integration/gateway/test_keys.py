@@ -12,7 +12,7 @@ import msgspec
 import pytest
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 
-from cellq_core.address import parse_address
+from cellq_core.redis.address import parse_address
 from cellq_gateway.routing import route_table
 from tests.integration.gateway.helpers import (
     CELLS,
@@ -89,8 +89,8 @@ def example(shape):
 def attempt(client, route, cell_id="success", **options):
     """Send the route a plausible request. Returns the status, and the body or the start of a stream."""
     values = dict.fromkeys(route.params, "success") | {"id": cell_id.replace("/", "%2F")}
-    path = route.path.replace("*}", "}").format_map(values)
-    body = json.dumps(example(msgspec.inspect.type_info(route.body))) if route.body else None
+    path = route.path.format_map(values)
+    body = json.dumps(example(msgspec.inspect.type_info(route.body.shape))) if route.body else None
     with client.stream(route.method, path, content=body, **options) as response:
         endless = response.headers.get("content-type", "").startswith("text/event-stream")
         return response.status_code, next(response.iter_text()) if endless else response.read().decode()

@@ -88,7 +88,8 @@ def test_a_request_may_be_16_mib_and_no_more(cell):
 def test_nesting_may_be_200_levels_and_no_more(cell):
     for levels in (201, 100_000):
         refused(cell.post_text("/events", event_of(b"[" * levels + b"]" * levels)), 413, "too_large")
-    refused(cell.post_text("/events", b'{"unknown":' + b'{"a":' * 100_000), 413, "too_large")
+    refused(cell.post_text("/events", b'{"payload":' + b'{"a":' * 100_000), 413, "too_large")
+    refused(cell.post_text("/events", b'{"unknown":' + b'{"a":' * 100_000), 400, "invalid_request")
     ok(cell.post_text("/events", event_of(b"[" * 200 + b"]" * 200)), 201)
 
 

@@ -19,7 +19,8 @@ class Agent:
         self.http.close()
 
     def call(self, method, path, body=None, headers=None, **query):
-        query = {"branch": self.branch, **query} if self.branch else query
+        if self.branch and path.startswith(("/memories", "/tx")):
+            query = {"branch": self.branch, **query}
         return self.http.request(method, f"/v1{path}", json=body, params=query, headers=headers)
 
     def get(self, path, **query):

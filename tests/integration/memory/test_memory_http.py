@@ -9,7 +9,7 @@ from uuid import UUID, uuid4
 import pytest
 
 from cellq import AsyncClient
-from cellq_core.memory.names import TRUNK_ID
+from cellq_core.api.memory.names import TRUNK_ID
 from cellq_gateway.routing import route_table
 from cellq_worker.cell.handlers.memory import words
 from tests.integration.gateway.helpers import GatewayProcess, http, ok
@@ -111,7 +111,11 @@ def test_a_memory_from_writing_to_deletion(agent):
     ok(agent.call("DELETE", path), 204)
     assert agent.search("coffee") == ["plain"]
     for method, target in product(("GET", "PATCH", "DELETE"), (path, "/memories/nonsense")):
-        failed(agent.call(method, target, {"content": "x"}), 404, "memory not found")
+        failed(
+            agent.call(method, target, {"content": "x"} if method == "PATCH" else None),
+            404,
+            "memory not found",
+        )
 
 
 def test_bad_input_is_refused_by_name_and_stores_nothing(agent):
@@ -211,7 +215,11 @@ def test_a_transaction_outlives_its_gateway_and_belongs_to_its_agent(stack, agen
     assert (first["staged"], agent.contents(), agent.search("first")) == (True, [], [])
     with Agent(stack.url, name="another", branch=agent.branch) as another:
         for step in ("memories", "commit", "rollback"):
-            failed(another.post(f"{transaction}/{step}", content="x"), 403, "forbidden")
+            failed(
+                another.post(f"{transaction}/{step}", **{"content": "x"} if "memories" in step else {}),
+                403,
+                "forbidden",
+            )
     assert ok(agent.post(f"{dropped}/rollback")) == {"rolled_back": True}
     with GatewayProcess(stack.redis_url, tmp_path) as second:
         agent.http.base_url = second.url

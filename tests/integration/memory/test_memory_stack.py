@@ -16,11 +16,11 @@ from langgraph.store.base import PutOp
 from cellq import Client, Conflict, InvalidRequest
 from cellq.adapters.langgraph import CellqEmbeddings, CellqStore
 from cellq_core import cluster
-from cellq_core.access import describe_key, new_secret
-from cellq_core.commands.memory import NewMemory, ReadBacklog, Remember
-from cellq_core.commands.summaries import ReadTranscript
-from cellq_core.memory.names import TRUNK
-from cellq_core.sender import Sender
+from cellq_core.api.keys import describe_key, new_secret
+from cellq_core.api.memory.commands import NewMemory, ReadBacklog, Remember
+from cellq_core.api.memory.names import TRUNK
+from cellq_core.api.summaries import ReadTranscript
+from cellq_core.redis.sender import Sender
 from cellq_ops.data_dir import DataDir
 from tests.integration.gateway.helpers import CELLS, ok
 from tests.integration.memory.helpers import Agent, failed

@@ -14,10 +14,10 @@ import httpx
 import pytest
 
 from cellq_core.errors import SetupError
-from cellq_worker import litestream
 from cellq_worker.storage import bucket as buckets
-from cellq_worker.storage import credentials
-from cellq_worker.storage.bucket import BucketError, check_create_only, open_bucket
+from cellq_worker.storage import credentials, litestream
+from cellq_worker.storage.bucket import BucketError, check_create_only
+from cellq_worker.storage.opening import open_bucket
 from tests.support.aws_mock import KEYS, AwsMock, use_only
 from tests.support.programs import clean_env, find_program, free_port, run_cellq, wait_until
 from tests.support.redis_servers import RedisServer

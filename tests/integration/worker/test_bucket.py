@@ -12,7 +12,8 @@ import pytest
 from cellq_core.errors import SetupError
 from cellq_core.identity import DEFAULT_WORKSPACE, cell_name
 from cellq_worker.storage.aws import AwsSettings
-from cellq_worker.storage.bucket import BucketError, check_create_only, open_bucket
+from cellq_worker.storage.bucket import BucketError, check_create_only
+from cellq_worker.storage.opening import open_bucket
 from tests.support.aws_mock import use_only
 from tests.support.buckets import SeaweedFS
 from tests.support.fleet import Fleet

@@ -10,17 +10,20 @@ import httpx
 import pytest
 
 from cellq import AsyncClient, OutcomeUnknown, Unavailable
-from cellq_core import names, operations
-from cellq_core.address import parse_address
-from cellq_core.commands.history import Append, GetKv, NewEvent
-from cellq_core.link import Link
-from cellq_core.sender import Sender
-from cellq_core.wire import decode_envelope
+from cellq_core.api.events import Append, NewEvent
+from cellq_core.api.kv import GetKv
+from cellq_core.api.transfer import UploadPart
+from cellq_core.redis import names
+from cellq_core.redis.address import parse_address
+from cellq_core.redis.connection import RedisConnection
+from cellq_core.redis.sender import Sender
+from cellq_core.redis.wire import decode_envelope
 from tests.support.buckets import FileBucket
 from tests.support.fleet import Fleet, Gateway
 from tests.support.redis_servers import RedisServer
 from tests.support.slow_link import SlowLink
 from tests.support.stack import is_ready
+from tests.support.steps import run_steps
 
 pytestmark = pytest.mark.anyio
 NOTE = Append([NewEvent("note", b"1")])
@@ -72,10 +75,10 @@ def frozen(worker):
 
 
 async def connect(stack, fleet, on_message=None):
-    link = await Link.connect(parse_address(fleet.redis.url), on_message)
-    stack.push_async_callback(asyncio.wait, [link.closed])
-    stack.callback(link.close)
-    return link
+    connection = await RedisConnection.connect(parse_address(fleet.redis.url), on_message)
+    stack.push_async_callback(asyncio.wait, [connection.closed])
+    stack.callback(connection.close)
+    return connection
 
 
 def entries_added(fleet):
@@ -161,8 +164,8 @@ async def test_requests_that_a_worker_lost_with_its_subscription_are_sent_again(
 
 async def test_large_reads_through_a_gateway_behind_a_slow_link_are_answered_once_each(fleet, near, name):
     await near.cell(name).set("k", "x" * 900_000)
-    with SlowLink(fleet.redis.port) as link, nobody_dropped(fleet):
-        settings = {"CELLQ_REDIS_URL": link.url, "CELLQ_REQUEST_SECONDS": "60"}
+    with SlowLink(fleet.redis.port) as connection, nobody_dropped(fleet):
+        settings = {"CELLQ_REDIS_URL": connection.url, "CELLQ_REQUEST_SECONDS": "60"}
         gateway = Gateway(fleet.folder, "far-gateway", fleet.env | settings).start()
         try:
             await until(lambda: is_ready(gateway.url))
@@ -176,37 +179,37 @@ async def test_large_reads_through_a_gateway_behind_a_slow_link_are_answered_onc
         finally:
             gateway.kill()
     assert Counter((a.status_code, len(a.json().get("value", ""))) for a in answers) == {(200, 900_000): 150}
-    assert link.down.bytes < 1.1 * 150 * 900_000
+    assert connection.down.bytes < 1.1 * 150 * 900_000
 
 
 async def test_many_middling_reads_by_several_senders_are_answered_once_each(fleet, near, name):
     await near.cell(name).set("k", "x" * 40_000)
-    with SlowLink(fleet.redis.port, down=50e6) as link, nobody_dropped(fleet):
-        async with Sender(link.url, 60) as one, Sender(link.url, 60) as other:
+    with SlowLink(fleet.redis.port, down=50e6) as connection, nobody_dropped(fleet):
+        async with Sender(connection.url, 60) as one, Sender(connection.url, 60) as other:
             senders = [one, other] * 1200
             results = await asyncio.gather(*(each.send("default", name, GetKv("k")) for each in senders))
     assert [len(result) // 1000 for result in set(results)] == [40]
-    assert link.down.bytes < 1.1 * 2400 * 40_000
+    assert connection.down.bytes < 1.1 * 2400 * 40_000
 
 
 async def test_large_write_results_arrive_once_each(fleet, name):
     append = Append([NewEvent("note", b'"%b"' % (b"x" * 500_000))])
     before = entries_added(fleet)
-    with SlowLink(fleet.redis.port, up=1e9) as link, nobody_dropped(fleet):
-        async with Sender(link.url, 60) as sender:
+    with SlowLink(fleet.redis.port, up=1e9) as connection, nobody_dropped(fleet):
+        async with Sender(connection.url, 60) as sender:
             with frozen(fleet.workers[0]):
                 writes = asyncio.gather(*(sender.send("default", name, append) for _ in range(120)))
                 await until(lambda: entries_added(fleet) >= before + 120)
             assert len(set(await writes)) == 120
     assert entries_added(fleet) == before + 120
-    assert link.down.bytes < 1.1 * 120 * 500_000
+    assert connection.down.bytes < 1.1 * 120 * 500_000
 
 
 async def test_live_events_do_not_outrun_a_slow_link(fleet, near, name):
-    with SlowLink(fleet.redis.port, down=1e6) as link, nobody_dropped(fleet):
-        async with AsyncClient(link.url) as far, far.cell(name).stream() as stream:
+    with SlowLink(fleet.redis.port, down=1e6) as connection, nobody_dropped(fleet):
+        async with AsyncClient(connection.url) as far, far.cell(name).stream() as stream:
             await asyncio.gather(*(near.cell(name).append("note", "x" * 60_000) for _ in range(800)))
-            link.down.bytes_a_second = 1e9
+            connection.down.bytes_a_second = 1e9
             assert [(await anext(stream)).sequence for _ in range(800)] == [*range(1, 801)]
 
 
@@ -215,6 +218,6 @@ async def test_one_senders_import_parts_do_not_flood_a_slow_worker(fleet, name):
     with nobody_dropped(fleet):
         async with Sender(fleet.redis.url, 60) as sender:
             with frozen(fleet.workers[0]):
-                parts = asyncio.gather(*(operations.stage_part(sender, "w", name, part) for _ in range(12)))
+                parts = asyncio.gather(*(run_steps(sender, name, UploadPart(part)) for _ in range(12)))
                 await asyncio.sleep(1.5)
             assert len(await parts) == 12

@@ -8,8 +8,8 @@ from contextlib import suppress
 import httpx
 import redis
 
-from cellq_worker import litestream
-from cellq_worker.storage.bucket import open_bucket
+from cellq_worker.storage import litestream
+from cellq_worker.storage.opening import open_bucket
 from tests.support.fleet import read_status
 from tests.support.programs import wait_until
 

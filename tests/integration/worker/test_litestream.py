@@ -8,9 +8,9 @@ import apsw
 import pytest
 
 from cellq_core.errors import SetupError
-from cellq_worker import litestream
 from cellq_worker.cell import content_digest
-from cellq_worker.storage.bucket import open_bucket
+from cellq_worker.storage import litestream
+from cellq_worker.storage.opening import open_bucket
 from cellq_worker.storage.restores import DamagedReplica
 from tests.support.replicas import replicating
 

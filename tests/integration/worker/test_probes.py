@@ -5,44 +5,24 @@ import asyncio
 import msgspec
 import pytest
 
-from cellq_core import names
-from cellq_core.address import parse_address
-from cellq_core.commands import op_decoder
-from cellq_core.commands.delivery import ReadPending
-from cellq_core.commands.history import Append, GetKv, NewEvent
+from cellq_core.api import op_decoder
+from cellq_core.api.delivery import ReadPending
+from cellq_core.api.events import Append, NewEvent
+from cellq_core.api.kv import GetKv
 from cellq_core.errors import Unavailable
 from cellq_core.identity import cell_name
-from cellq_core.link import Link
-from cellq_core.sender import Sender
-from cellq_core.wire import Reply, Spooled, decode_envelope, decode_fetch, encode
+from cellq_core.redis import names
+from cellq_core.redis.address import parse_address
+from cellq_core.redis.connection import RedisConnection
+from cellq_core.redis.sender import Sender
+from cellq_core.redis.wire import Spooled
 from cellq_worker import scripts
 from cellq_worker.protocol.lease import Lease
 from tests.support.redis_servers import RedisServer
+from tests.support.stand_in import CHANNELS, StandIn
 
 pytestmark = pytest.mark.anyio
 NOTE = Append([NewEvent("note", b"1")])
-CHANNELS = names.Channels(0)
-
-
-class StandIn:
-    def __init__(self):
-        self.requests, self.fetches = asyncio.Queue(), asyncio.Queue()
-
-    def hear(self, channel, data):
-        if channel.decode() == CHANNELS.inbox("worker"):
-            self.fetches.put_nowait(decode_fetch(data))
-        else:
-            self.requests.put_nowait(decode_envelope(data.partition(b" ")[2]))
-
-    async def answer(self, asked, body, code=""):
-        await self.link.call(
-            "PUBLISH", CHANNELS.inbox(asked.sender), encode([Reply(asked.token, body, code)])
-        )
-
-    async def logged(self, least):
-        while len(entries := await self.link.call("XRANGE", names.log(0), "-", "+")) < least:
-            await asyncio.sleep(0.01)
-        return [decode_envelope(fields[1]) for _, fields in entries]
 
 
 @pytest.fixture(scope="module")
@@ -54,17 +34,20 @@ def server(tmp_path_factory):
 @pytest.fixture
 async def worker(server):
     worker, address = StandIn(), parse_address(server.url)
-    worker.link, ear = await Link.connect(address), await Link.connect(address, worker.hear)
-    await worker.link.call("FLUSHALL")
-    await worker.link.call("HSET", names.CLUSTER, "shards", 1, "pulse_run", worker.link.run)
-    await scripts.take(worker.link, 0, Lease(), "me", 5)
-    await scripts.open_log(worker.link, 0, "me", 0, 0, 2**20, 2**20)
+    worker.connection, ear = (
+        await RedisConnection.connect(address),
+        await RedisConnection.connect(address, worker.hear),
+    )
+    await worker.connection.call("FLUSHALL")
+    await worker.connection.call("HSET", names.CLUSTER, "shards", 1, "pulse_run", worker.connection.run)
+    await scripts.take(worker.connection, 0, Lease(), "me", 5)
+    await scripts.open_log(worker.connection, 0, "me", 0, 0, 2**20, 2**20)
     for channel in (CHANNELS.inbox("worker"), CHANNELS.requests(0)):
         await ear.call("SUBSCRIBE", channel)
     yield worker
-    for link in (worker.link, ear):
-        link.close()
-        await link.closed
+    for connection in (worker.connection, ear):
+        connection.close()
+        await connection.closed
 
 
 @pytest.fixture
@@ -76,11 +59,11 @@ async def sender(server, worker):
 async def test_only_the_write_that_its_owner_does_not_name_is_logged_again(worker, sender):
     await sender.shards()
     sends = asyncio.gather(*(sender.send("w", cell, NOTE) for cell in ("slow", "lost")))
-    slow, lost = await worker.logged(2)
+    slow, lost = await worker.log(2)
     probe = await worker.requests.get()
     assert sorted(op_decoder().decode(probe.op).names) == sorted(cell_name("w", c) for c in ("slow", "lost"))
     await worker.answer(probe, msgspec.json.encode([slow.token]))
-    assert [envelope.key for envelope in await worker.logged(3)] == [slow.key, lost.key, lost.key]
+    assert [envelope.key for envelope in await worker.log(3)] == [slow.key, lost.key, lost.key]
     for envelope in (slow, lost):
         await worker.answer(envelope, b"result")
     assert await sends == [b"result"] * 2
@@ -112,7 +95,7 @@ async def test_a_result_on_a_hung_worker_is_asked_of_the_shards_next_owner(worke
     send = asyncio.create_task(sender.send("w", "c", GetKv("k")))
     await worker.answer(await worker.requests.get(), Spooled("worker", "handle", 6))
     await worker.fetches.get()
-    await worker.link.call("PUBLISH", CHANNELS.served, 0)
+    await worker.connection.call("PUBLISH", CHANNELS.served, 0)
     await worker.answer(await worker.requests.get(), b"result")
     assert await send == b"result"
 

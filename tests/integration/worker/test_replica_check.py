@@ -16,7 +16,7 @@ import httpx
 import pytest
 
 from cellq_worker.storage import ltx, replica_check
-from cellq_worker.storage.bucket import open_bucket
+from cellq_worker.storage.opening import open_bucket
 from cellq_worker.storage.replica_check import BadReplica
 from tests.support.aws_mock import AwsMock
 from tests.support.fleet import Fleet

@@ -8,11 +8,10 @@ import apsw
 import pytest
 from msgspec import Raw
 
-from cellq_core.commands.history import Append, NewEvent
+from cellq_core.api.events import Append, NewEvent
 from cellq_core.identity import cell_name
 from cellq_core.positions import stream_id_of
-from cellq_core.wire import COMMAND_VERSION, Envelope, encode
-from cellq_worker import litestream
+from cellq_core.redis.wire import COMMAND_VERSION, Envelope, encode
 from cellq_worker.cell import CellFile
 from cellq_worker.protocol.lease import Lease
 from cellq_worker.protocol.tenure import Round
@@ -22,9 +21,10 @@ from cellq_worker.shard.loop import Shard
 from cellq_worker.shard.pool import Pool
 from cellq_worker.shard.turns import Turns
 from cellq_worker.shard.uploads import Uploads
-from cellq_worker.storage.bucket import open_bucket
+from cellq_worker.storage import litestream
 from cellq_worker.storage.catalog import Catalog
-from cellq_worker.storage.changes import Row
+from cellq_worker.storage.changes import ReplicaRow
+from cellq_worker.storage.opening import open_bucket
 from cellq_worker.storage.restores import Restorer
 
 pytestmark = pytest.mark.anyio
@@ -100,7 +100,7 @@ async def test_a_long_wal_is_checkpointed_beside_the_loop_while_its_commands_wai
 async def test_changes_made_during_a_write_that_fails_are_written_with_its_own(shard, monkeypatch):
     catalogs = Catalogs(shard)
     await upload(Uploads(shard, catalogs), slot := append(shard))
-    tombstone = Row("gone", "w", "gone", "cells/0/gone.1.1/", 1, 1, 0, None, 0)
+    tombstone = ReplicaRow("gone", "w", "gone", "cells/0/gone.1.1/", 1, 1, 0, None, 0)
     catalogs.changes.rows["gone"] = tombstone, 2
     await catalogs.write(Round(1, 0, 0, {}))
     catalogs.changes.forgotten.add("gone")

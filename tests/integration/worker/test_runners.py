@@ -8,14 +8,19 @@ from pathlib import Path
 
 import pytest
 
-from cellq_core import cluster, names, operations
-from cellq_core.commands.cells import Backup, Create, Delete, Export, GetCell, Point
-from cellq_core.commands.history import Append, GetKv, NewEvent, ReadEvents, ReadKv, Redact, SetKv
-from cellq_core.commands.records import CollectRecords, Commit, PutRecord, ReadRecords, RecordQuery
+from cellq_core import cluster
+from cellq_core.api.branches import ForkCell
+from cellq_core.api.cells import Backup, Create, Delete, GetCell, Redact
+from cellq_core.api.events import Append, NewEvent, ReadEvents
+from cellq_core.api.kv import GetKv, ReadKv, SetKv
+from cellq_core.api.records import CollectRecords, Commit, PutRecord, ReadRecords, RecordQuery
+from cellq_core.api.transfer import Export
 from cellq_core.errors import CellNotFound, Conflict, TooLarge, Unavailable
 from cellq_core.identity import cell_name
-from cellq_core.sender import Sender
+from cellq_core.redis import names
+from cellq_core.redis.sender import Sender
 from tests.support.stack import Stack
+from tests.support.steps import run_steps
 
 pytestmark = pytest.mark.anyio
 
@@ -80,10 +85,10 @@ def deaths(stack):
     [("delete", Delete()), ("collect", Commit([CollectRecords(b"loose")])), ("checkpoint", Backup())],
 )
 async def test_long_work_leaves_the_heartbeat_and_other_cells_alone(sender, traps, work, op):
-    link = await sender.link()
+    connection = await sender.connection()
 
     async def beats():
-        return int(await link.call("HGET", names.state(0), "beat"))
+        return int(await connection.call("HGET", names.state(0), "beat"))
 
     (traps / work).touch()
     try:
@@ -140,8 +145,8 @@ async def test_a_command_that_crashes_its_worker_is_parked_by_the_next_and_can_b
 
 
 async def test_a_command_that_runs_out_of_memory_never_touches_the_worker(stack, sender):
-    died, links = deaths(stack), 3_000_000
-    node = b"\x92\xc4\x00\xdd" + links.to_bytes(4) + b"\xc4\x02ab" * links
+    died, connections = deaths(stack), 3_000_000
+    node = b"\x92\xc4\x00\xdd" + connections.to_bytes(4) + b"\xc4\x02ab" * connections
     await send(sender, "hungry", Commit([PutRecord(b"node", node)]))
     with pytest.raises(TooLarge, match="CELLQ_COMMAND_MEMORY_BYTES"):
         await send(sender, "hungry", ReadRecords([RecordQuery(key=b"node", follow=True)]))
@@ -191,12 +196,12 @@ async def test_evicting_says_whether_the_cell_has_left(stack, sender):
 
 async def test_a_redaction_names_every_descendant_even_past_deleted_ones(stack, sender):
     async def forks(cell):
-        return sorted(json.loads(await operations.redact(sender, "w", cell, Redact([1]), None))["forks"])
+        return sorted(json.loads(await run_steps(sender, cell, Redact([1])))["forks"])
 
     for root in ("a", "other"):
         await send(sender, root, note("secret"))
     for parent, child in ("ab", "bc", "cd", "de", "af", ("other", "x")):
-        await operations.fork(sender, "w", parent, child, Point(), None, None)
+        await run_steps(sender, parent, ForkCell(id=child))
     assert (await forks("a"), await forks("c"), await forks("e")) == (list("bcdef"), list("de"), [])
     for cell in "bc":
         await send(sender, cell, Delete())
@@ -206,5 +211,5 @@ async def test_a_redaction_names_every_descendant_even_past_deleted_ones(stack, 
     assert await forks("a") == list("def")
     # The id `a` now names a descendant of its own descendants.
     await send(sender, "a", Delete())
-    await operations.fork(sender, "w", "e", "a", Point(), None, None)
+    await run_steps(sender, "e", ForkCell(id="a"))
     assert await forks("a") == list("def")

@@ -9,14 +9,16 @@ import httpx
 import pytest
 from msgspec import Raw
 
-from cellq_core import cluster, names
-from cellq_core.address import parse_address
-from cellq_core.commands.cells import Backup, Create, Delete, GetCell
-from cellq_core.commands.history import Append, NewEvent, ReadEvents, ReadKv, Redact, SetKv
+from cellq_core import cluster
+from cellq_core.api.cells import Backup, Create, Delete, GetCell, Redact
+from cellq_core.api.events import Append, NewEvent, ReadEvents
+from cellq_core.api.kv import ReadKv, SetKv
 from cellq_core.errors import BacklogFull, CellNotFound, Conflict, Unavailable
 from cellq_core.identity import cell_name
-from cellq_core.sender import Sender
-from cellq_core.wire import COMMAND_VERSION, Envelope, encode
+from cellq_core.redis import names
+from cellq_core.redis.address import parse_address
+from cellq_core.redis.sender import Sender
+from cellq_core.redis.wire import COMMAND_VERSION, Envelope, encode
 from tests.support.stack import Stack
 
 pytestmark = pytest.mark.anyio
@@ -53,7 +55,7 @@ async def status_when(sender, holds):
 
 
 async def log_directly(sender, message):
-    await (await sender.link()).call("XADD", names.log(0), "*", "w", message)
+    await (await sender.connection()).call("XADD", names.log(0), "*", "w", message)
 
 
 @pytest.mark.parametrize(
@@ -121,7 +123,7 @@ async def test_a_large_result_comes_in_pieces_and_never_rests_in_redis(sender):
     pieces = [piece async for piece in sender.stream("w", "large", ReadEvents())]
     assert [event["payload"] for event in json.loads(b"".join(pieces))["events"]] == texts
     assert max(map(len, pieces)) <= 2**20
-    keys = {key.decode() for key in await (await sender.link()).call("KEYS", "cellq:*")}
+    keys = {key.decode() for key in await (await sender.connection()).call("KEYS", "cellq:*")}
     assert keys <= {
         names.CLUSTER,
         names.WORKERS,
@@ -203,7 +205,7 @@ async def test_a_tombstone_leaves_the_bucket_a_day_after_its_last_command(new_st
     async with Sender(stack.redis_url) as sender:
         # The log is still empty, so a command can be put in it as of long ago.
         old = Envelope(COMMAND_VERSION, "w", "old", "", 0, Raw(encode(Delete())), "key")
-        await (await sender.link()).call("XADD", names.log(0), "1000-0", "w", encode(old))
+        await (await sender.connection()).call("XADD", names.log(0), "1000-0", "w", encode(old))
         with pytest.raises(CellNotFound):
             await sender.send("w", "recent", Delete())
         replicas = stack.data / "bucket" / "cells" / "0"
@@ -218,7 +220,7 @@ async def test_a_tombstone_leaves_the_bucket_a_day_after_its_last_command(new_st
 async def test_rounds_go_on_while_no_job_can_be_queued_and_garbage_goes_while_rounds_never_pause(
     stack, sender
 ):
-    link, replicas = await sender.link(), stack.data / "bucket" / "cells" / "0"
+    connection, replicas = await sender.connection(), stack.data / "bucket" / "cells" / "0"
 
     async def back_up_until(holds):
         async with asyncio.timeout(60):
@@ -226,7 +228,7 @@ async def test_rounds_go_on_while_no_job_can_be_queued_and_garbage_goes_while_ro
                 await sender.send("w", "restless", note(1))
                 await sender.send("w", "restless", Backup(evict=True))
 
-    await link.call("ACL", "SETUSER", "default", "-rpush")
+    await connection.call("ACL", "SETUSER", "default", "-rpush")
     try:
         await back_up_until(lambda status: "upkeep failed" in str(status.problems))
         garbage = sorted(replicas.glob(f"{cell_name('w', 'restless')}.*"))
@@ -234,7 +236,7 @@ async def test_rounds_go_on_while_no_job_can_be_queued_and_garbage_goes_while_ro
             lambda _: len(list(replicas.glob(f"{cell_name('w', 'restless')}.*"))) > len(garbage) + 3
         )
     finally:
-        await link.call("ACL", "SETUSER", "default", "+rpush")
+        await connection.call("ACL", "SETUSER", "default", "+rpush")
     await back_up_until(lambda _: not any(prefix.exists() for prefix in garbage))
 
 
@@ -260,13 +262,13 @@ async def test_a_catalog_without_its_last_files_stops_the_shard_until_they_are_p
 
 
 async def test_an_idle_gateway_follows_redis_when_its_first_replica_attaches(stack, sender):
-    link = await sender.link()
+    connection = await sender.connection()
     # This makes Redis start a replication backlog, under a new replication id, with no connection broken.
     with socket.socket(socket.AF_UNIX) as replica:
         replica.connect(parse_address(stack.redis_url).path)
         replica.sendall(b"PSYNC ? -1\r\n")
         async with asyncio.timeout(30):
-            while await link.call("HGET", names.CLUSTER, "run") == link.run.encode():
+            while await connection.call("HGET", names.CLUSTER, "run") == connection.run.encode():
                 await asyncio.sleep(0.1)
     # Until the gateway's reading of the keys is too old to use.
     await asyncio.sleep(3.5)

@@ -3,13 +3,15 @@
 from contextlib import suppress
 from itertools import count
 
-from cellq_core import jsontext
-from cellq_core.commands.base import Seed, SeededWrite
-from cellq_core.commands.cells import Export, Fork, GetCell, Import, Point, ReadForkSeed
-from cellq_core.commands.history import Append, NewEvent, ReadContext, ReadEvents, ReadKv, SetKv
+from cellq_core.api.branches import Fork, Point, ReadForkSeed
+from cellq_core.api.cells import GetCell
+from cellq_core.api.events import Append, NewEvent, ReadContext, ReadEvents
+from cellq_core.api.kv import ReadKv, SetKv
+from cellq_core.api.seeds import Seed, SeededWrite
+from cellq_core.api.transfer import Export, Import
 from cellq_core.errors import Refused, error_for
+from cellq_core.json import jsontext
 from cellq_core.positions import ms_of, position_at
-from cellq_core.wire import digest_of
 from cellq_worker.cell import CellFile, Costly, read_snapshot
 from cellq_worker.cell.recent import read_recent
 
@@ -69,7 +71,7 @@ class Driver:
         key, foreseen = key or f"{position:029x}", None
         with suppress(Costly):
             if not isinstance(op, SeededWrite):
-                foreseen = self.file.outline().apply(position, key, digest_of(op), op)
+                foreseen = self.file.outline().apply(position, key, op.fingerprint(), op)
         applied = self._apply_to_file(position, key, op, seed)
         self._plain = [*self._plain[-300:], (position, op)] if applied.plain else []
         if foreseen:
@@ -85,9 +87,9 @@ class Driver:
             seed_path.write_bytes(seed)
         if seed_path is None:
             with suppress(Costly):
-                return self.file.apply(position, key, digest_of(op), op, quick=True)
+                return self.file.apply(position, key, op.fingerprint(), op, quick=True)
         self.costly += 1
-        return self.file.apply(position, key, digest_of(op), op, seed_path)
+        return self.file.apply(position, key, op.fingerprint(), op, seed_path)
 
     def write(self, op, key=None, seed=None):
         applied = self.apply(op, key, seed)

@@ -5,9 +5,11 @@ import tracemalloc
 import msgspec
 import pytest
 
-from cellq_core import jsontext, limits
-from cellq_core.commands.cells import Close, Create, Delete, Expire, FindReceipt, Patch, Point, Reopen
-from cellq_core.commands.documents import (
+from cellq_core import limits
+from cellq_core.api.branches import MakeCheckpoint, Point, Restore
+from cellq_core.api.cells import Close, Create, Delete, Expire, Patch, Redact, Reopen
+from cellq_core.api.delivery import FindReceipt
+from cellq_core.api.documents import (
     GetDocument,
     ListNamespaces,
     Name,
@@ -16,19 +18,9 @@ from cellq_core.commands.documents import (
     SearchDocuments,
     WriteDocuments,
 )
-from cellq_core.commands.history import (
-    Append,
-    DeleteKv,
-    MakeCheckpoint,
-    ReadContext,
-    ReadEvents,
-    ReadKv,
-    ReadMessages,
-    Redact,
-    Restore,
-    SetKv,
-)
-from cellq_core.commands.records import (
+from cellq_core.api.events import Append, ReadContext, ReadEvents, ReadMessages
+from cellq_core.api.kv import DeleteKv, ReadKv, SetKv
+from cellq_core.api.records import (
     CollectRecords,
     Commit,
     DeleteRecords,
@@ -38,7 +30,7 @@ from cellq_core.commands.records import (
     RecordQuery,
 )
 from cellq_core.errors import InvalidRequest, TooLarge
-from cellq_core.wire import digest_of
+from cellq_core.json import jsontext
 from cellq_worker.cell import Costly, content_digest
 from tests.unit.cell.harness import World, event
 
@@ -73,7 +65,7 @@ def test_events_that_repeat_the_key_of_a_large_one_have_a_bounded_result(cell, a
     shown = [each["event"] for each in result["results"]] if as_commit else result["events"]
     assert shown[:1000] == [first] * 32 + [first | {"payload": {"omitted": True}}] * 968
     assert cell.events(since=1) == shown[1000:]
-    assert cell.apply(op, "once").body == cell.raw(FindReceipt("once", digest_of(op))) == applied.body
+    assert cell.apply(op, "once").body == cell.raw(FindReceipt("once", op.fingerprint())) == applied.body
 
 
 def test_a_full_batch_that_is_sent_again_with_its_keys_is_shown_whole(cell):
@@ -148,8 +140,8 @@ def test_a_document_that_is_refreshed_many_times_is_written_twice_and_ends_as_if
 
 def test_collecting_holds_the_links_of_one_record_at_a_time(cell):
     for root in range(20):
-        links = [b"piece/%d/%d" % (root, number) for number in range(5000)]
-        cell.write(Commit([PutRecord(b"root/%d" % root, msgspec.msgpack.encode(Node(b"", links)))]))
+        connections = [b"piece/%d/%d" % (root, number) for number in range(5000)]
+        cell.write(Commit([PutRecord(b"root/%d" % root, msgspec.msgpack.encode(Node(b"", connections)))]))
     cell.write(Commit([PutRecord(b"piece/7/7", b""), PutRecord(b"piece/loose", b"")]))
     result, peak_bytes = with_peak(lambda: cell.write(Commit([CollectRecords(b"piece/")])))
     assert result["results"] == [{"deleted": 1}]

@@ -2,15 +2,18 @@
 
 import pytest
 
-from cellq_core.commands.base import Seed
-from cellq_core.commands.cells import Close, Create, Fork, Point, ReadForkSeed
-from cellq_core.commands.history import (
+from cellq_core.api.branches import (
+    Fork,
     MakeCheckpoint,
+    Point,
     ReadBranches,
     ReadCheckpoints,
-    ReadMessages,
+    ReadForkSeed,
     Restore,
 )
+from cellq_core.api.cells import Close, Create
+from cellq_core.api.events import ReadMessages
+from cellq_core.api.seeds import Seed
 from cellq_core.errors import CellExists, CheckpointNotFound, EntryNotFound, InvalidRequest, SequenceConflict
 
 

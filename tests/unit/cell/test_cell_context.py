@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cellq_core.commands.cells import Delete, Point
-from cellq_core.commands.history import Redact, Restore
+from cellq_core.api.branches import Point, Restore
+from cellq_core.api.cells import Delete, Redact
 from tests.unit.cell.harness import World, event
 
 TYPES = {

@@ -6,8 +6,10 @@ from functools import partial
 
 import pytest
 
-from cellq_core.commands.cells import Export, Import, Point, ReadForkSeed
-from cellq_core.commands.history import GetKv, ReadContext, ReadEvents, ReadKv, ReadMessages, Restore
+from cellq_core.api.branches import Point, ReadForkSeed, Restore
+from cellq_core.api.events import ReadContext, ReadEvents, ReadMessages
+from cellq_core.api.kv import GetKv, ReadKv
+from cellq_core.api.transfer import Export, Import
 from tests.unit.cell.harness import FOREVER, World, event
 
 MESSAGE = event("user_message", {"content": "hello"})

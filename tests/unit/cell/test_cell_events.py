@@ -6,20 +6,12 @@ from uuid import UUID
 import pytest
 
 from cellq_core import limits
-from cellq_core.commands.cells import Create, Export, GetCell, Point
-from cellq_core.commands.history import (
-    Append,
-    DeleteKv,
-    GetKv,
-    MakeCheckpoint,
-    ReadContext,
-    ReadEvents,
-    ReadKv,
-    ReadMessages,
-    Restore,
-    SetKv,
-)
-from cellq_core.commands.streams import ReadStream
+from cellq_core.api.branches import MakeCheckpoint, Point, Restore
+from cellq_core.api.cells import Create, GetCell
+from cellq_core.api.events import Append, ReadContext, ReadEvents, ReadMessages
+from cellq_core.api.kv import DeleteKv, GetKv, ReadKv, SetKv
+from cellq_core.api.streams import ReadStream
+from cellq_core.api.transfer import Export
 from cellq_core.errors import (
     CellNotFound,
     EntryNotFound,

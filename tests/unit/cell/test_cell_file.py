@@ -5,10 +5,11 @@ from contextlib import closing
 import apsw
 import pytest
 
-from cellq_core.commands.cells import Create, Delete, FindReceipt, Patch
-from cellq_core.commands.history import Append, ReadContext, ReadEvents, SetKv
+from cellq_core.api.cells import Create, Delete, Patch
+from cellq_core.api.delivery import FindReceipt
+from cellq_core.api.events import Append, ReadContext, ReadEvents
+from cellq_core.api.kv import SetKv
 from cellq_core.errors import CellExists, IdempotencyMismatch, SequenceConflict
-from cellq_core.wire import digest_of
 from cellq_worker.cell import BadCellFile, CellFile, check_file, content_digest, read_identity
 from tests.unit.cell.harness import WORKSPACE, event
 
@@ -22,8 +23,8 @@ def test_a_repeat_gets_the_first_result_whatever_its_key_order(cell):
     cell.reopen()
     again = cell.apply(Append([event("note", {"b": 2, "a": 1})]), "key")
     assert (again.body, again.events, again.event_sequence) == (first.body, (), 2)
-    assert cell.raw(FindReceipt("key", digest_of(NOTE))) == first.body
-    assert cell.raw(FindReceipt("other", digest_of(NOTE))) == b""
+    assert cell.raw(FindReceipt("key", NOTE.fingerprint())) == first.body
+    assert cell.raw(FindReceipt("other", NOTE.fingerprint())) == b""
 
 
 def test_a_key_cannot_serve_another_request(cell):
@@ -41,7 +42,7 @@ def test_a_refusal_stands_even_when_the_request_would_now_succeed(cell):
     cell.say("a")
     assert cell.apply(op, "key").code == "sequence_conflict"
     with pytest.raises(SequenceConflict):
-        cell.raw(FindReceipt("key", digest_of(op)))
+        cell.raw(FindReceipt("key", op.fingerprint()))
 
 
 def test_receipts_outlast_a_delete_and_a_new_cell_and_are_not_forked(cell):
@@ -85,8 +86,8 @@ def test_receipts_do_not_store_payloads_again(cell):
 def test_an_old_position_is_never_applied_again(world, cell):
     first = cell.apply(NOTE, "key")
     cell.file.commit()
-    assert cell.file.apply(world.position, "key", digest_of(NOTE), NOTE).body == first.body
-    assert cell.file.apply(world.position - 1, "other", digest_of(NOTE), NOTE).code == "unavailable"
+    assert cell.file.apply(world.position, "key", NOTE.fingerprint(), NOTE).body == first.body
+    assert cell.file.apply(world.position - 1, "other", NOTE.fingerprint(), NOTE).code == "unavailable"
     assert (cell.file.dirty, cell.file.position, cell.sequences()) == (False, world.position, [1])
 
 
@@ -120,7 +121,7 @@ def test_a_locked_file_changes_nothing_and_the_command_can_be_retried(world, cel
         with pytest.raises(apsw.BusyError):
             cell.apply(NOTE, "key")
         assert (cell.file.position, cell.file.dirty) == (0, False)
-    assert not cell.file.apply(world.position, "key", digest_of(NOTE), NOTE).code
+    assert not cell.file.apply(world.position, "key", NOTE.fingerprint(), NOTE).code
 
 
 def test_only_a_checkpoint_moves_the_wal_into_the_file(cell):

@@ -8,11 +8,15 @@ from copy import deepcopy
 
 import pytest
 
-from cellq_core import jsonstream, limits
-from cellq_core.commands.cells import Close, Create, Delete, Export, Import, Point
-from cellq_core.commands.history import DeleteKv, MakeCheckpoint, ReadEvents, ReadMessages, Restore
+from cellq_core import limits
+from cellq_core.api.branches import MakeCheckpoint, Point, Restore
+from cellq_core.api.cells import Close, Create, Delete
+from cellq_core.api.events import ReadEvents, ReadMessages
+from cellq_core.api.kv import DeleteKv
+from cellq_core.api.transfer import Export, Import
 from cellq_core.errors import CellExists, CellNotFound, InvalidRequest, TooLarge
 from cellq_core.exports import exported_id
+from cellq_core.json import jsonstream
 from tests.unit.cell.harness import FOREVER, anonymous
 
 TIME = "2026-03-01T10:00:00.123456789Z"

@@ -4,36 +4,14 @@ import json
 
 import pytest
 
-from cellq_core.commands.cells import (
-    Close,
-    Create,
-    Delete,
-    Expire,
-    Export,
-    FindReceipt,
-    GetCell,
-    Patch,
-    Point,
-    Reopen,
-)
-from cellq_core.commands.history import (
-    Append,
-    DeleteKv,
-    GetKv,
-    MakeCheckpoint,
-    ReadBranches,
-    ReadCheckpoints,
-    ReadContext,
-    ReadEvents,
-    ReadKv,
-    ReadMessages,
-    Redact,
-    Restore,
-    SetKv,
-)
-from cellq_core.commands.streams import ReadStream
+from cellq_core.api.branches import MakeCheckpoint, Point, ReadBranches, ReadCheckpoints, Restore
+from cellq_core.api.cells import Close, Create, Delete, Expire, GetCell, Patch, Redact, Reopen
+from cellq_core.api.delivery import FindReceipt
+from cellq_core.api.events import Append, ReadContext, ReadEvents, ReadMessages
+from cellq_core.api.kv import DeleteKv, GetKv, ReadKv, SetKv
+from cellq_core.api.streams import ReadStream
+from cellq_core.api.transfer import Export
 from cellq_core.errors import CellClosed, CellExists, CellNotFound, EntryNotFound, KeyNotFound
-from cellq_core.wire import digest_of
 from cellq_worker.cell import read_missing
 from tests.unit.cell.harness import WORKSPACE, event
 
@@ -91,7 +69,15 @@ def test_a_stream_and_a_receipt_can_be_asked_of_a_cell_with_no_file():
 
 
 def test_only_appends_and_kv_writes_create_a_cell(cell):
-    for op in (Patch(), Close("success"), Reopen(), Delete(), MakeCheckpoint(), Restore(Point(0)), Redact()):
+    for op in (
+        Patch(),
+        Close("success"),
+        Reopen(),
+        Delete(),
+        MakeCheckpoint(),
+        Restore(Point(0)),
+        Redact([1]),
+    ):
         with pytest.raises(CellNotFound):
             cell.write(op)
     assert cell.file.outline().shown() == b""
@@ -210,7 +196,7 @@ def test_a_tombstone_holds_no_byte_of_the_cell_yet_knows_every_repeat(world, cel
     )
     if ending == Expire():
         world.wait(60)
-        assert MARKER.encode() not in cell.raw(FindReceipt("key-0", digest_of(ops[0])))
+        assert MARKER.encode() not in cell.raw(FindReceipt("key-0", ops[0].fingerprint()))
     cell.write(ending)
     assert MARKER.encode() not in cell.vacuumed().read_bytes()
     again = [cell.apply(op, f"key-{n}") for n, op in enumerate(ops)]

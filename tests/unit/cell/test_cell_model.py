@@ -13,15 +13,10 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from cellq_core.commands.cells import Create, Export, Point
-from cellq_core.commands.history import (
-    DeleteKv,
-    GetKv,
-    MakeCheckpoint,
-    ReadBranches,
-    ReadCheckpoints,
-    Restore,
-)
+from cellq_core.api.branches import MakeCheckpoint, Point, ReadBranches, ReadCheckpoints, Restore
+from cellq_core.api.cells import Create
+from cellq_core.api.kv import DeleteKv, GetKv
+from cellq_core.api.transfer import Export
 from cellq_worker.cell import tree
 from tests.unit.cell.harness import World, anonymous, event
 

@@ -5,10 +5,10 @@ import random
 import msgspec
 import pytest
 
-from cellq_core.commands.cells import Close, Create, Patch
-from cellq_core.commands.history import Append, SetKv
+from cellq_core.api.cells import Close, Create, Patch
+from cellq_core.api.events import Append
+from cellq_core.api.kv import SetKv
 from cellq_core.identity import new_key
-from cellq_core.wire import digest_of
 from cellq_worker.cell import Outline
 from cellq_worker.cell.keys import UsedKeys
 from cellq_worker.cell.outline import LastAppend
@@ -144,7 +144,7 @@ def test_a_repeat_of_the_last_append_is_answered_as_its_receipt_would(world):
     cell, op = world.cell(), Append([event("note", 1), event("note", 2)], batch=True)
     cell.write(Create(ttl_seconds=3 * 86_400))
     applied = cell.apply(op, "key")
-    last, outline = LastAppend(world.position, "key", digest_of(op), applied), cell.file.outline()
+    last, outline = LastAppend(world.position, "key", op.fingerprint(), applied), cell.file.outline()
 
     def repeat(key="key", digest=last.digest):
         return last.repeat(outline, world.position + 1, key, digest)

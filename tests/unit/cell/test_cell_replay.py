@@ -7,23 +7,13 @@ from pathlib import Path
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cellq_core.commands.base import SeededWrite
-from cellq_core.commands.cells import (
-    Close,
-    Create,
-    Delete,
-    Expire,
-    Export,
-    Fork,
-    Import,
-    Patch,
-    Point,
-    ReadForkSeed,
-    Reopen,
-)
-from cellq_core.commands.history import Append, DeleteKv, MakeCheckpoint, Redact, Restore, SetKv
+from cellq_core.api.branches import Fork, MakeCheckpoint, Point, ReadForkSeed, Restore
+from cellq_core.api.cells import Close, Create, Delete, Expire, Patch, Redact, Reopen
+from cellq_core.api.events import Append
+from cellq_core.api.kv import DeleteKv, SetKv
+from cellq_core.api.seeds import SeededWrite
+from cellq_core.api.transfer import Export, Import
 from cellq_core.positions import position_at
-from cellq_core.wire import digest_of
 from cellq_worker.cell import CellFile, content_digest
 from tests.unit.cell.harness import FOREVER, START_MS, WORKSPACE, event
 
@@ -63,7 +53,7 @@ def test_replaying_a_log_from_any_cut_gives_the_same_answers_and_the_same_cell(w
         seeded = isinstance(op, SeededWrite) and file.needs_seed(position, key, op)
         if seeded:
             file.commit()
-        return file.apply(position, key, digest_of(op), op, seeds[type(op)] if seeded else None)
+        return file.apply(position, key, op.fingerprint(), op, seeds[type(op)] if seeded else None)
 
     def run(path, log, plan):
         answers, file = {}, CellFile(path, WORKSPACE, "copy")

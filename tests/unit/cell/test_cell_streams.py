@@ -5,11 +5,10 @@ import shutil
 import msgspec
 import pytest
 
-from cellq_core import follow
-from cellq_core.commands.cells import Create, Delete
-from cellq_core.commands.history import Redact
-from cellq_core.commands.streams import Bookmark, ReadStream, StreamPage
+from cellq_core.api.cells import Create, Delete, Redact
+from cellq_core.api.streams import Bookmark, ReadStream, StreamPage
 from cellq_core.errors import CellqError
+from cellq_core.redis import follow
 from cellq_gateway.routes.sse import check_bare_id
 from tests.unit.cell.harness import Driver
 

@@ -9,7 +9,7 @@ import pytest
 
 import cellq
 from cellq import Client
-from cellq.gateway import _proxy_for
+from cellq.transports.http import _proxy_for
 from tests.support.programs import free_port
 
 HANG_UP = None
@@ -145,8 +145,8 @@ def test_a_direct_write_waits_out_a_full_backlog_with_one_key(monkeypatch):
             raise cellq.BacklogFull("Full.")
         return json.dumps(WRITTEN[1]).encode()
 
-    monkeypatch.setattr("cellq_core.sender.Sender.shards", shards)
-    monkeypatch.setattr("cellq_core.sender.Sender.send", send)
+    monkeypatch.setattr("cellq_core.redis.sender.Sender.shards", shards)
+    monkeypatch.setattr("cellq_core.redis.sender.Sender.send", send)
     url = f"redis://127.0.0.1:{free_port()}"
     with Client(url) as client:
         assert client.cell("a").set("k", 1) == 7

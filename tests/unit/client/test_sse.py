@@ -1,7 +1,7 @@
 import pytest
 
 from cellq import EventsLost, Unavailable
-from cellq.sse import read_pages
+from cellq.transports.sse import read_pages
 
 pytestmark = pytest.mark.anyio
 

@@ -1,7 +1,7 @@
 import pytest
 
-from cellq_core.address import is_redis_url, parse_address
 from cellq_core.errors import SetupError
+from cellq_core.redis.address import is_redis_url, parse_address
 
 
 @pytest.mark.parametrize(

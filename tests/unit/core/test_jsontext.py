@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cellq_core import jsontext
 from cellq_core.errors import InvalidRequest, TooLarge
+from cellq_core.json import jsontext
 
 
 class Named(msgspec.Struct):

@@ -3,7 +3,7 @@
 import pytest
 from msgspec import Raw
 
-from cellq_core.commands.streams import StreamEvent
+from cellq_core.api.streams import StreamEvent
 from cellq_core.errors import Forbidden, SetupError, Unauthorized
 from cellq_gateway import openapi, tokens
 from cellq_gateway.browsers import Origins
@@ -79,7 +79,7 @@ def test_a_frame_has_one_line_a_field_whatever_the_payload_holds():
 def test_the_router_finds_every_route_and_its_parameters():
     router = Router(route_table())
     for route in route_table():
-        path = route.path.replace("*}", "}").format_map(dict.fromkeys(route.params, "a%2Fb"))
+        path = route.path.format_map(dict.fromkeys(route.params, "a%2Fb"))
         routes, values = router.find(path.encode())
         assert (routes[route.method], values) == (route, [b"a%2Fb"] * len(route.params))
 

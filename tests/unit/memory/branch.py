@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from cellq_core.commands import memory as commands
-from cellq_core.commands.memory import Filter, NewMemory
+from cellq_core.api.memory import commands
+from cellq_core.api.memory.commands import Filter, NewMemory
+from cellq_core.api.memory.names import branch_cell, derived_id
 from cellq_core.embedding import vectors
-from cellq_core.memory.names import branch_cell, derived_id
 from tests.unit.cell.harness import FOREVER
 
 

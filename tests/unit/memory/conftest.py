@@ -2,7 +2,7 @@ from contextlib import closing
 
 import pytest
 
-from cellq_core.memory.names import TRUNK
+from cellq_core.api.memory.names import TRUNK
 from tests.unit.cell.harness import World
 from tests.unit.memory.branch import Branch
 

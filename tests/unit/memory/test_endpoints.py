@@ -4,7 +4,7 @@ from contextlib import closing
 
 import pytest
 
-from cellq_core.commands.memory import Embedding
+from cellq_core.api.memory.commands import Embedding
 from cellq_core.embedding import endpoint
 from cellq_core.embedding.embedder import Embedder
 from cellq_core.embedding.settings import ModelSettings

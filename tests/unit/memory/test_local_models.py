@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 import pytest
 
-from cellq_core.commands.memory import Embedding
+from cellq_core.api.memory.commands import Embedding
 from cellq_core.embedding import files as files_module
 from cellq_core.embedding import vectors
 from cellq_core.embedding.embedder import Embedder

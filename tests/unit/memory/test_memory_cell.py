@@ -5,15 +5,15 @@ from random import Random
 
 import pytest
 
-from cellq_core.commands import memory as commands
-from cellq_core.commands.memory import Filter, NewMemory, SearchMemories
+from cellq_core.api.memory import commands
+from cellq_core.api.memory.commands import Filter, NewMemory, SearchMemories
+from cellq_core.api.memory.errors import BranchNotFound, MemoryNotFound, TransactionNotFound
+from cellq_core.api.memory.names import TRUNK, branch_cell
 from cellq_core.errors import Forbidden, IdempotencyMismatch, TooLarge
-from cellq_core.memory.errors import BranchNotFound, MemoryNotFound, TransactionNotFound
-from cellq_core.memory.names import TRUNK, branch_cell
 from cellq_worker.cell import check_file, content_digest, read_snapshot, registry, schema
 from cellq_worker.cell.handlers.memory import transactions
-from cellq_worker.cell.search import ranking, vector_cache
-from cellq_worker.cell.state import Cell
+from cellq_worker.cell.state import CellState
+from cellq_worker.search import ranking, vector_cache
 from tests.support.programs import wait_until
 from tests.unit.cell.harness import WORKSPACE, World
 from tests.unit.memory.branch import Branch, pointing
@@ -93,7 +93,7 @@ def test_an_older_snapshot_is_not_given_what_a_newer_one_cached(trunk, world):
     for change in lambda: trunk.add("second", EAST), lambda: trunk.edit(first, "edited", pointing([1, 0.1])):
         before = trunk.cell.raw(search := SearchMemories("", 10, Filter(), pointing([1, 0.2])))
         db = schema.open_reader(trunk.cell.path)
-        old = Cell(db, trunk.cell.path, WORKSPACE, TRUNK)
+        old = CellState(db, trunk.cell.path, WORKSPACE, TRUNK)
         change()
         after = trunk.cell.raw(search)
         assert b"".join(registry.read(old, search, 0)) == before != after

@@ -2,7 +2,7 @@
 
 import pytest
 
-from cellq_core.commands.memory_directory import (
+from cellq_core.api.memory.directory import (
     Admit,
     CollectBranches,
     FindBranch,
@@ -12,9 +12,9 @@ from cellq_core.commands.memory_directory import (
     RetireBranch,
     RevokeSession,
 )
+from cellq_core.api.memory.errors import BranchExists, BranchNotFound
+from cellq_core.api.memory.names import DIRECTORY
 from cellq_core.errors import InvalidRequest, Unauthorized
-from cellq_core.memory.errors import BranchExists, BranchNotFound
-from cellq_core.memory.names import DIRECTORY
 
 
 @pytest.fixture

@@ -9,8 +9,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cellq_core.commands.memory import CountMemories, MergeBranch, ReadFingerprints
-from cellq_core.memory.names import TRUNK
+from cellq_core.api.memory.commands import CountMemories, MergeBranch, ReadFingerprints
+from cellq_core.api.memory.names import TRUNK
 from tests.unit.cell.harness import FOREVER, World
 from tests.unit.memory.branch import Branch, pointing
 

@@ -2,9 +2,8 @@
 
 import pytest
 
-from cellq_core.commands.cells import Close, Delete, Patch, Reopen
-from cellq_core.commands.history import Redact
-from cellq_core.commands.summaries import (
+from cellq_core.api.cells import Close, Delete, Patch, Redact, Reopen
+from cellq_core.api.summaries import (
     FileSummary,
     ReadSummaryChange,
     ReadTranscript,

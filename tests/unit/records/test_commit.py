@@ -9,9 +9,11 @@ from hypothesis import strategies as st
 
 from cellq import ops
 from cellq_core import limits
-from cellq_core.commands.cells import Close, Create, Delete, Fork, GetCell, Point, ReadForkSeed
-from cellq_core.commands.history import ReadEvents, ReadKv, Restore
-from cellq_core.commands.records import Commit, Node, ReadRecords, RecordQuery
+from cellq_core.api.branches import Fork, Point, ReadForkSeed, Restore
+from cellq_core.api.cells import Close, Create, Delete, GetCell
+from cellq_core.api.events import ReadEvents
+from cellq_core.api.kv import ReadKv
+from cellq_core.api.records import CommitOps, Node, ReadRecords, RecordQuery
 from cellq_core.errors import (
     CellClosed,
     CellNotFound,
@@ -27,11 +29,11 @@ put, delete = ops.put_record, ops.delete_records
 
 
 def commit(cell, *changes, key=None, **options):
-    return cell.write(Commit(list(changes), **options), key)
+    return cell.write(CommitOps(list(changes), **options).command(), key)
 
 
-def node(key, *links, parent=None, **named):
-    return put(key, msgspec.msgpack.encode(Node(b"data", list(links), named, parent)), linked=True)
+def node(key, *connections, parent=None, **named):
+    return put(key, msgspec.msgpack.encode(Node(b"data", list(connections), named, parent)), linked=True)
 
 
 def keys_of(records):
@@ -69,7 +71,7 @@ def test_a_refused_commit_changes_nothing_and_names_its_op(cell):
     commit(cell, put(b"r", b"old"))
     before = cell.read(GetCell()), cell.file.outline().header.erased_position
     changes = ops.append("note", 1), ops.set("k", 2), delete(prefix=b""), put(b"x", b"", expected_version=7)
-    applied = cell.apply(Commit(list(changes)))
+    applied = cell.apply(CommitOps(list(changes)).command())
     assert (applied.code, list(applied.events)) == ("version_conflict", [])
     assert b"ops[3]" in applied.body
     assert (cell.read(GetCell()), cell.file.outline().header.erased_position) == before
@@ -230,7 +232,7 @@ def test_collecting_frees_what_nothing_leads_to(cell):
 )
 def test_an_op_that_could_never_apply_is_not_sent(change):
     with pytest.raises(InvalidRequest):
-        Commit([change]).check()
+        CommitOps([change]).check()
 
 
 KEYS = st.lists(st.sampled_from(b"\0a\xfe\xff"), max_size=3).map(bytes)

@@ -6,8 +6,8 @@ from base64 import b64decode
 import pytest
 
 from cellq import ops
-from cellq_core.commands.cells import GetCell
-from cellq_core.commands.documents import (
+from cellq_core.api.cells import GetCell
+from cellq_core.api.documents import (
     ExpireDocuments,
     GetDocument,
     ListNamespaces,
@@ -17,7 +17,7 @@ from cellq_core.commands.documents import (
     SearchDocuments,
     WriteDocuments,
 )
-from cellq_core.commands.records import Commit, ReadRecords, RecordQuery
+from cellq_core.api.records import Commit, ReadRecords, RecordQuery
 from cellq_core.errors import InvalidRequest
 
 

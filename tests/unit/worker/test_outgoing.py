@@ -6,8 +6,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from cellq_core.names import Channels
-from cellq_core.wire import Fetch, Reply, Spooled, decode_replies
+from cellq_core.redis.names import Channels
+from cellq_core.redis.wire import Fetch, Reply, Spooled, decode_replies
 from cellq_worker.outbox import Outbox
 from cellq_worker.spool import Spool
 from cellq_worker.windows import WINDOW_BYTES
@@ -16,7 +16,7 @@ pytestmark = pytest.mark.anyio
 SHARD = SimpleNamespace(state_key="state", holder="me")
 
 
-class Link:
+class RedisConnection:
     """Answers no call until it is told to."""
 
     run = "run"
@@ -57,17 +57,17 @@ def spool(tmp_path):
 @pytest.fixture
 async def outbox(spool):
     outbox = Outbox(Channels(0), spool, on_fenced=pytest.fail)
-    outbox.link = Link()
+    outbox.connection = RedisConnection()
     outbox.windows.keep_up(share=1)
     return outbox
 
 
 async def give(outbox, sender, body):
     """Returns what the sender gets: the reply, and any mark."""
-    outbox.link.replies.clear()
+    outbox.connection.replies.clear()
     outbox.reply(SHARD, sender, Reply(1, body), len(body))
-    await outbox.link.drain()
-    return [reply.body for reply in outbox.link.replies]
+    await outbox.connection.drain()
+    return [reply.body for reply in outbox.connection.replies]
 
 
 async def test_many_senders_results_leave_room_for_the_heartbeat_and_cost_few_descriptors(outbox, spool):
@@ -75,13 +75,13 @@ async def test_many_senders_results_leave_room_for_the_heartbeat_and_cost_few_de
     descriptors = len(os.listdir("/proc/self/fd"))
     for body in bodies:
         outbox.reply(SHARD, f"sender-{body[0]}", Reply(body[0], body), len(body))
-    assert await outbox.link.drain() < 8 * 2**20
+    assert await outbox.connection.drain() < 8 * 2**20
     assert len(os.listdir("/proc/self/fd")) <= descriptors + 1
-    for reply in list(outbox.link.replies):
+    for reply in list(outbox.connection.replies):
         if isinstance(reply.body, Spooled):
             outbox.take(Fetch(f"sender-{reply.token}", reply.token, reply.body.handle, 0))
-    assert await outbox.link.drain() < 4 * 2**20
-    results = {reply.token: reply.body for reply in outbox.link.replies}
+    assert await outbox.connection.drain() < 4 * 2**20
+    results = {reply.token: reply.body for reply in outbox.connection.replies}
     assert [results[body[0]] for body in bodies] == bodies
     assert len(spool) == 0
 
@@ -111,5 +111,5 @@ async def test_a_window_whose_marks_were_lost_opens_again(outbox, spool):
 async def test_a_probes_answer_does_not_overtake_a_large_result(outbox):
     outbox.reply(SHARD, "sender", Reply(1, b"x" * 200_000), 200_000)
     outbox.reply_last(SHARD, "sender", Reply(2, b"[]"))
-    await outbox.link.drain()
-    assert [reply.token for reply in outbox.link.replies] == [1, 2]
+    await outbox.connection.drain()
+    assert [reply.token for reply in outbox.connection.replies] == [1, 2]

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from cellq_worker.cell import costs, paths
-from cellq_worker.cell.state import ROW_BYTES, Cell
+from cellq_worker.cell.state import ROW_BYTES, CellState
 
 KV = "kv"
 
@@ -40,22 +40,22 @@ def _queries(*tables: str) -> _Queries:
 _ON_PATH, _ON_TAIL = _queries("on_path"), _queries("on_path", paths.TAIL_ENTRIES)
 
 
-def _sql(cell: Cell) -> _Queries:
+def _sql(cell: CellState) -> _Queries:
     return _ON_PATH if cell.header.tail is None else _ON_TAIL
 
 
-def get(cell: Cell, kind: str, key: str) -> tuple[int, bytes] | None:
+def get(cell: CellState, kind: str, key: str) -> tuple[int, bytes] | None:
     """The key's version and value."""
     found: tuple[int, bytes] | None = cell.run(_sql(cell).get, (kind, key)).get
     return found
 
 
-def version_of(cell: Cell, kind: str, key: str) -> int:
+def version_of(cell: CellState, kind: str, key: str) -> int:
     """0 for a key that is absent."""
     return int(cell.run(_sql(cell).version, (kind, key)).get or 0)
 
 
-def items(cell: Cell, kind: str) -> Iterator[tuple[str, int, bytes]]:
+def items(cell: CellState, kind: str) -> Iterator[tuple[str, int, bytes]]:
     """Every key in order, with its version and value."""
     for row in cell.db.execute(_sql(cell).all, (kind,)):
         cell.spend(costs.ROW_READ)
@@ -67,7 +67,7 @@ def size_of(key: str, value: bytes | None) -> int:
     return ROW_BYTES + len(key.encode()) + len(value or b"")
 
 
-def put(cell: Cell, kind: str, key: str, value: bytes | None) -> int:
+def put(cell: CellState, kind: str, key: str, value: bytes | None) -> int:
     """Set the key, or with None remove it, and return the version. The caller has checked for room."""
     header = cell.header
     version = header.head_version = header.last_version = header.last_version + 1

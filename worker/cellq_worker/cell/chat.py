@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from msgspec import Raw
 
-from cellq_core import jsontext
+from cellq_core.json import jsontext
 from cellq_worker.cell.payloads import ROLES, Fields, elements_of, fields_of, text_of
 
 TOOL_CALL, TOOL_RESULT = "tool_call", "tool_result"

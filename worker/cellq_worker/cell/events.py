@@ -8,11 +8,11 @@ from typing import Any
 from msgspec import Raw
 
 from cellq_core import limits
-from cellq_core.commands.history import NewEvent
-from cellq_core.shapes import Event
+from cellq_core.api.events import NewEvent
+from cellq_core.api.shapes import Event
 from cellq_worker.cell import paths, tree
 from cellq_worker.cell.chunks import encode
-from cellq_worker.cell.state import ROW_BYTES, Cell, Row
+from cellq_worker.cell.state import ROW_BYTES, CellState, SqlRow
 
 # What `render` takes.
 COLUMNS = "sequence, id, turn_id, event_type, payload, created_at, parent_sequence"
@@ -36,11 +36,11 @@ def size_of(event: NewEvent) -> int:
     return ROW_BYTES + len(event.payload) + len(names.encode())
 
 
-def add(cell: Cell, events: Sequence[NewEvent], parent: int, size_bytes: int) -> list[bytes]:
+def add(cell: CellState, events: Sequence[NewEvent], parent: int, size_bytes: int) -> list[bytes]:
     """Append events, the first after `parent`, and return them as JSON. The caller has checked for room."""
     sequence, now = cell.header.event_sequence, cell.now
     previous = parent or None
-    rows: list[Row] = []
+    rows: list[SqlRow] = []
     rendered = []
     for event, event_id in zip(events, cell.new_ids(len(events)), strict=True):
         sequence += 1
@@ -58,11 +58,11 @@ def add(cell: Cell, events: Sequence[NewEvent], parent: int, size_bytes: int) ->
     return rendered
 
 
-def by_sequence(cell: Cell, sequence: int, columns: str = COLUMNS) -> Any:
+def by_sequence(cell: CellState, sequence: int, columns: str = COLUMNS) -> Any:
     return cell.run(f"SELECT {columns} FROM events WHERE sequence = ?", (sequence,)).get
 
 
-def by_key(cell: Cell, key: str) -> tuple[int, int] | None:
+def by_key(cell: CellState, key: str) -> tuple[int, int] | None:
     """The sequence of the event with this key, and the length of its payload."""
     found: tuple[int, int] | None = cell.run(
         "SELECT sequence, length(payload) FROM events WHERE key = ?", (key,)
@@ -70,7 +70,7 @@ def by_key(cell: Cell, key: str) -> tuple[int, int] | None:
     return found
 
 
-def echo(cell: Cell, sequence: int) -> Any:
+def echo(cell: CellState, sequence: int) -> Any:
     """An earlier event, for a write's result. A key is a few bytes, so the payloads shown need a bound."""
     size_bytes = by_sequence(cell, sequence, "length(payload)")
     if cell.echoed_bytes + size_bytes > limits.ECHO_BYTES:
@@ -85,7 +85,7 @@ def of_types(*event_types: str) -> str:
 
 
 def scan(
-    cell: Cell,
+    cell: CellState,
     columns: str = COLUMNS,
     *,
     first: int = 1,

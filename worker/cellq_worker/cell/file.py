@@ -13,7 +13,8 @@ from pathlib import Path
 
 import apsw
 
-from cellq_core.commands.base import Read, SeededWrite, Write
+from cellq_core.api.base import Read, Write
+from cellq_core.api.seeds import SeededWrite
 from cellq_core.errors import Refused, Unavailable
 from cellq_core.positions import ms_of
 from cellq_worker.cell import costs, receipts, registry, schema
@@ -22,7 +23,7 @@ from cellq_worker.cell.handling import Applied, handle, result
 from cellq_worker.cell.keys import UsedKeys
 from cellq_worker.cell.outline import Outline, chores_of
 from cellq_worker.cell.registry import Result
-from cellq_worker.cell.state import DESCRIPTION_PART, HEADER_PART, Cell, write_part
+from cellq_worker.cell.state import DESCRIPTION_PART, HEADER_PART, CellState, write_part
 
 # A few free pages are kept for the next writes; more go back to the file system, a bounded number a commit.
 _SPARE_PAGES = 32
@@ -43,7 +44,7 @@ class CellFile:
         self.path = path
         self._db = schema.open_writer(path, shared)
         try:
-            self._cell = Cell(self._db, path, workspace, cell_id)
+            self._cell = CellState(self._db, path, workspace, cell_id)
         except BaseException:
             self._db.close()
             raise
@@ -53,7 +54,7 @@ class CellFile:
 
     def reload(self) -> None:
         """Take in what another process has committed. Nothing here is uncommitted."""
-        self._cell = Cell(self._db, self.path, self._cell.header.workspace, self._cell.id)
+        self._cell = CellState(self._db, self.path, self._cell.header.workspace, self._cell.id)
         self._stored_description, self._keys = self._cell.description, None
 
     @property

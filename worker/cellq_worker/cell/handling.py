@@ -3,13 +3,15 @@
 from collections.abc import Sequence
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from cellq_core.commands.base import SeededWrite, Write
-from cellq_core.commands.history import Append
+from cellq_core.api.base import Write
+from cellq_core.api.events import Append
+from cellq_core.api.seeds import SeededWrite
 from cellq_core.errors import InvalidRequest, Refused
 from cellq_worker.cell import receipts, registry
 from cellq_worker.cell.registry import Answer
-from cellq_worker.cell.state import Cell
+from cellq_worker.cell.state import CellState
 
 
 class Applied(Struct, gc=False):
@@ -22,13 +24,17 @@ class Applied(Struct, gc=False):
     event_sequence: int = 0
     # Whether all that the command did was to add each of its events at the head.
     plain: bool = False
+    # The command's name in the audit log, if it belongs there and is no repeat.
+    audit: str = ""
 
 
-def result(cell: Cell, body: bytes, code: str = "", events: Sequence[tuple[int, str, bytes]] = ()) -> Applied:
+def result(
+    cell: CellState, body: bytes, code: str = "", events: Sequence[tuple[int, str, bytes]] = ()
+) -> Applied:
     return Applied(body, code, events, cell.header.incarnation, cell.header.event_sequence)
 
 
-def handle(cell: Cell, key: str, digest: bytes, op: Write) -> Applied:
+def handle(cell: CellState, key: str, digest: bytes, op: Write) -> Applied:
     """The command has begun, and its key has no receipt."""
     try:
         if isinstance(op, SeededWrite) and cell.ms > op.seed.expires_ms:
@@ -41,10 +47,11 @@ def handle(cell: Cell, key: str, digest: bytes, op: Write) -> Applied:
     except Refused as refusal:
         message = str(refusal).encode(errors="backslashreplace")
         receipts.keep(cell, key, digest, Answer(message), refusal.code)
-        return result(cell, message, refusal.code)
+        return replace(result(cell, message, refusal.code), audit=op.audit)
     receipts.keep(cell, key, digest, answer)
     # An open cell should not hold on to its last batch.
     events, cell.appended = cell.appended, []
     applied = result(cell, answer.body, "", events)
     applied.plain = type(op) is Append and op.parent_sequence is None and 0 < len(events) == len(op.events)
+    applied.audit = op.audit
     return applied

@@ -9,7 +9,7 @@ from zlib import crc32
 
 from msgspec import Struct
 
-from cellq_worker.cell.state import Cell
+from cellq_worker.cell.state import CellState
 
 _RISING_LENGTH = 29
 _FILTER_BYTES = 512
@@ -37,7 +37,7 @@ class UsedKeys(Struct, frozen=True, array_like=True, gc=False):
     bits: bytes | None = b""
 
     @classmethod
-    def read(cls, cell: Cell) -> Self:
+    def read(cls, cell: CellState) -> Self:
         header = cell.header
         long = header.event_sequence + header.last_version + header.record_version > _MOST_FILTERED
         most = 0 if long else _MOST_FILTERED

@@ -16,20 +16,20 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from cellq_core.commands.base import Write
-from cellq_core.commands.history import Append
+from cellq_core.api.base import Write
+from cellq_core.api.events import Append
 from cellq_worker.cell import costs, registry
 from cellq_worker.cell.handling import Applied, handle, result
 from cellq_worker.cell.keys import UsedKeys
 from cellq_worker.cell.receipts import oldest_position
-from cellq_worker.cell.state import Cell, Description, Header, Row
+from cellq_worker.cell.state import CellState, Description, Header, SqlRow
 
 # Each round stores the outlines that have changed. One with a longer description is not worth that.
 _STORED_DESCRIPTION_BYTES = 4096
 _NO_PATH = Path()
 
 
-class _Fileless(Cell):
+class _Fileless(CellState):
     def __init__(self, header: Header, description: Description) -> None:
         self._start(_NO_PATH, header, description)
 
@@ -41,11 +41,11 @@ class _Fileless(Cell):
     def run(self) -> Callable[..., apsw.Cursor]:
         raise costs.Costly
 
-    def insert_later(self, statement: str, rows: list[Row], size_bytes: int) -> None:
+    def insert_later(self, statement: str, rows: list[SqlRow], size_bytes: int) -> None:
         pass
 
 
-def chores_of(cell: Cell, before: dict[str, int]) -> dict[str, int]:
+def chores_of(cell: CellState, before: dict[str, int]) -> dict[str, int]:
     """A chore that rests on rows stays as it was `before`, since a command with no file changed none."""
     chores = dict(before)
     for name, due_ms in registry.CHORES.items():
@@ -83,7 +83,7 @@ class Outline(Struct, frozen=True, array_like=True, gc=False):
     def position(self) -> int:
         return self.header.position
 
-    def cell(self, ms: int) -> Cell:
+    def cell(self, ms: int) -> CellState:
         """For reading only."""
         cell = _Fileless(self.header, self.description)
         cell.ms = ms

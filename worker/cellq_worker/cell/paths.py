@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 from cellq_core import limits
 from cellq_worker.cell import costs, schema
-from cellq_worker.cell.state import Cell
+from cellq_worker.cell.state import CellState
 
 _SCHEMA = f"""
 CREATE TABLE tail_runs (
@@ -54,7 +54,7 @@ class Stretch(NamedTuple):
 class Track:
     """The path, or with a number that tail."""
 
-    def __init__(self, cell: Cell, tail: int | None = None) -> None:
+    def __init__(self, cell: CellState, tail: int | None = None) -> None:
         self._cell, self.tail = cell, tail
         self._runs, self._entries = ("path", "on_path") if tail is None else ("tail_runs", "on_tail")
         # A condition that picks the track's rows, and what their values end in.
@@ -130,18 +130,18 @@ class Track:
                 cell.run(f"DELETE FROM {self._entries} WHERE {listed}", between)
 
 
-def of_head(cell: Cell) -> Track:
+def of_head(cell: CellState) -> Track:
     return Track(cell, cell.header.tail)
 
 
-def start_tail(cell: Cell, first: int) -> Track:
+def start_tail(cell: CellState, first: int) -> Track:
     if not cell.header.has_tails:
         cell.run(_SCHEMA)
         cell.header.has_tails = True
     return Track(cell, first)
 
 
-def tail_with(cell: Cell, first: int) -> int | None:
+def tail_with(cell: CellState, first: int) -> int | None:
     """The tail that has this run."""
     if not cell.header.has_tails:
         return None
@@ -149,14 +149,14 @@ def tail_with(cell: Cell, first: int) -> int | None:
     return tail
 
 
-def _parts(cell: Cell, first: int, last: int) -> list[tuple[str, int, int]]:
+def _parts(cell: CellState, first: int, last: int) -> list[tuple[str, int, int]]:
     """The tables that list the active branch's landmarks, each with its share of these sequences."""
     if (tail := cell.header.tail) is None:
         return [("on_path", first, last)]
     return [("on_path", first, min(last, tail - 1)), (TAIL_ENTRIES, max(first, tail), last)]
 
 
-def landmarks(cell: Cell, kind: str, first: int, last: int) -> Iterator[int]:
+def landmarks(cell: CellState, kind: str, first: int, last: int) -> Iterator[int]:
     """The sequences of the active branch's landmarks of one kind, in order."""
     for table, *between in _parts(cell, first, last):
         for (sequence,) in cell.db.execute(
@@ -166,7 +166,7 @@ def landmarks(cell: Cell, kind: str, first: int, last: int) -> Iterator[int]:
             yield sequence
 
 
-def last_landmark(cell: Cell, kind: str) -> int | None:
+def last_landmark(cell: CellState, kind: str) -> int | None:
     found = (
         cell.run(f"SELECT max(entry) FROM {table} WHERE kind = ? AND key = ''", (kind,)).get
         for table, _, _ in _parts(cell, 1, limits.INTEGER)

@@ -3,8 +3,8 @@
 import msgspec
 from msgspec import Raw, Struct
 
-from cellq_core import jsontext
 from cellq_core.errors import Refused
+from cellq_core.json import jsontext
 
 ROLES = {"user_message": "user", "agent_message": "assistant", "system_message": "system"}
 

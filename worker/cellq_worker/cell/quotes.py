@@ -6,7 +6,7 @@ small commands fill the disk. A *quote* is what a field held from the position `
 
 from collections.abc import Callable, Mapping
 
-from cellq_worker.cell.state import Cell
+from cellq_worker.cell.state import CellState
 
 _SCHEMA = """
 CREATE TABLE IF NOT EXISTS quotes (
@@ -18,7 +18,7 @@ _SWEEP_ROWS = 1024
 _SWEEP_BYTES = 8 * 2**20
 
 
-def keep(cell: Cell, values: Mapping[str, bytes], oldest: int) -> None:
+def keep(cell: CellState, values: Mapping[str, bytes], oldest: int) -> None:
     """Quote for the command at hand. A quote that ended before `oldest` may be swept, so none goes on."""
     if not cell.header.has_quotes:
         cell.run(_SCHEMA)
@@ -30,13 +30,13 @@ def keep(cell: Cell, values: Mapping[str, bytes], oldest: int) -> None:
             cell.run("INSERT INTO quotes VALUES (?1, ?2, ?2, ?3)", row)
 
 
-def find(cell: Cell, field: str, position: int) -> bytes:
+def find(cell: CellState, field: str, position: int) -> bytes:
     value: bytes = cell.run(f"SELECT value FROM quotes WHERE {_LATEST}", (field, position)).get
     cell.spend(len(value))
     return value
 
 
-def rewrite(cell: Cell, field: str, change: Callable[[bytes], bytes]) -> None:
+def rewrite(cell: CellState, field: str, change: Callable[[bytes], bytes]) -> None:
     if cell.header.has_quotes:
         for (rowid,) in cell.run("SELECT rowid FROM quotes WHERE field = ?", (field,)).fetchall():
             value = cell.run("SELECT value FROM quotes WHERE rowid = ?", (rowid,)).get
@@ -44,7 +44,7 @@ def rewrite(cell: Cell, field: str, change: Callable[[bytes], bytes]) -> None:
                 cell.run("UPDATE quotes SET value = ? WHERE rowid = ?", (changed, rowid))
 
 
-def sweep(cell: Cell, oldest: int) -> None:
+def sweep(cell: CellState, oldest: int) -> None:
     """Remove some of the quotes that ended before `oldest`."""
     if not cell.header.has_quotes:
         return

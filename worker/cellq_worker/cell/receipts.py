@@ -9,12 +9,12 @@ from typing import NamedTuple
 import msgspec
 
 from cellq_core import limits
-from cellq_core.commands.base import Write
+from cellq_core.api.base import Write
 from cellq_core.errors import IdempotencyMismatch, error_for
 from cellq_core.positions import ms_of, position_at
 from cellq_worker.cell import quotes
 from cellq_worker.cell.registry import REPEATERS, Answer
-from cellq_worker.cell.state import ROW_BYTES, SWEEP_PART, Cell, read_part, write_part
+from cellq_worker.cell.state import ROW_BYTES, SWEEP_PART, CellState, read_part, write_part
 
 _KEEP = "INSERT OR REPLACE INTO receipts VALUES (?, ?, ?, ?, ?, ?, ?)"
 _SWEEP_ROWS = 64
@@ -34,7 +34,7 @@ def oldest_position(ms: int) -> int:
     return position_at(ms - limits.RECEIPT_MS)
 
 
-def find(cell: Cell, key: str, ms: int) -> Receipt | None:
+def find(cell: CellState, key: str, ms: int) -> Receipt | None:
     if cell.highest_key is None:
         cell.highest_key = cell.run("SELECT max(key) FROM receipts").get or ""
     # The keys that cellq makes rise with time, so most commands need no look.
@@ -46,7 +46,7 @@ def find(cell: Cell, key: str, ms: int) -> Receipt | None:
     return None if row is None or row[0] < oldest_position(ms) else Receipt(*row)
 
 
-def repeat(cell: Cell, receipt: Receipt, digest: bytes, op: Write | None) -> bytes:
+def repeat(cell: CellState, receipt: Receipt, digest: bytes, op: Write | None) -> bytes:
     """Return or raise what the first command with this key did."""
     if digest != receipt.digest:
         raise IdempotencyMismatch("This idempotency key was already used for a different request.")
@@ -57,7 +57,7 @@ def repeat(cell: Cell, receipt: Receipt, digest: bytes, op: Write | None) -> byt
     return REPEATERS[receipt.form](cell, op, receipt.position, body) if receipt.form else body
 
 
-def keep(cell: Cell, key: str, digest: bytes, answer: Answer, code: str | None = None) -> None:
+def keep(cell: CellState, key: str, digest: bytes, answer: Answer, code: str | None = None) -> None:
     body = answer.memo if answer.form else answer.body
     row = key, cell.header.position, digest, code, answer.form, answer.erased, body
     cell.insert_later(_KEEP, [row], ROW_BYTES + len(body))
@@ -67,11 +67,11 @@ def keep(cell: Cell, key: str, digest: bytes, answer: Answer, code: str | None =
         cell.highest_key = key
 
 
-def scrub(cell: Cell) -> None:
+def scrub(cell: CellState) -> None:
     cell.run("UPDATE receipts SET body = erased, erased = NULL WHERE erased IS NOT NULL")
 
 
-def sweep(cell: Cell, commands: int) -> None:
+def sweep(cell: CellState, commands: int) -> None:
     """Remove the expired among the next few receipts, going round faster than `commands` added them."""
     stored = read_part(cell.db, SWEEP_PART)
     start = msgspec.msgpack.decode(stored) if stored else ""

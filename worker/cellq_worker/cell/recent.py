@@ -6,7 +6,7 @@ A *plain* append added each of its events at the head, so the outline and the co
 
 from collections.abc import Iterable
 
-from cellq_core.commands.history import Append, ReadEvents
+from cellq_core.api.events import Append, ReadEvents
 from cellq_core.positions import ms_of, rfc3339
 from cellq_worker.cell import costs, events
 from cellq_worker.cell.outline import Outline

@@ -6,13 +6,13 @@ from itertools import chain
 import msgspec
 
 from cellq_core import limits
-from cellq_core.commands.records import Keys, Node
+from cellq_core.api.records import Keys, Node
 from cellq_core.errors import TooLarge
 from cellq_worker.cell import costs
-from cellq_worker.cell.state import ROW_BYTES, Cell
+from cellq_worker.cell.state import ROW_BYTES, CellState
 
 # A key, its version and its value.
-Row = tuple[bytes, int, bytes]
+RecordRow = tuple[bytes, int, bytes]
 # The keys from the first to just before the second. None is no end.
 Span = tuple[bytes, bytes | None]
 
@@ -36,19 +36,21 @@ def _where(span: Span) -> tuple[str, tuple[bytes, ...]]:
     return ("key >= ?", (start,)) if end is None else ("key >= ? AND key < ?", (start, end))
 
 
-def get(cell: Cell, key: bytes) -> Row | None:
-    row: Row | None = cell.run("SELECT key, version, value FROM records WHERE key = ?", (key,)).get
+def get(cell: CellState, key: bytes) -> RecordRow | None:
+    row: RecordRow | None = cell.run("SELECT key, version, value FROM records WHERE key = ?", (key,)).get
     cell.spend(costs.ROW_READ + (len(row[2]) if row else 0))
     return row
 
 
-def version_of(cell: Cell, key: bytes) -> int:
+def version_of(cell: CellState, key: bytes) -> int:
     """0 for a key that is absent."""
     cell.spend(costs.ROW_READ)
     return int(cell.run("SELECT version FROM records WHERE key = ?", (key,)).get or 0)
 
 
-def scan(cell: Cell, span: Span, *, descending: bool = False, values: bool = True) -> Iterator[Row]:
+def scan(
+    cell: CellState, span: Span, *, descending: bool = False, values: bool = True
+) -> Iterator[RecordRow]:
     where, bounds = _where(span)
     value, order = "value" if values else "x''", "DESC" if descending else "ASC"
     cell.spend(costs.ROW_READ)
@@ -58,13 +60,13 @@ def scan(cell: Cell, span: Span, *, descending: bool = False, values: bool = Tru
         yield row
 
 
-def first_key(cell: Cell, span: Span) -> bytes | None:
+def first_key(cell: CellState, span: Span) -> bytes | None:
     where, bounds = _where(span)
     key: bytes | None = cell.run(f"SELECT min(key) FROM records WHERE {where}", bounds).get
     return key
 
 
-def put(cell: Cell, key: bytes, value: bytes, *, erase: bool = False) -> int:
+def put(cell: CellState, key: bytes, value: bytes, *, erase: bool = False) -> int:
     """Returns the version. With `erase`, the value that it replaces is erased."""
     old_bytes = cell.run("SELECT length(value) FROM records WHERE key = ?", (key,)).get
     growth = len(value) + (ROW_BYTES + len(key) if old_bytes is None else -old_bytes)
@@ -84,12 +86,12 @@ def put(cell: Cell, key: bytes, value: bytes, *, erase: bool = False) -> int:
     return header.record_version
 
 
-def delete(cell: Cell, span: Span, *, erase: bool = True) -> int:
+def delete(cell: CellState, span: Span, *, erase: bool = True) -> int:
     """Returns how many records there were."""
     return _delete_where(cell, *_where(span), erase=erase)
 
 
-def _delete_where(cell: Cell, where: str, bounds: tuple[bytes, ...], *, erase: bool) -> int:
+def _delete_where(cell: CellState, where: str, bounds: tuple[bytes, ...], *, erase: bool) -> int:
     sizes = f"SELECT {ROW_BYTES} + length(key) + length(value) AS size FROM records WHERE {where} LIMIT ?"
     count, size_bytes = cell.run(
         f"SELECT count(*), sum(size) FROM ({sizes})", (*bounds, cell.rows_past_allowance(costs.ROW_READ))
@@ -103,7 +105,7 @@ def _delete_where(cell: Cell, where: str, bounds: tuple[bytes, ...], *, erase: b
     return int(count)
 
 
-def delete_key(cell: Cell, key: bytes, *, erase: bool = True) -> int:
+def delete_key(cell: CellState, key: bytes, *, erase: bool = True) -> int:
     return delete(cell, (key, key + b"\0"), erase=erase)
 
 
@@ -123,7 +125,7 @@ def links_in(value: bytes) -> Iterator[bytes]:
     return links_of(node) if node else iter(())
 
 
-def collect(cell: Cell, prefix: bytes) -> int:
+def collect(cell: CellState, prefix: bytes) -> int:
     """Delete the records with this prefix that no other leads to. Returns how many there were."""
     cell.spend_on_file()
     start, end = span = with_prefix(prefix)
@@ -141,7 +143,7 @@ def collect(cell: Cell, prefix: bytes) -> int:
     return count
 
 
-def _reached_values(cell: Cell) -> Iterator[bytes]:
+def _reached_values(cell: CellState) -> Iterator[bytes]:
     number = 0
     while row := cell.run(
         "SELECT reached.rowid, value FROM reached CROSS JOIN records USING (key)"
@@ -152,7 +154,7 @@ def _reached_values(cell: Cell) -> Iterator[bytes]:
         yield row[1]
 
 
-def reach(cell: Cell, keys: list[bytes], seen: set[bytes]) -> Iterator[Row]:
+def reach(cell: CellState, keys: list[bytes], seen: set[bytes]) -> Iterator[RecordRow]:
     """The records at `keys` and all that they lead to, short of those `seen`. It uses up `keys`."""
     while keys:
         key = keys.pop()
@@ -163,7 +165,7 @@ def reach(cell: Cell, keys: list[bytes], seen: set[bytes]) -> Iterator[Row]:
                 yield row
 
 
-def answer_each(cell: Cell, answers: Iterable[Iterator[bytes]]) -> Iterator[bytes]:
+def answer_each(cell: CellState, answers: Iterable[Iterator[bytes]]) -> Iterator[bytes]:
     """A read's answers, with commas between them. Queries can repeat, so their sum needs a bound."""
     left_bytes = 4 * (cell.header.size_bytes + limits.REQUEST_BYTES)
     for index, chunks in enumerate(answers):

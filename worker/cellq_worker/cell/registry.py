@@ -17,8 +17,8 @@ from typing import Any, TypeVar
 
 from msgspec import Struct
 
-from cellq_core.commands.base import Read, Write
-from cellq_worker.cell.state import Cell, Header
+from cellq_core.api.base import Read, Write
+from cellq_worker.cell.state import CellState, Header
 
 W = TypeVar("W", bound=Write)
 R = TypeVar("R", bound=Read)
@@ -40,35 +40,35 @@ class Answer(Struct, gc=False):
 
 
 class Writer(Struct):
-    handle: Callable[[Cell, Any], Answer]
+    handle: Callable[[CellState, Any], Answer]
     checks_first: bool
     metered: bool
 
 
 class Reader(Struct):
-    handle: Callable[[Cell, Any], Result]
+    handle: Callable[[CellState, Any], Result]
     needs_cell: bool
     scans: Callable[[Header, Any], int] | None
 
 
 # Takes the cell, the repeated command if it is at hand, and the position and memo of the first.
-Repeater = Callable[[Cell, Any, int, bytes], bytes]
+Repeater = Callable[[CellState, Any, int, bytes], bytes]
 
 WRITERS: dict[type[Write], Writer] = {}
 READERS: dict[type[Read], Reader] = {}
 REPEATERS: dict[str, Repeater] = {}
-CHORES: dict[str, Callable[[Cell], int | None]] = {}
-SCRUBBERS: list[Callable[[Cell, Path], None]] = []
+CHORES: dict[str, Callable[[CellState], int | None]] = {}
+SCRUBBERS: list[Callable[[CellState, Path], None]] = []
 
 
 def writes(
     kind: type[W], *, checks_first: bool = False, metered: bool = False
-) -> Callable[[Callable[[Cell, W], Answer]], Callable[[Cell, W], Answer]]:
+) -> Callable[[Callable[[CellState, W], Answer]], Callable[[CellState, W], Answer]]:
     """A handler that `checks_first` neither refuses nor pays after it has changed something, and so needs no
     savepoint. One that is `metered` pays for all work beyond one pass over its command.
     """
 
-    def register(handle: Callable[[Cell, W], Answer]) -> Callable[[Cell, W], Answer]:
+    def register(handle: Callable[[CellState, W], Answer]) -> Callable[[CellState, W], Answer]:
         WRITERS[kind] = Writer(handle, checks_first, metered)
         return handle
 
@@ -77,10 +77,10 @@ def writes(
 
 def reads(
     kind: type[R], *, needs_cell: bool = True, scans: Callable[[Header, R], int] | None = None
-) -> Callable[[Callable[[Cell, R], Result]], Callable[[Cell, R], Result]]:
+) -> Callable[[Callable[[CellState, R], Result]], Callable[[CellState, R], Result]]:
     """`scans` estimates how many entries the read may pass over with little or nothing to show for them."""
 
-    def register(handle: Callable[[Cell, R], Result]) -> Callable[[Cell, R], Result]:
+    def register(handle: Callable[[CellState, R], Result]) -> Callable[[CellState, R], Result]:
         READERS[kind] = Reader(handle, needs_cell, scans)
         return handle
 
@@ -91,12 +91,12 @@ def repeats(form: str) -> Callable[[Repeater], Repeater]:
     return lambda render: REPEATERS.setdefault(form, render)
 
 
-def chore(name: str) -> Callable[[Callable[[Cell], int | None]], Callable[[Cell], int | None]]:
+def chore(name: str) -> Callable[[Callable[[CellState], int | None]], Callable[[CellState], int | None]]:
     """Registers background work. The function says when it is due, in ms, or None. No append changes that."""
     return lambda due_ms: CHORES.setdefault(name, due_ms)
 
 
-def scrubs(finish: Callable[[Cell, Path], None]) -> Callable[[Cell, Path], None]:
+def scrubs(finish: Callable[[CellState, Path], None]) -> Callable[[CellState, Path], None]:
     """Registers work on a vacuumed copy of a cell, for a table whose live rows can hold erased bytes."""
     SCRUBBERS.append(finish)
     return finish
@@ -109,14 +109,14 @@ def discover() -> None:
         import_module(module.name)
 
 
-def write(cell: Cell, op: Write) -> Answer:
+def write(cell: CellState, op: Write) -> Answer:
     writer = WRITERS[type(op)]
     if not writer.metered:
         cell.spend_on_file()
     return writer.handle(cell, op)
 
 
-def read(cell: Cell, op: Read, now_ms: int) -> Result:
+def read(cell: CellState, op: Read, now_ms: int) -> Result:
     cell.ms = now_ms
     reader = READERS[type(op)]
     if reader.needs_cell:

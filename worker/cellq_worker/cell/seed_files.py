@@ -7,14 +7,14 @@ from tempfile import NamedTemporaryFile
 from typing import IO
 
 from cellq_worker.cell import schema
-from cellq_worker.cell.state import DESCRIPTION_PART, HEADER_PART, Cell, Description, Header, write_part
+from cellq_worker.cell.state import DESCRIPTION_PART, HEADER_PART, CellState, Description, Header, write_part
 
 _CHUNK_BYTES = 2**20
 _SMALL_CELL_BYTES = 32 * 2**10
 
 
 @contextmanager
-def seed_file(cell: Cell) -> Iterator[IO[bytes]]:
+def seed_file(cell: CellState) -> Iterator[IO[bytes]]:
     assert cell.db.readonly("main"), "A seed is read from a snapshot."
     with NamedTemporaryFile(dir=cell.path.parent, suffix=".seed") as file:
         cell.db.execute("ATTACH ? AS seed", (schema.uri(Path(file.name), "mode=rw"),))
@@ -28,7 +28,9 @@ def seed_file(cell: Cell) -> Iterator[IO[bytes]]:
         yield file
 
 
-def finish_seed(cell: Cell, file: IO[bytes], header: Header, description: Description) -> Iterator[bytes]:
+def finish_seed(
+    cell: CellState, file: IO[bytes], header: Header, description: Description
+) -> Iterator[bytes]:
     """Ends the snapshot's transaction, since only that completes the file."""
     write_part(cell.db, HEADER_PART, header, "seed")
     write_part(cell.db, DESCRIPTION_PART, description, "seed")

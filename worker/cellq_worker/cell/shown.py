@@ -6,11 +6,12 @@ import msgspec
 from msgspec import Raw, Struct
 from msgspec.structs import replace
 
-from cellq_core import jsontext, shapes
+from cellq_core.api import shapes
+from cellq_core.json import jsontext
 from cellq_worker.cell import quotes
 from cellq_worker.cell.chunks import encode
 from cellq_worker.cell.registry import Answer, repeats
-from cellq_worker.cell.state import Cell
+from cellq_worker.cell.state import CellState
 
 REDACTED = b'{"redacted":true}'
 
@@ -28,7 +29,7 @@ class _Memo(Struct, omit_defaults=True):
 _MEMO = msgspec.json.Decoder(_Memo)
 
 
-def answer_with_cell(cell: Cell) -> Answer:
+def answer_with_cell(cell: CellState) -> Answer:
     shape, about = cell.shape(), cell.description
     erased = replace(
         shape, name=cell.id, metadata=Raw(REDACTED), kind="session", caller_id=None, summary=None
@@ -46,7 +47,7 @@ def answer_with_cell(cell: Cell) -> Answer:
 
 
 @repeats("cell")
-def repeat_cell(cell: Cell, op: object, position: int, packed: bytes) -> bytes:
+def repeat_cell(cell: CellState, op: object, position: int, packed: bytes) -> bytes:
     memo = jsontext.decode(_MEMO, packed)
     for field in memo.quoted:
         value = quotes.find(cell, field, position)
@@ -54,7 +55,7 @@ def repeat_cell(cell: Cell, op: object, position: int, packed: bytes) -> bytes:
     return encode(_Memo(memo.cell))
 
 
-def rewrite_metadata(cell: Cell, change: Callable[[bytes], bytes]) -> None:
+def rewrite_metadata(cell: CellState, change: Callable[[bytes], bytes]) -> None:
     """Change the metadata that the cell has, and all that its receipts show it to have had."""
     if (metadata := change(cell.description.metadata)) != cell.description.metadata:
         cell.description = replace(cell.description, metadata=metadata)
@@ -62,14 +63,14 @@ def rewrite_metadata(cell: Cell, change: Callable[[bytes], bytes]) -> None:
     _rewrite_shown(cell, lambda shown: replace(shown, metadata=Raw(change(bytes(shown.metadata)))))
 
 
-def forget_summary(cell: Cell) -> None:
+def forget_summary(cell: CellState) -> None:
     """Take the summary out of the cell, and out of all that its receipts show."""
     cell.description = replace(cell.description, summary=None)
     quotes.rewrite(cell, "summary", lambda _: b"")
     _rewrite_shown(cell, lambda shown: replace(shown, summary=None))
 
 
-def _rewrite_shown(cell: Cell, change: Callable[[shapes.Cell], shapes.Cell]) -> None:
+def _rewrite_shown(cell: CellState, change: Callable[[shapes.Cell], shapes.Cell]) -> None:
     key = ""
     while row := cell.run(
         "SELECT key, body FROM receipts WHERE key > ? AND substr(erased, 1, 8) = ? ORDER BY key LIMIT 1",

@@ -8,12 +8,12 @@ from pathlib import Path
 import apsw
 import msgspec
 
-from cellq_core.commands.base import Read
+from cellq_core.api.base import Read
 from cellq_core.errors import CellNotFound
 from cellq_core.positions import ms_of
 from cellq_worker.cell import receipts, registry, schema
 from cellq_worker.cell.schema import BadCellFile
-from cellq_worker.cell.state import NOT_FOUND, SWEEP_PART, Cell, read_header
+from cellq_worker.cell.state import NOT_FOUND, SWEEP_PART, CellState, read_header
 
 
 def read_snapshot(
@@ -21,7 +21,7 @@ def read_snapshot(
 ) -> Generator[bytes, None, None]:
     registry.discover()
     with closing(schema.open_reader(path)) as db:
-        yield from _chunks(registry.read(Cell(db, path, workspace, cell_id), op, now_ms))
+        yield from _chunks(registry.read(CellState(db, path, workspace, cell_id), op, now_ms))
 
 
 def read_missing(workspace: str, cell_id: str, op: Read) -> bytes:
@@ -30,7 +30,7 @@ def read_missing(workspace: str, cell_id: str, op: Read) -> bytes:
     if registry.READERS[type(op)].needs_cell:
         raise CellNotFound(NOT_FOUND)
     with closing(schema.open_empty()) as db:
-        return b"".join(_chunks(registry.read(Cell(db, Path(), workspace, cell_id), op, 0)))
+        return b"".join(_chunks(registry.read(CellState(db, Path(), workspace, cell_id), op, 0)))
 
 
 def _chunks(result: registry.Result) -> Iterator[bytes]:
@@ -53,7 +53,7 @@ def check_file(path: Path, workspace: str, cell_id: str) -> int:
     with _inspect(path) as db:
         if (problem := db.execute("PRAGMA integrity_check(1)").get) != "ok":
             raise BadCellFile(f"The cell's file is damaged: {' '.join(str(problem).split())}.")
-        return Cell(db, path, workspace, cell_id).header.position
+        return CellState(db, path, workspace, cell_id).header.position
 
 
 def read_identity(path: Path) -> tuple[str, str]:

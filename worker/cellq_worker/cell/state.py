@@ -14,7 +14,8 @@ import apsw
 import msgspec
 from msgspec import Raw, Struct
 
-from cellq_core import limits, shapes
+from cellq_core import limits
+from cellq_core.api import shapes
 from cellq_core.errors import CellClosed, CellNotFound, Refused, SequenceConflict, TooLarge
 from cellq_core.identity import cell_name
 from cellq_core.positions import ms_of, position_at, rfc3339
@@ -25,7 +26,7 @@ from cellq_worker.cell.schema import BadCellFile
 ROW_BYTES = 100
 _DEFERRED_BYTES = 64 * 2**10
 
-Row = tuple[bytes | str | int | None, ...]
+SqlRow = tuple[bytes | str | int | None, ...]
 
 NOT_FOUND = "There is no cell with this id."
 
@@ -107,12 +108,12 @@ def read_header(db: apsw.Connection, schema: str = "main") -> tuple[Header | Non
         raise BadCellFile(f"The cell's file is damaged: {error}.") from None
 
 
-class Cell:
+class CellState:
     """One cell, as a handler sees it. `ms` is the time of the command or read at hand."""
 
     def __init__(self, db: apsw.Connection, path: Path, workspace: str, cell_id: str) -> None:
         self._db, self._run = db, db.cursor().execute
-        self._deferred: dict[str, list[Row]] = {}
+        self._deferred: dict[str, list[SqlRow]] = {}
         self._deferred_bytes = 0
         header, description = read_header(db)
         if header and (header.workspace, header.cell_id) != (workspace, cell_id):
@@ -150,7 +151,7 @@ class Cell:
             self._insert_deferred()
         return self._run
 
-    def insert_later(self, statement: str, rows: list[Row], size_bytes: int) -> None:
+    def insert_later(self, statement: str, rows: list[SqlRow], size_bytes: int) -> None:
         """Insert rows before the next use of `db` or `run`.
 
         A worker goes round hundreds of files, and SQLite is far quicker with many rows for one file at once.

@@ -21,11 +21,11 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from cellq_core import limits
-from cellq_core.commands.cells import Point
+from cellq_core.api.branches import Point
 from cellq_core.errors import CheckpointNotFound, EntryNotFound
 from cellq_worker.cell import costs, paths
 from cellq_worker.cell.paths import Place, Stretch, Track
-from cellq_worker.cell.state import Cell
+from cellq_worker.cell.state import CellState
 
 SYSTEM_MESSAGE, COMPACTION = LANDMARKS = ("system_message", "compaction")
 
@@ -47,15 +47,15 @@ ROOT = Place(0, 0)
 _OPEN_END = Place(limits.INTEGER, limits.INTEGER)
 
 
-def head(cell: Cell) -> Place:
+def head(cell: CellState) -> Place:
     return Place(cell.header.event_sequence, cell.header.head_version)
 
 
-def run_of(cell: Cell, sequence: int) -> Run:
+def run_of(cell: CellState, sequence: int) -> Run:
     return Run(*cell.run("SELECT * FROM runs WHERE first <= ? ORDER BY first DESC LIMIT 1", (sequence,)).get)
 
 
-def last_version_before(cell: Cell, sequence: int) -> int:
+def last_version_before(cell: CellState, sequence: int) -> int:
     """The last change, on any branch, that was made before the event with this sequence."""
     found = cell.run(
         "SELECT version FROM changes WHERE sequence < ? ORDER BY sequence DESC, version DESC LIMIT 1",
@@ -64,7 +64,7 @@ def last_version_before(cell: Cell, sequence: int) -> int:
     return int(found or 0)
 
 
-def place_at(cell: Cell, sequence: int, *, later_changes: bool = False) -> Place:
+def place_at(cell: CellState, sequence: int, *, later_changes: bool = False) -> Place:
     """The place just after an event, or after the changes that directly follow it too."""
     if not sequence and not later_changes:
         return ROOT
@@ -75,7 +75,7 @@ def place_at(cell: Cell, sequence: int, *, later_changes: bool = False) -> Place
     return Place(sequence, version if version > run.base_version else run.parent_version)
 
 
-def locate(cell: Cell, point: Point) -> Place:
+def locate(cell: CellState, point: Point) -> Place:
     if point.sequence is not None:
         return place_at(cell, point.sequence)
     if point.event_id is not None:
@@ -93,13 +93,13 @@ def locate(cell: Cell, point: Point) -> Place:
     return head(cell)
 
 
-def plant(cell: Cell) -> None:
+def plant(cell: CellState) -> None:
     """Start the first run, as the only branch."""
     cell.insert_later("INSERT INTO runs VALUES (0, 0, 0, 0, NULL, ?)", [(cell.new_id(),)], 0)
     cell.insert_later("INSERT INTO path VALUES (0, ?, 0, ?)", [_OPEN_END], 0)
 
 
-def activate(cell: Cell) -> None:
+def activate(cell: CellState) -> None:
     """Build the path for entries and runs that were copied in. The newest entry is the head."""
     header = cell.header
     header.event_sequence = cell.run("SELECT ifnull(max(sequence), 0) FROM main.events").get
@@ -111,7 +111,7 @@ def activate(cell: Cell) -> None:
     _note_head(cell, newest)
 
 
-def branch_from(cell: Cell, place: Place) -> None:
+def branch_from(cell: CellState, place: Place) -> None:
     """Make `place` the parent of the next event, which the caller must append at once."""
     if place == head(cell):
         return
@@ -135,18 +135,18 @@ def branch_from(cell: Cell, place: Place) -> None:
     _note_head(cell, place)
 
 
-def add_landmark(cell: Cell, event_type: str, sequence: int) -> None:
+def add_landmark(cell: CellState, event_type: str, sequence: int) -> None:
     paths.of_head(cell).add_entry(event_type, "", sequence)
     if event_type == COMPACTION:
         cell.header.compaction_boundary = sequence
 
 
-def _note_head(cell: Cell, place: Place) -> None:
+def _note_head(cell: CellState, place: Place) -> None:
     cell.header.head_version = place.version
     cell.header.compaction_boundary = paths.last_landmark(cell, COMPACTION)
 
 
-def _climb(cell: Cell, place: Place) -> Iterator[Stretch]:
+def _climb(cell: CellState, place: Place) -> Iterator[Stretch]:
     """The stretches from a place up to the root."""
     while True:
         cell.spend(4 * costs.ROW_WRITTEN)
@@ -155,7 +155,7 @@ def _climb(cell: Cell, place: Place) -> Iterator[Stretch]:
         place = Place(run.parent_sequence, run.parent_version)
 
 
-def _move_path(cell: Cell, target: Place) -> None:
+def _move_path(cell: CellState, target: Place) -> None:
     path, route = Track(cell), []
     for stretch in _climb(cell, target):
         route.append(stretch)
@@ -164,7 +164,7 @@ def _move_path(cell: Cell, target: Place) -> None:
     path.follow(route)
 
 
-def _move_head(cell: Cell, target: Place) -> None:
+def _move_head(cell: CellState, target: Place) -> None:
     """Make the path lead to `target`, by itself or through a tail."""
     path, route = Track(cell), []
     for stretch in _climb(cell, target):

@@ -8,8 +8,8 @@ from typing import Any
 import msgspec
 import redis
 
-from cellq_core import names
 from cellq_core.errors import SetupError
+from cellq_core.redis import names
 from cellq_worker.jobs import context
 from cellq_worker.protocol.pulse import Pulse
 from cellq_worker.storage import layout

@@ -11,10 +11,10 @@ from functools import cache
 from importlib import import_module
 from typing import NamedTuple
 
-from cellq_core.commands.cells import Expire
+from cellq_core.api.cells import Expire
 from cellq_core.errors import CellqError
 from cellq_core.identity import cell_name
-from cellq_core.sender import Sender
+from cellq_core.redis.sender import Sender
 from cellq_worker import jobs
 from cellq_worker.jobs import context
 

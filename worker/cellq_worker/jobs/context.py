@@ -4,9 +4,10 @@ from functools import cache
 
 import redis
 
-from cellq_core.address import Address, parse_address
+from cellq_core.redis.address import Address, parse_address
 from cellq_worker.settings import WorkerSettings
-from cellq_worker.storage.bucket import Bucket, open_bucket
+from cellq_worker.storage.bucket import Bucket
+from cellq_worker.storage.opening import open_bucket
 
 
 @cache

@@ -2,8 +2,8 @@
 
 import msgspec
 
-from cellq_core.commands.documents import Expired, ExpireDocuments
-from cellq_core.sender import Sender
+from cellq_core.api.documents import Expired, ExpireDocuments
+from cellq_core.redis.sender import Sender
 from cellq_worker.jobs.chores import chore
 
 

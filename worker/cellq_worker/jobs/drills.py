@@ -9,11 +9,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from cellq_core import names
+from cellq_core.redis import names
 from cellq_worker.jobs import context
 from cellq_worker.jobs.bucket_check import bucket_is_the_clusters
-from cellq_worker.litestream import find_binary
-from cellq_worker.storage.changes import Row
+from cellq_worker.storage.changes import ReplicaRow
+from cellq_worker.storage.litestream import find_binary
 from cellq_worker.storage.restores import DamagedReplica, Restorer
 
 log = logging.getLogger(__name__)
@@ -35,7 +35,7 @@ def drill(fields: list[Any]) -> None:
     _remove_leftovers()
     if not bucket_is_the_clusters():
         return
-    row = Row(*fields)
+    row = ReplicaRow(*fields)
     restorer = Restorer(find_binary(context.settings().litestream), context.bucket())
     with tempfile.TemporaryDirectory(prefix=_SCRATCH) as scratch:
         try:

@@ -5,7 +5,7 @@ from typing import Any
 
 import redis
 
-from cellq_core import names
+from cellq_core.redis import names
 from cellq_worker.jobs import context
 from cellq_worker.jobs.bucket_check import bucket_is_the_clusters
 

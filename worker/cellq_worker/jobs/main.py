@@ -12,15 +12,15 @@ import redis
 from rq import SimpleWorker
 
 from cellq_core.errors import SetupError
-from cellq_core.link import ACL_RULES
 from cellq_core.logs import configure_logging
+from cellq_core.redis.connection import ACL_RULES
 from cellq_worker.jobs import context
 from cellq_worker.jobs.bucket_check import wait_for_a_new_pulse
 from cellq_worker.jobs.chores import UPKEEP
 from cellq_worker.jobs.queue import QUEUES, Msgpack
-from cellq_worker.litestream import find_binary
 from cellq_worker.metrics import serve_metrics
 from cellq_worker.processes import die_with_parent
+from cellq_worker.storage.litestream import find_binary
 
 log = logging.getLogger(__name__)
 

@@ -3,13 +3,13 @@
 import logging
 from functools import cache
 
-from cellq_core.commands.memory import DropAbandoned, ReadBacklog
+from cellq_core.api.memory.commands import DropAbandoned, ReadBacklog
 from cellq_core.embedding.embedder import Embedder
 from cellq_core.embedding.settings import ModelSettings
 from cellq_core.errors import Unavailable
 from cellq_core.memory import backfill
 from cellq_core.memory.branches import Branches
-from cellq_core.sender import Sender
+from cellq_core.redis.sender import Sender
 from cellq_worker.jobs.chores import MODELS, chore
 
 log = logging.getLogger(__name__)

@@ -7,10 +7,10 @@ import msgspec
 import redis
 from rq import Queue
 
-from cellq_core.address import Address
-from cellq_core.link import LinkError
+from cellq_core.redis.address import Address
+from cellq_core.redis.connection import RedisFailure
 from cellq_worker.jobs.chores import MODELS, UPKEEP, enabled_chores
-from cellq_worker.storage.changes import Row
+from cellq_worker.storage.changes import ReplicaRow
 
 QUEUES = UPKEEP, MODELS
 # A job that waits this long is dropped, so that queues stay short while no `cellq jobs` runs.
@@ -48,12 +48,12 @@ class Jobs:
                 failure_ttl=60,
             )
         except redis.RedisError as error:
-            raise LinkError(f"a job could not be queued: {error}") from None
+            raise RedisFailure(f"a job could not be queued: {error}") from None
 
     async def sweep(self, shard: int, paths: list[str]) -> None:
         await self._enqueue(UPKEEP, "garbage.sweep", shard, paths)
 
-    async def drill(self, row: Row) -> None:
+    async def drill(self, row: ReplicaRow) -> None:
         await self._enqueue(UPKEEP, "drills.drill", tuple(row))
 
     async def run_chore(self, chore: str, cells: list[tuple[str, str]]) -> None:

@@ -5,7 +5,8 @@ from functools import cache
 
 import msgspec
 
-from cellq_core.commands.summaries import (
+from cellq_core.api.memory.names import TRUNK
+from cellq_core.api.summaries import (
     FileSummary,
     ReadSummaryChange,
     ReadTranscript,
@@ -18,9 +19,8 @@ from cellq_core.embedding.failures import Rejected
 from cellq_core.embedding.settings import ModelSettings
 from cellq_core.errors import Unavailable
 from cellq_core.identity import cell_name
-from cellq_core.memory.names import TRUNK
 from cellq_core.positions import ms_of, now_ms
-from cellq_core.sender import Sender
+from cellq_core.redis.sender import Sender
 from cellq_worker.jobs.chores import MODELS, chore
 from cellq_worker.jobs.summarizer import Summarizer
 

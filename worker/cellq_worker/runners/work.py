@@ -6,9 +6,10 @@ from pathlib import Path
 
 import msgspec
 
-from cellq_core.commands import op_decoder
-from cellq_core.commands.base import SeededWrite, Write
-from cellq_core.wire import COMMAND_VERSION, Envelope, decode_envelope
+from cellq_core.api import op_decoder
+from cellq_core.api.base import Write
+from cellq_core.api.seeds import SeededWrite
+from cellq_core.redis.wire import COMMAND_VERSION, Envelope, decode_envelope
 from cellq_worker.cell import Applied, CellFile, Costly, Outline
 from cellq_worker.cell.costs import QUICK_MESSAGE_BYTES
 from cellq_worker.protocol.ledger import Command

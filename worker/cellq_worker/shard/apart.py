@@ -12,8 +12,8 @@ from contextlib import AsyncExitStack
 from pathlib import Path
 from typing import IO, NamedTuple
 
-from cellq_core.commands.base import Seed, SeededWrite
-from cellq_core.wire import Envelope, decode_envelope
+from cellq_core.api.seeds import Seed, SeededWrite
+from cellq_core.redis.wire import Envelope, decode_envelope
 from cellq_worker.cell import Applied, CellFile, Costly, Outline
 from cellq_worker.cell.costs import QUICK_MESSAGE_BYTES
 from cellq_worker.protocol.ledger import Command

@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable
 
 import msgspec
 
-from cellq_core.shapes import Done
+from cellq_core.api.shapes import Done
 from cellq_worker.protocol.pacing import is_cheap
 from cellq_worker.shard.loop import Shard
 from cellq_worker.shard.replicas import Replicas

@@ -8,14 +8,14 @@ import apsw
 
 from cellq_core.positions import now_ms
 from cellq_worker.cell import Outline
-from cellq_worker.litestream import LitestreamError, Registration
 from cellq_worker.protocol.tenure import Round
 from cellq_worker.shard.loop import Shard
 from cellq_worker.shard.services import in_thread
 from cellq_worker.shard.slot import Slot
 from cellq_worker.storage import layout
 from cellq_worker.storage.catalog import Catalog
-from cellq_worker.storage.changes import Changes, Row
+from cellq_worker.storage.changes import Changes, ReplicaRow
+from cellq_worker.storage.litestream import LitestreamError, Registration
 from cellq_worker.storage.replica_check import BadReplica
 
 # A restore goes through all that a prefix was ever sent, so one is replaced by a single upload to a new
@@ -38,7 +38,7 @@ class Catalogs:
         self._founded = self._wants_rewrite = False
         self._bad_catalogs = 0
         self._rows_due_at = 0.0
-        self._written: dict[str, Row] = {}
+        self._written: dict[str, ReplicaRow] = {}
 
     def note_outlines(self) -> None:
         for slot in self._shard.take_changed():
@@ -71,7 +71,7 @@ class Catalogs:
         later_ms = now_ms() + int(self._services.settings.erase_step_seconds * 1000)
         return min(ms for ms in (*times, later_ms) if ms is not None)
 
-    def add_row(self, slot: Slot, row: Row, outline: Outline, is_live: bool = False) -> None:
+    def add_row(self, slot: Slot, row: ReplicaRow, outline: Outline, is_live: bool = False) -> None:
         """The replica has passed its check, and `outline` is the cell as it was when its sync began.
 
         The catalog keeps the outline of a live cell, so that a takeover need not restore it.

@@ -6,8 +6,7 @@ from typing import Literal
 
 import msgspec
 
-from cellq_core import names
-from cellq_core.commands.shard import (
+from cellq_core.api.shard import (
     AcknowledgeLoss,
     AddKey,
     Control,
@@ -20,8 +19,9 @@ from cellq_core.commands.shard import (
 from cellq_core.errors import Unavailable
 from cellq_core.identity import cell_name
 from cellq_core.positions import ms_of, now_ms, rfc3339
-from cellq_core.wire import Envelope, Reply, encode
-from cellq_worker import cluster
+from cellq_core.redis import names
+from cellq_core.redis.wire import Envelope, Reply, encode
+from cellq_worker import cluster, witness
 from cellq_worker.jobs.bucket_check import WRONG_BUCKET
 from cellq_worker.jobs.garbage import AOF
 from cellq_worker.protocol.ledger import DEAD_LETTERS
@@ -68,7 +68,7 @@ def _state(owner: Owner) -> Literal["serving", "starting", "leaving", "stopped"]
 
 async def _status(owner: Owner) -> ShardStatus:
     shard = owner.shard
-    backlog = await shard.services.link.call("HGET", shard.state_key, "bytes")
+    backlog = await shard.services.connection.call("HGET", shard.state_key, "bytes")
     status = ShardStatus(shard.number, _state(owner), shard.services.worker, owner.tenure.epoch)
     status.backlog_bytes = int(backlog or 0)
     causes = shard.services.refusal, str(shard.services.pairing.trouble or ""), owner.stopped, owner.setback
@@ -114,10 +114,13 @@ async def _carry_out(owner: Owner, envelope: Envelope, op: Control, restart: Cal
             return (await repair_cell(owner, cell_name(envelope.workspace, cell), accept_loss)).encode()
         case AddKey(key):
             stored = await asyncio.to_thread(cluster.store_key, services.bucket, key)
-            await services.link.call("HSET", names.KEYS, stored.id, encode(stored))
+            about = {"subject_key_id": key.id, "workspace": key.workspace, "role": key.role}
+            witness.audit(op.audit, envelope, "", **about)
+            await services.connection.call("HSET", names.KEYS, stored.id, encode(stored))
         case RevokeKey(key_id):
             await asyncio.to_thread(cluster.store_revocation, services.bucket, key_id)
-            await services.link.call("SADD", names.REVOKED, key_id)
+            witness.audit(op.audit, envelope, "", subject_key_id=key_id)
+            await services.connection.call("SADD", names.REVOKED, key_id)
     return b""
 
 

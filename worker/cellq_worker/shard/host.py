@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import IO, Protocol, TypeVar
 
-from cellq_core.wire import Envelope
+from cellq_core.redis.wire import Envelope
 from cellq_worker.cell import Applied
 from cellq_worker.protocol.ledger import Command, Ledger
 from cellq_worker.shard.services import Services

@@ -12,11 +12,11 @@ from typing import TypeVar
 import apsw
 
 from cellq_worker.cell import BadCellFile, CellFile, Outline
-from cellq_worker.litestream import Registration
 from cellq_worker.protocol.slot import File, SlotState
 from cellq_worker.shard.pool import Member
 from cellq_worker.shard.services import Services, in_thread
-from cellq_worker.storage.changes import Row
+from cellq_worker.storage.changes import ReplicaRow
+from cellq_worker.storage.litestream import Registration
 
 T = TypeVar("T")
 
@@ -44,7 +44,7 @@ class LocalFile:
     def has_long_wal(self) -> bool:
         return self._wal_bytes() > _QUICK_WAL_BYTES
 
-    async def fetch(self, path: Path, row: Row | None) -> None:
+    async def fetch(self, path: Path, row: ReplicaRow | None) -> None:
         """Restore the cell's replica, or with none make room for an empty file."""
         if row:
             async with self._services.restores:

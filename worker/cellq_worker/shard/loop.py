@@ -8,13 +8,14 @@ from typing import IO
 
 import msgspec
 
-from cellq_core import names
-from cellq_core.commands.history import Append
+from cellq_core.api.events import Append
 from cellq_core.errors import CellqError
-from cellq_core.follow import REREAD_SECONDS
 from cellq_core.identity import cell_name, shard_of
-from cellq_core.positions import position_of
-from cellq_core.wire import Envelope, LiveEvents, Reply, Spooled, decode_envelope
+from cellq_core.positions import ms_of, position_of
+from cellq_core.redis import names
+from cellq_core.redis.follow import REREAD_SECONDS
+from cellq_core.redis.wire import Envelope, LiveEvents, Reply, Spooled, decode_envelope
+from cellq_worker import witness
 from cellq_worker.cell import Applied, Outline
 from cellq_worker.cell.costs import QUICK_MESSAGE_BYTES
 from cellq_worker.protocol.lease import Lease
@@ -112,6 +113,12 @@ class Shard:
     def applied(self, slot: Slot, envelope: Envelope, applied: Applied, body: IO[bytes] | None) -> bool:
         """A result comes in `applied`, or as the file `body`."""
         self.mark_changed(slot)
+        position = slot.state.answered
+        if applied.audit:
+            where = {"workspace": slot.workspace, "cell_id": slot.id, "position": str(position)}
+            witness.audit(applied.audit, envelope, applied.code, **where)
+        if envelope.origin:
+            witness.trace_answer(envelope, applied.code, ms_of(position) * 10**6)
         if envelope.sender and self.tenure.answering:
             result = applied.body if body is None or applied.code else self.services.spool.offer(body)
             self.reply(envelope, result, applied.code)
@@ -119,11 +126,13 @@ class Shard:
             small = sum(len(data) for _, _, data in applied.events) <= LIVE_BYTES
             live = LiveEvents(applied.incarnation, applied.event_sequence, [*applied.events] if small else [])
             self.services.outbox.publish_live(self, self.services.channels.live(slot.name), live, watchers)
-        return self.tenure.answering and slot.state.answered > self._unanswered_to
+        return self.tenure.answering and position > self._unanswered_to
 
     def reply(self, envelope: Envelope, body: bytes | Spooled, code: str = "") -> None:
         if not self.tenure.answering:
             return
+        if envelope.origin and not envelope.key:
+            witness.trace_answer(envelope, code, envelope.origin.taken_ns)
         size_bytes = len(body) if type(body) is bytes else 0
         self.services.outbox.reply(self, envelope.sender, Reply(envelope.token, body, code), size_bytes)
 

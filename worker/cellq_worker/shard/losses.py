@@ -10,7 +10,7 @@ import logging
 import re
 from typing import NamedTuple
 
-from cellq_core.commands.shard import PossibleLoss
+from cellq_core.api.shard import PossibleLoss
 from cellq_core.positions import ms_of, now_ms, rfc3339
 from cellq_worker.shard.loop import Shard
 from cellq_worker.storage import layout

@@ -152,7 +152,10 @@ class Owner:
         services, shard = self._services, self.shard
         with _setbacks():
             shard.directory.mkdir(exist_ok=True)
-            path, trimmed = shard.new_path("catalog"), await scripts.trimmed_to(services.link, shard.number)
+            path, trimmed = (
+                shard.new_path("catalog"),
+                await scripts.trimmed_to(services.connection, shard.number),
+            )
             await self.losses.load()
             if self._accept_loss:
                 await self.losses.record_accepted(trimmed)
@@ -183,9 +186,9 @@ class Owner:
         # New entries get a later time than any before, by which a stream tells them from lost ones.
         floor = position_at(ms_of(floor) + 1)
         with _setbacks():
-            link = self._services.link
+            connection = self._services.connection
             outcome, position = await scripts.open_log(
-                link, self.shard.number, self.shard.holder, cursor, floor, limit_bytes, share_bytes
+                connection, self.shard.number, self.shard.holder, cursor, floor, limit_bytes, share_bytes
             )
         if outcome == "trimmed":
             raise _short_catalog(cursor, position)
@@ -193,7 +196,7 @@ class Owner:
             raise Setback(_NOT_OPENED[outcome])
         self.reads.forget_early()
         self._services.log_opened.set()
-        return Opened(link.run, position, whole=outcome == "whole")
+        return Opened(connection.run, position, whole=outcome == "whole")
 
     def apply(self, name: str, command: Command) -> None:
         self.shard.apply(name, command)
@@ -268,9 +271,9 @@ class Owner:
 
     async def trim(self, run: str, watermark: int) -> bool:
         with _setbacks():
-            link = self._services.link
-            return link.run == run and await scripts.trim(
-                link, self.shard.number, self.shard.holder, watermark
+            connection = self._services.connection
+            return connection.run == run and await scripts.trim(
+                connection, self.shard.number, self.shard.holder, watermark
             )
 
     def confirmed(self, round: Round) -> None:
@@ -289,7 +292,7 @@ class Owner:
     async def release(self) -> None:
         with suppress(OSError):
             await scripts.release(
-                self._services.link, self.shard.number, self.shard.holder, self.tenure.epoch
+                self._services.connection, self.shard.number, self.shard.holder, self.tenure.epoch
             )
 
     async def back_off(self, setback: Setback) -> None:

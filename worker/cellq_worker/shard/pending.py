@@ -4,8 +4,8 @@ from collections.abc import Iterable
 
 import msgspec
 
-from cellq_core.commands.delivery import ReadPending
-from cellq_core.wire import Envelope, Reply, decode_envelope
+from cellq_core.api.delivery import ReadPending
+from cellq_core.redis.wire import Envelope, Reply, decode_envelope
 from cellq_worker.shard.loop import Shard
 
 

@@ -19,17 +19,20 @@ from typing import IO, Any, TypeVar
 import apsw
 import msgspec
 
-from cellq_core.commands.base import Op, Read, SeedRead
-from cellq_core.commands.cells import Backup, GetCell
-from cellq_core.commands.delivery import ReadPending
-from cellq_core.commands.history import ReadEvents
-from cellq_core.commands.memory import SearchMemories
-from cellq_core.commands.shard import ListCells, Ping, SealSeed, StagePart
-from cellq_core.commands.streams import ReadStream
+from cellq_core.api.base import Op, Read
+from cellq_core.api.cells import Backup, GetCell
+from cellq_core.api.delivery import ReadPending
+from cellq_core.api.events import ReadEvents
+from cellq_core.api.listing import ListCells
+from cellq_core.api.memory.commands import SearchMemories
+from cellq_core.api.seeds import SeedRead
+from cellq_core.api.shard import Ping
+from cellq_core.api.streams import ReadStream
+from cellq_core.api.transfer import SealSeed, StagePart
 from cellq_core.errors import CellqError, TooLarge, Unavailable
 from cellq_core.identity import cell_name
 from cellq_core.positions import now_ms
-from cellq_core.wire import Envelope, Spooled
+from cellq_core.redis.wire import Envelope, Spooled
 from cellq_worker.cell import BadCellFile, CellFile, Costly, read_missing, read_snapshot
 from cellq_worker.cell.costs import QUICK_MESSAGE_BYTES
 from cellq_worker.cell.recent import read_recent

@@ -5,12 +5,12 @@ from collections.abc import Callable
 
 from cellq_core.errors import CellNotFound, Conflict, Unavailable
 from cellq_core.positions import ms_of, rfc3339
-from cellq_core.wire import decode_envelope
+from cellq_core.redis.wire import decode_envelope
 from cellq_worker.protocol.ledger import DEAD_LETTERS
 from cellq_worker.shard.owner import Owner
 from cellq_worker.shard.slot import Slot
 from cellq_worker.storage import layout
-from cellq_worker.storage.changes import Row
+from cellq_worker.storage.changes import ReplicaRow
 from cellq_worker.storage.rebuild import salvage
 from cellq_worker.storage.restores import DamagedReplica
 
@@ -94,7 +94,7 @@ def _drop_command(owner: Owner, slot: Slot) -> str:
     return f"The command logged at {rfc3339(ms_of(failed_at))} is given up."
 
 
-def _start_over(owner: Owner, slot: Slot, row: Row | None) -> None:
+def _start_over(owner: Owner, slot: Slot, row: ReplicaRow | None) -> None:
     owner.catalogs.changes.void(slot.name, slot.state.covered)
     slot.start_over(row)
 

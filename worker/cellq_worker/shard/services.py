@@ -8,10 +8,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
-from cellq_core.link import Link, LinkError
-from cellq_core.names import Channels
+from cellq_core.redis.connection import RedisConnection, RedisFailure
+from cellq_core.redis.names import Channels
 from cellq_worker.jobs.queue import Jobs
-from cellq_worker.litestream import Daemon
 from cellq_worker.outbox import Outbox
 from cellq_worker.protocol.pulse import Pairing
 from cellq_worker.runners.pool import Runners
@@ -20,6 +19,7 @@ from cellq_worker.shard.pool import Pool
 from cellq_worker.shard.turns import Turns
 from cellq_worker.spool import Spool
 from cellq_worker.storage.bucket import Bucket
+from cellq_worker.storage.litestream import Daemon
 from cellq_worker.storage.restores import Restorer
 from cellq_worker.storage.seeds import Seeds
 
@@ -63,10 +63,10 @@ class Services:
     _looked_at: float = -math.inf
 
     @property
-    def link(self) -> Link:
-        if self.outbox.link is None:
-            raise LinkError("there is no connection to Redis")
-        return self.outbox.link
+    def connection(self) -> RedisConnection:
+        if self.outbox.connection is None:
+            raise RedisFailure("there is no connection to Redis")
+        return self.outbox.connection
 
     async def look(self, seconds: float = 0) -> None:
         """Raise `Setback` unless the bucket has shown itself to be this log's, within so many seconds."""

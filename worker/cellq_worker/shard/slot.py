@@ -16,7 +16,7 @@ from typing import IO, NamedTuple
 import apsw
 
 from cellq_core.errors import Unavailable
-from cellq_core.wire import Envelope, decode_envelope
+from cellq_core.redis.wire import Envelope, decode_envelope
 from cellq_worker.cell import Applied, BadCellFile, CellFile, Costly, Outline
 from cellq_worker.cell.outline import LastAppend
 from cellq_worker.protocol.ledger import Command
@@ -27,7 +27,7 @@ from cellq_worker.shard.apart import apply_apart, apply_apart_to_outline
 from cellq_worker.shard.host import Host
 from cellq_worker.shard.local_file import LocalFile
 from cellq_worker.storage.catalog import Outlined
-from cellq_worker.storage.changes import Row
+from cellq_worker.storage.changes import ReplicaRow
 from cellq_worker.storage.restores import DamagedReplica
 
 log = logging.getLogger(__name__)
@@ -51,7 +51,7 @@ class Waiter(NamedTuple):
 
 
 class Slot:
-    def __init__(self, host: "Host[Slot]", name: str, row: Row | None, outlined: Outlined) -> None:
+    def __init__(self, host: "Host[Slot]", name: str, row: ReplicaRow | None, outlined: Outlined) -> None:
         self.name, self.workspace, self.id = name, outlined.workspace, outlined.id
         # The row of the latest replica, and the latest that a round has confirmed.
         self.row = self.confirmed_row = row
@@ -188,17 +188,17 @@ class Slot:
         finally:
             self._syncing = False
 
-    def replicated(self, row: Row) -> int:
+    def replicated(self, row: ReplicaRow) -> int:
         """Take a new replica. Returns the lowest position of an outline that may stand beside it."""
         self.row, self._runner_seconds = row, 0
         return self.state.replicated(row.position, self._host.ledger.last(self.name))
 
-    def confirm(self, row: Row) -> None:
+    def confirm(self, row: ReplicaRow) -> None:
         self.confirmed_row = row
         if self.local.path is None:
             self.evict()
 
-    def start_over(self, row: Row | None) -> None:
+    def start_over(self, row: ReplicaRow | None) -> None:
         """Answer afresh all that the file lacks, since an operator has given up something before it."""
         self.row, self._outline, self._last = row, None, None
         self.confirmed_row = row and self.confirmed_row

@@ -14,8 +14,9 @@ import time
 from collections.abc import Hashable
 from itertools import islice
 
-from cellq_core import limits, names
+from cellq_core import limits
 from cellq_core.positions import ms_of, now_ms, position_at
+from cellq_core.redis import names
 from cellq_worker import scripts
 from cellq_worker.jobs.chores import enabled_chores
 from cellq_worker.jobs.garbage import AOF
@@ -118,7 +119,7 @@ class Upkeep:
     async def _tick(self) -> int:
         """Bring the cursor up to the present, and return it; or 0 if the log does not move."""
         tenure = self._shard.tenure
-        position = await scripts.tick(self._services.link, self._shard.number, self._shard.holder)
+        position = await scripts.tick(self._services.connection, self._shard.number, self._shard.holder)
         for _ in range(100):
             if tenure.cursor >= position:
                 return position
@@ -172,7 +173,7 @@ class Upkeep:
     async def _hand_over_garbage(self) -> None:
         if not self._garbage:
             return
-        for path in await self._services.link.call("SPOP", names.swept(self._shard.number), 100_000):
+        for path in await self._services.connection.call("SPOP", names.swept(self._shard.number), 100_000):
             if self._garbage.pop(path.decode(), None) is not None:
                 self._catalogs.changes.swept.add(path.decode())
         # The AOF's items come last, so that the erasures they stand for are complete when they are swept.
@@ -212,7 +213,7 @@ class Upkeep:
 
     async def failed_drills(self) -> dict[str, str]:
         """What drills found wrong, by prefix. Reports on prefixes no longer in use are dropped."""
-        link, failed = self._services.link, {}
+        connection, failed = self._services.connection, {}
         for prefix, cause in (await read_problems(self._shard)).items():
             if prefix.startswith(layout.replicas(self._shard.number)) and (
                 replica := layout.parse_replica(prefix)
@@ -221,10 +222,10 @@ class Upkeep:
                 if row and row.prefix == prefix:
                     failed[prefix] = cause
                 else:
-                    await link.call("HDEL", names.PROBLEMS, prefix)
+                    await connection.call("HDEL", names.PROBLEMS, prefix)
         return failed
 
 
 async def read_problems(shard: Shard) -> dict[str, str]:
-    found = await shard.services.link.call("HGETALL", names.PROBLEMS)
+    found = await shard.services.connection.call("HGETALL", names.PROBLEMS)
     return {key.decode(): value.decode() for key, value in zip(found[::2], found[1::2], strict=True)}

@@ -15,13 +15,13 @@ import apsw
 
 from cellq_core.positions import now_ms
 from cellq_worker.cell import Outline
-from cellq_worker.litestream import LitestreamError, Registration
 from cellq_worker.shard.catalogs import Catalogs
 from cellq_worker.shard.loop import Shard
 from cellq_worker.shard.services import in_thread
 from cellq_worker.shard.slot import Slot
 from cellq_worker.storage import layout
-from cellq_worker.storage.changes import Row
+from cellq_worker.storage.changes import ReplicaRow
+from cellq_worker.storage.litestream import LitestreamError, Registration
 from cellq_worker.storage.replica_check import BadReplica
 
 # A restore reads every file of a prefix, so a long one is replaced by a single upload to a new prefix.
@@ -68,7 +68,7 @@ class Uploads:
         finally:
             self._begun.pop(slot.name, None)
         replica = registration.prefix, txid, outline.position, scrubbed, unscrubbed_ms
-        row = Row(slot.name, slot.workspace, slot.id, *replica, outline.header.incarnation)
+        row = ReplicaRow(slot.name, slot.workspace, slot.id, *replica, outline.header.incarnation)
         self._catalogs.add_row(slot, row, outline, is_live)
         if slot in self._services.pool.watched:
             self.watched[slot.name] = (

@@ -16,7 +16,7 @@ from cellq_worker.cell import Outline
 from cellq_worker.protocol.ledger import Command
 from cellq_worker.protocol.tenure import Restored, Round, Stopped
 from cellq_worker.storage import changes
-from cellq_worker.storage.changes import Changes, Row
+from cellq_worker.storage.changes import Changes, ReplicaRow
 from cellq_worker.storage.listings import Listings
 
 CATALOG_VERSION = 2
@@ -143,25 +143,27 @@ class Catalog:
         position: int | None = self._db.execute("SELECT position FROM doubts").get
         return position
 
-    def _rows(self, condition: str, *values: str | int) -> list[Row]:
-        return [Row(*row) for row in self._db.execute(f"SELECT * FROM cells WHERE {condition}", values)]
+    def _rows(self, condition: str, *values: str | int) -> list[ReplicaRow]:
+        return [
+            ReplicaRow(*row) for row in self._db.execute(f"SELECT * FROM cells WHERE {condition}", values)
+        ]
 
-    def row(self, name: str) -> Row | None:
+    def row(self, name: str) -> ReplicaRow | None:
         return None if name in self.forgetting else next(iter(self._rows("name = ?", name)), None)
 
-    def rows(self) -> list[Row]:
+    def rows(self) -> list[ReplicaRow]:
         return self._rows("true")
 
-    def row_from(self, name: str) -> Row | None:
+    def row_from(self, name: str) -> ReplicaRow | None:
         """The first row at or after a name, going round at the end."""
         return next(
             iter(self._rows("name >= ? ORDER BY name LIMIT 1", name) or self._rows("true LIMIT 1")), None
         )
 
-    def rows_to_scrub(self, now_ms: int) -> list[Row]:
+    def rows_to_scrub(self, now_ms: int) -> list[ReplicaRow]:
         return self._rows("scrub_ms <= ?", now_ms)
 
-    def tombstones_below(self, position: int) -> list[Row]:
+    def tombstones_below(self, position: int) -> list[ReplicaRow]:
         return self._rows("created = 0 AND position < ? AND scrub_ms IS NULL", position)
 
     def prefixes(self) -> set[str]:

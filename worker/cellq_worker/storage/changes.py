@@ -16,7 +16,7 @@ from cellq_worker.storage.tables import insert
 _NAMES = "(SELECT value FROM json_each(?))"
 
 
-class Row(NamedTuple):
+class ReplicaRow(NamedTuple):
     name: str
     workspace: str
     id: str
@@ -33,7 +33,7 @@ class Changes:
     """What the next round writes, beside its watermark and commands."""
 
     # New replicas, each with the lowest position of an outline that may stand beside it.
-    rows: dict[str, tuple[Row, int]] = field(default_factory=dict)
+    rows: dict[str, tuple[ReplicaRow, int]] = field(default_factory=dict)
     # Cells as they now are, each with the time by which it must have a replica, if any.
     outlines: dict[str, tuple[Outline, int | None]] = field(default_factory=dict)
     # Tombstones whose receipts have expired, and cells that an operator has given up.
@@ -122,7 +122,7 @@ def _write_outlines(db: apsw.Connection, changes: Changes) -> None:
     write_listed(db, outlines)
 
 
-def _write_row(db: apsw.Connection, row: Row, floor: int, now_ms: int) -> None:
+def _write_row(db: apsw.Connection, row: ReplicaRow, floor: int, now_ms: int) -> None:
     old = db.execute("SELECT prefix, scrubbed FROM cells WHERE name = ?", (row.name,)).get
     prefix, scrubbed = old or (row.prefix, 0)
     if prefix != row.prefix:

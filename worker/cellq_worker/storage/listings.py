@@ -11,7 +11,7 @@ import apsw
 import msgspec
 from msgspec import Raw
 
-from cellq_core.commands.shard import ListCells, Listed, ListedPage
+from cellq_core.api.listing import ListCells, Listed, ListedPage
 from cellq_core.identity import INTERNAL_PREFIX, cell_name
 from cellq_worker.cell import Outline
 from cellq_worker.storage.tables import insert

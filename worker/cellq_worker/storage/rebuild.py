@@ -17,13 +17,13 @@ import apsw
 from cellq_core.identity import cell_name
 from cellq_core.positions import now_ms
 from cellq_worker.cell import BadCellFile, CellFile, Outline, check_file, read_identity
-from cellq_worker.litestream import last_txid
 from cellq_worker.protocol.ledger import Command
 from cellq_worker.protocol.tenure import Round, Stopped
 from cellq_worker.storage import layout
 from cellq_worker.storage.bucket import Bucket
 from cellq_worker.storage.catalog import Catalog
-from cellq_worker.storage.changes import Changes, Row
+from cellq_worker.storage.changes import Changes, ReplicaRow
+from cellq_worker.storage.litestream import last_txid
 from cellq_worker.storage.restores import DamagedReplica, Restorer
 
 log = logging.getLogger(__name__)
@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 
-def _describe(path: Path, name: str, prefix: str, txid: int) -> tuple[Row, Outline]:
+def _describe(path: Path, name: str, prefix: str, txid: int) -> tuple[ReplicaRow, Outline]:
     workspace, cell_id = read_identity(path)
     position = check_file(path, workspace, cell_id)
     if cell_name(workspace, cell_id) != name:
@@ -39,7 +39,7 @@ def _describe(path: Path, name: str, prefix: str, txid: int) -> tuple[Row, Outli
     with closing(CellFile(path, workspace, cell_id)) as file:
         outline = file.outline()
     scrub_ms, created = 0 if outline.header.erased_position else None, outline.header.incarnation
-    return Row(name, workspace, cell_id, prefix, txid, position, 0, scrub_ms, created), outline
+    return ReplicaRow(name, workspace, cell_id, prefix, txid, position, 0, scrub_ms, created), outline
 
 
 async def _newest_sound(
@@ -60,7 +60,7 @@ async def _newest_sound(
 
 async def salvage(
     restorer: Restorer, bucket: Bucket, prefixes: list[str], path: Path
-) -> tuple[Row, Outline] | None:
+) -> tuple[ReplicaRow, Outline] | None:
     """Restore to `path` the newest of one cell's replicas that is sound, and describe it."""
     replicas = {prefix: replica for prefix in prefixes if (replica := layout.parse_replica(prefix))}
     return await _newest_sound(
@@ -72,7 +72,9 @@ async def salvage(
     )
 
 
-def _carried_above(path: Path, shard: int, rows: dict[str, Row]) -> tuple[int, dict[str, list[Command]]]:
+def _carried_above(
+    path: Path, shard: int, rows: dict[str, ReplicaRow]
+) -> tuple[int, dict[str, list[Command]]]:
     """An old catalog's watermark, and those of its commands that follow on from these replicas."""
     with closing(Catalog(path, shard)) as old:
         if not old.is_sound():

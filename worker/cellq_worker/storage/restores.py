@@ -11,13 +11,13 @@ from pathlib import Path
 
 import apsw
 
-from cellq_worker import litestream
 from cellq_worker.cell import BadCellFile, check_file
 from cellq_worker.protocol.tenure import Stopped
-from cellq_worker.storage import layout
-from cellq_worker.storage.bucket import Bucket, DirectoryBucket
+from cellq_worker.storage import layout, litestream
+from cellq_worker.storage.bucket import Bucket
 from cellq_worker.storage.catalog import Catalog
-from cellq_worker.storage.changes import Row
+from cellq_worker.storage.changes import ReplicaRow
+from cellq_worker.storage.directory import DirectoryBucket
 
 _DOWNLOADS_AT_ONCE = 8
 _LOCAL_FAULTS = "no space", "too large", "quota", "too many open files", "permission denied", "input/output"
@@ -77,7 +77,7 @@ class Restorer:
                 list(threads.map(download, names))
             yield DirectoryBucket(Path(folder))
 
-    async def cell(self, row: Row, path: Path) -> int:
+    async def cell(self, row: ReplicaRow, path: Path) -> int:
         """Restore a cell into a new directory, and return its position."""
         await self.fetch(row.prefix, row.txid, path)
         with _removed_on_failure(path):

@@ -10,7 +10,7 @@ from io import BytesIO
 from pathlib import Path
 from typing import IO
 
-from cellq_core.commands.base import Seed
+from cellq_core.api.seeds import Seed
 from cellq_core.errors import InvalidRequest
 from cellq_core.identity import shard_of
 from cellq_core.positions import now_ms

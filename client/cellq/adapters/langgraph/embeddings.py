@@ -1,32 +1,19 @@
 """`CellqEmbeddings`: the gateway's embedding model, as an `embed` for a store's `index`."""
 
 import logging
-from typing import Literal
 
 from langchain_core.embeddings import Embeddings
-from msgspec import Struct
 
-from cellq import portal
+from cellq import background
 from cellq.adapters.base import Server, batches, connect
-from cellq.calls import Call, Request, body
 from cellq.models import reader
+from cellq.transports.call import Call
+from cellq_core.api import embeddings as api
 from cellq_core.errors import Conflict
 
 log = logging.getLogger("cellq")
 
-# What the gateway takes in one request.
-_MOST_TEXTS, _MOST_BYTES = 256, 256 * 2**10
-
-_Kind = Literal["passage", "query"]
-
-
-class _Answer(Struct):
-    model: str
-    vectors: list[list[float]]
-    refused: list[int] = []
-
-
-_ANSWER = reader(_Answer)
+_ANSWER = reader(api.Embeddings)
 
 
 class CellqEmbeddings(Embeddings):
@@ -47,16 +34,19 @@ class CellqEmbeddings(Embeddings):
         return (await self._embed([text], "query"))[0]
 
     def embed_documents(self, texts: list[str]) -> list[list[float]]:
-        return portal.run(self.aembed_documents(texts))
+        return background.run(self.aembed_documents(texts))
 
     def embed_query(self, text: str) -> list[float]:
-        return portal.run(self.aembed_query(text))
+        return background.run(self.aembed_query(text))
 
-    async def _embed(self, texts: list[str], kind: _Kind) -> list[list[float]]:
-        cut = (text.encode(errors="replace")[:_MOST_BYTES] for text in texts)
+    async def _embed(self, texts: list[str], kind: api.TextKind) -> list[list[float]]:
+        cut = (text.encode(errors="replace")[: api.MOST_BYTES] for text in texts)
         vectors = []
-        for batch in batches(cut, len, _MOST_TEXTS, _MOST_BYTES):
-            answer = await self._connection.run(_embedding_call(batch, kind))
+        for batch in batches(cut, len, api.MOST_TEXTS, api.MOST_BYTES):
+            request = api.EmbedTexts(
+                [text.decode(errors="ignore") for text in batch], kind, kind == "passage"
+            )
+            answer = await self._connection.run(Call("", request, _ANSWER))
             self.model = self.model or answer.model
             if answer.model != self.model:
                 raise Conflict(
@@ -69,9 +59,3 @@ class CellqEmbeddings(Embeddings):
                 )
             vectors += answer.vectors
         return vectors
-
-
-def _embedding_call(texts: list[bytes], kind: _Kind) -> Call[_Answer]:
-    asked = body(texts=[t.decode(errors="ignore") for t in texts], kind=kind, skip_refused=kind == "passage")
-    request = Request("POST", "/api/v1/embeddings", asked)
-    return Call("", None, lambda: request, _ANSWER, slow=True)

@@ -15,7 +15,7 @@ import msgspec
 from msgspec import Struct
 
 from cellq.adapters.langgraph.pieces import pack, unpack_node
-from cellq_core.commands.records import Node, PutRecord, Record
+from cellq_core.api.records import Node, PutRecord, Record
 
 CHECKPOINT, WRITE, DIGEST = b"c", b"w", b"d"
 

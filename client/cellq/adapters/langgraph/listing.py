@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from cellq.adapters.langgraph import layout
 from cellq.adapters.langgraph.thread import Thread
-from cellq_core.commands.records import Record
+from cellq_core.api.records import Record
 
 
 class Wanted(NamedTuple):

@@ -15,7 +15,7 @@ from hashlib import blake2b
 import msgspec
 from msgspec import Struct
 
-from cellq_core.commands.records import Node, PutRecord, Record
+from cellq_core.api.records import Node, PutRecord, Record
 from cellq_core.errors import KeyNotFound
 
 PIECE = b"p"

@@ -19,7 +19,7 @@ from cellq.adapters.langgraph.layout import DIGEST, WRITE, Stored
 from cellq.adapters.langgraph.ledger import delta_channels
 from cellq.adapters.langgraph.pieces import PIECE, pack
 from cellq.adapters.langgraph.thread import Thread, run_mark
-from cellq_core.commands.records import (
+from cellq_core.api.records import (
     MOST_OPS,
     MOST_QUERIES,
     CollectRecords,

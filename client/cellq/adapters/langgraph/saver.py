@@ -30,7 +30,7 @@ from langgraph.checkpoint.base import (
 )
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
-from cellq import portal
+from cellq import background
 from cellq.adapters.base import Server, connect, escape, member, unescape
 from cellq.adapters.langgraph import listing, pruning
 from cellq.adapters.langgraph.ledger import Ledger
@@ -178,12 +178,12 @@ class CellqSaver(BaseCheckpointSaver[Any]):
         count = 0
         for config in _configs(thread_ids):
             for found in source.list(config):
-                portal.run(self._adopt(found))
+                background.run(self._adopt(found))
                 count += 1
         return count
 
     def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
-        return portal.run(self.aget_tuple(config))
+        return background.run(self.aget_tuple(config))
 
     def list(
         self,
@@ -194,7 +194,7 @@ class CellqSaver(BaseCheckpointSaver[Any]):
         limit: int | None = None,
     ) -> Iterator[CheckpointTuple]:
         tuples = self.alist(config, filter=filter, before=before, limit=limit)
-        while found := portal.run(_next(tuples)):
+        while found := background.run(_next(tuples)):
             yield found
 
     def put(
@@ -204,32 +204,32 @@ class CellqSaver(BaseCheckpointSaver[Any]):
         metadata: CheckpointMetadata,
         new_versions: ChannelVersions,
     ) -> RunnableConfig:
-        return portal.run(self.aput(config, checkpoint, metadata, new_versions))
+        return background.run(self.aput(config, checkpoint, metadata, new_versions))
 
     def put_writes(
         self, config: RunnableConfig, writes: Sequence[tuple[str, Any]], task_id: str, task_path: str = ""
     ) -> None:
-        portal.run(self.aput_writes(config, writes, task_id, task_path))
+        background.run(self.aput_writes(config, writes, task_id, task_path))
 
     def get_delta_channel_history(
         self, *, config: RunnableConfig, channels: Sequence[str]
     ) -> Mapping[str, DeltaChannelHistory]:
-        return portal.run(self.aget_delta_channel_history(config=config, channels=channels))
+        return background.run(self.aget_delta_channel_history(config=config, channels=channels))
 
     def delete_thread(self, thread_id: str) -> None:
-        portal.run(self.adelete_thread(thread_id))
+        background.run(self.adelete_thread(thread_id))
 
     def delete_for_runs(self, run_ids: Sequence[str], *, thread_ids: Sequence[str] | None = None) -> None:
-        portal.run(self.adelete_for_runs(run_ids, thread_ids=thread_ids))
+        background.run(self.adelete_for_runs(run_ids, thread_ids=thread_ids))
 
     def copy_thread(self, source_thread_id: str, target_thread_id: str) -> None:
-        portal.run(self.acopy_thread(source_thread_id, target_thread_id))
+        background.run(self.acopy_thread(source_thread_id, target_thread_id))
 
     def prune(self, thread_ids: Sequence[str], *, strategy: str = "keep_latest") -> None:
-        portal.run(self.aprune(thread_ids, strategy=strategy))
+        background.run(self.aprune(thread_ids, strategy=strategy))
 
     def thread_ids(self) -> builtins.list[str]:
-        return portal.run(self.athread_ids())
+        return background.run(self.athread_ids())
 
     async def aclose(self) -> None:
         """Drop the cache, and close the connections unless they are a client's that was passed in."""
@@ -238,7 +238,7 @@ class CellqSaver(BaseCheckpointSaver[Any]):
             await self._client.close()
 
     def close(self) -> None:
-        portal.run(self.aclose())
+        background.run(self.aclose())
 
     def __enter__(self) -> Self:
         return self

@@ -28,11 +28,10 @@ from langgraph.store.base import (
     validate_op_namespace,
 )
 
-from cellq import portal
+from cellq import background
 from cellq.adapters.base import Server, batches, connect, escape
-from cellq.documents import Documents
-from cellq_core import jsontext
-from cellq_core.commands.documents import (
+from cellq.cell.documents import Documents
+from cellq_core.api.documents import (
     Document,
     DocumentQuery,
     Found,
@@ -43,8 +42,9 @@ from cellq_core.commands.documents import (
     SearchDocuments,
     WriteDocuments,
 )
-from cellq_core.commands.records import MOST_QUERIES
+from cellq_core.api.records import MOST_QUERIES
 from cellq_core.errors import CellNotFound, InvalidRequest
+from cellq_core.json import jsontext
 
 _PREFIX = "langgraph-store/"
 # A write holds up its cell's shard, so a long batch goes as several.
@@ -181,7 +181,7 @@ class CellqStore(BaseStore):
         batch, model = _Batch(ops, self.index_config), self.embeddings
         texts = model.embed_documents(batch.texts) if model and batch.texts else []
         questions = [model.embed_query(text) for text in batch.questions] if model else []
-        return portal.run(self._run(batch, batch.queries(questions), batch.puts(texts)))
+        return background.run(self._run(batch, batch.queries(questions), batch.puts(texts)))
 
     async def abatch(self, ops: Iterable[Op]) -> list[Result]:
         batch, model = _Batch(ops, self.index_config), self.embeddings

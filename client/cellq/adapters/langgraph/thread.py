@@ -22,7 +22,7 @@ from cellq.adapters.langgraph.layout import CHECKPOINT, WRITE, Saved, Stored, Wr
 from cellq.adapters.langgraph.ledger import Ledger, delta_channels
 from cellq.adapters.langgraph.pieces import Fetched, Head, Memos, Piece, pack
 from cellq.cell import AsyncCell
-from cellq_core.commands.records import MOST_QUERIES, Node, PutRecord, Record, RecordQuery
+from cellq_core.api.records import MOST_QUERIES, Node, PutRecord, Record, RecordQuery
 from cellq_core.errors import CellNotFound, CheckpointNotFound, KeyNotFound
 
 KIND = "langgraph"

@@ -10,14 +10,15 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from cellq_core.commands.memory_directory import Admit
-from cellq_core.errors import CellqError, Forbidden, NotFound, OutcomeUnknown, Unauthorized
+from cellq_core.api.base import Method
+from cellq_core.api.memory.directory import Admit
+from cellq_core.api.memory.names import DIRECTORY
+from cellq_core.errors import CellqError, Forbidden, InvalidRequest, NotFound, OutcomeUnknown, Unauthorized
 from cellq_core.memory.branches import Branches
-from cellq_core.memory.names import DIRECTORY
 from cellq_core.positions import now_ms
 from cellq_gateway import tokens
-from cellq_gateway.call import IDEMPOTENT, Call
-from cellq_gateway.routing import Api, Handler
+from cellq_gateway.call import Call
+from cellq_gateway.routing import IDEMPOTENT, Api, Handler
 
 Scope = Literal["memory:read", "memory:write", "branch:read", "branch:write"]
 READ_SCOPES: tuple[Scope, ...] = "memory:read", "branch:read"
@@ -79,7 +80,7 @@ async def _admit(call: Call, scope: Scope | None) -> SessionToken:
 
 
 def session_route(
-    method: Literal["GET", "POST", "PATCH", "DELETE"], path: str, scope: Scope | None, **options: Any
+    method: Method, path: str, scope: Scope | None, **options: Any
 ) -> Callable[[Handler], Handler]:
     """A route that needs a session, which its handler finds in `call.checked`."""
 
@@ -91,6 +92,13 @@ def session_route(
     return API.route(
         method, path, needs="write" if writes else "read", check=check, headers=headers, **options
     )
+
+
+def either(**spellings: str | None) -> str:
+    """The value of a field that has several names, or nothing."""
+    if len(values := set(filter(None, spellings.values()))) > 1:
+        raise InvalidRequest(f"{' and '.join(spellings)} are one field, and were given different values.")
+    return "".join(values)
 
 
 def branches_of(call: Call) -> Branches:

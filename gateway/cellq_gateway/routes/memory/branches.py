@@ -5,11 +5,12 @@ from typing import cast, get_args
 
 from msgspec import Struct, field
 
-from cellq_core.commands.memory import Strategy
+from cellq_core.api.forms import MayBeEmpty
+from cellq_core.api.memory.commands import Strategy
+from cellq_core.api.memory.shapes import Diff, MemoryBranch, Merged, Synced
 from cellq_core.errors import InvalidRequest
-from cellq_core.memory.shapes import Diff, MemoryBranch, Merged, Synced
 from cellq_gateway.call import Call
-from cellq_gateway.routes.memory.api import branches_of, session_route
+from cellq_gateway.routes.memory.api import branches_of, either, session_route
 
 _BRANCH = "/branches/{branch}"
 
@@ -20,7 +21,8 @@ class BranchBody(Struct):
 
 
 class DiffQuery(Struct):
-    target: str = ""
+    # Axonio's clients send it empty for the trunk.
+    target: MayBeEmpty = ""
 
 
 class MergeBody(Struct):
@@ -76,7 +78,7 @@ async def merge_memory_branch(call: Call, body: MergeBody) -> Merged:
     strategy = (body.strategy or "").lower() or None
     if strategy not in (None, *get_args(Strategy)):
         raise InvalidRequest(f"A merge's strategy is one of {', '.join(get_args(Strategy))}, or none.")
-    target = body.target or body.target_id or ""
+    target = either(target=body.target, target_id=body.target_id)
     merged = await branches_of(call).merge(
         call.params["branch"], target, cast(Strategy | None, strategy), call.idempotency_key
     )

@@ -5,9 +5,11 @@ from collections.abc import AsyncIterator
 from contextlib import suppress
 from uuid import uuid4
 
-from msgspec import Raw, Struct, field
+from msgspec import Struct
 
-from cellq_core.commands.memory import (
+from cellq_core.api.forms import MayBeEmpty, Metadata
+from cellq_core.api.memory import names
+from cellq_core.api.memory.commands import (
     DEFAULT_TYPE,
     DeleteMemory,
     EditMemory,
@@ -22,12 +24,12 @@ from cellq_core.commands.memory import (
     check_content,
     check_memory_id,
 )
+from cellq_core.api.memory.shapes import Hit, Memory, Remembered, Updated
 from cellq_core.embedding.embedder import Embedder, required
 from cellq_core.errors import BacklogFull, OutcomeUnknown, Unavailable
-from cellq_core.memory import backfill, names
-from cellq_core.memory.shapes import Hit, Memory, Remembered, Updated
+from cellq_core.memory import backfill
 from cellq_gateway.call import Call
-from cellq_gateway.routes.memory.api import OnBranch, enter, session_route
+from cellq_gateway.routes.memory.api import OnBranch, either, enter, session_route
 
 _MEMORY = "/memories/{memory_id}"
 
@@ -38,7 +40,7 @@ class MemoryBody(Struct):
     # Axonio's command line spells `type` so.
     memory_type: str | None = None
     tags: list[str] | None = None
-    metadata: Raw = field(default_factory=lambda: Raw(b"{}"))
+    metadata: Metadata = b"{}"
     session_id: str | None = None
 
 
@@ -47,14 +49,14 @@ class ContentBody(Struct):
 
 
 class FilterQuery(OnBranch, kw_only=True):
-    type: str = ""
-    tag: str = ""
-    session_id: str = ""
-    agent_id: str = ""
+    type: str | None = None
+    tag: list[str] = []
+    session_id: str | None = None
+    agent_id: str | None = None
 
     def filter(self) -> Filter:
         agent_id = names.agent_id(self.agent_id) if self.agent_id else None
-        return Filter(self.type or None, self.tag or None, self.session_id or None, agent_id)
+        return Filter(self.type, self.tag or None, self.session_id, agent_id)
 
 
 class MemoriesQuery(FilterQuery):
@@ -63,20 +65,19 @@ class MemoriesQuery(FilterQuery):
 
 
 class SearchQuery(FilterQuery):
-    q: str
+    q: MayBeEmpty
     top_k: int = 10
     semantic: bool = False
 
 
 async def new_memory(call: Call, query: OnBranch, body: MemoryBody) -> NewMemory:
     """Enter the branch, and make the body a memory, with its vectors if they come promptly."""
-    metadata = bytes(body.metadata)
     memory = NewMemory(
         str(uuid4()),
         body.content,
-        body.type or body.memory_type or DEFAULT_TYPE,
+        either(type=body.type, memory_type=body.memory_type) or DEFAULT_TYPE,
         body.tags or [],
-        b"{}" if metadata == b"null" else metadata,
+        body.metadata,
         call.checked.agent_id,
         body.session_id or None,
     )

@@ -7,13 +7,13 @@ from uuid import UUID
 from msgspec import Struct
 
 from cellq_core import __version__
-from cellq_core.commands.base import check_count
-from cellq_core.commands.memory_directory import RevokeSession
+from cellq_core.api.base import check_count
+from cellq_core.api.memory import names
+from cellq_core.api.memory.directory import RevokeSession
+from cellq_core.api.memory.shapes import MemorySession
 from cellq_core.embedding.embedder import Embedder
 from cellq_core.errors import Forbidden, NotFound
 from cellq_core.identity import check_text
-from cellq_core.memory import names
-from cellq_core.memory.shapes import MemorySession
 from cellq_core.positions import now_ms, rfc3339
 from cellq_gateway import tokens
 from cellq_gateway.call import Call

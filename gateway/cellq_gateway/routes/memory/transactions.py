@@ -6,8 +6,8 @@ from uuid import uuid4
 
 from pydantic import Field
 
-from cellq_core.commands.memory import Begin, CommitStaged, Rollback, Stage
-from cellq_core.memory.shapes import Begun, Committed, RolledBack, Staged
+from cellq_core.api.memory.commands import Begin, CommitStaged, Rollback, Stage
+from cellq_core.api.memory.shapes import Begun, Committed, RolledBack, Staged
 from cellq_core.settings import EnvSettings
 from cellq_gateway.call import Call
 from cellq_gateway.gateway import Gateway

@@ -10,13 +10,13 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from cellq_core.commands.history import Append, NewEvent
+from cellq_core.api.events import Append, NewEvent
 from cellq_core.errors import CellNotFound
 from cellq_core.positions import ms_of, rfc3339
 from cellq_worker.cell import costs, events, tree
 from cellq_worker.cell.handlers.lifecycle import bring_to_life
 from cellq_worker.cell.registry import Answer, repeats, writes
-from cellq_worker.cell.state import Cell
+from cellq_worker.cell.state import CellState
 
 
 class _Stamp(Struct, array_like=True, gc=False):
@@ -48,7 +48,7 @@ def _body(batch: bool, rendered: list[bytes]) -> bytes:
 
 
 @writes(Append, checks_first=True, metered=True)
-def append(cell: Cell, op: Append) -> Answer:
+def append(cell: CellState, op: Append) -> Answer:
     cell.require_open()
     cell.require_sequence(op.expected_sequence)
     fresh: list[NewEvent] = []
@@ -84,7 +84,7 @@ def append(cell: Cell, op: Append) -> Answer:
     return Answer(_body(op.batch, rendered), "append", _pack(memo))
 
 
-def _stamps(cell: Cell, position: int, memo: _Memo) -> Iterator[_Stamp]:
+def _stamps(cell: CellState, position: int, memo: _Memo) -> Iterator[_Stamp]:
     added, parent = 0, memo.parent or None
     for index in range(memo.count):
         if index in memo.known:
@@ -97,7 +97,7 @@ def _stamps(cell: Cell, position: int, memo: _Memo) -> Iterator[_Stamp]:
 
 
 @repeats("append")
-def repeat_append(cell: Cell, op: Append | None, position: int, packed: bytes) -> bytes:
+def repeat_append(cell: CellState, op: Append | None, position: int, packed: bytes) -> bytes:
     memo = _unpack(packed)
     stamps = _stamps(cell, position, memo)
     cell.spend(costs.ROW_WRITTEN * memo.count)

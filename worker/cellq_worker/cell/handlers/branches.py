@@ -4,26 +4,20 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from cellq_core.commands.history import (
-    REWOUND,
-    MakeCheckpoint,
-    NewEvent,
-    ReadBranches,
-    ReadCheckpoints,
-    Restore,
-)
-from cellq_core.shapes import Branch, Checkpoint, CheckpointResult, Restored
+from cellq_core.api.branches import MakeCheckpoint, ReadBranches, ReadCheckpoints, Restore
+from cellq_core.api.events import REWOUND, NewEvent
+from cellq_core.api.shapes import Branch, Checkpoint, CheckpointResult, Restored
 from cellq_worker.cell import events, tree
 from cellq_worker.cell.chunks import encode, joined
 from cellq_worker.cell.registry import Answer, reads, writes
-from cellq_worker.cell.state import ROW_BYTES, Cell
+from cellq_worker.cell.state import ROW_BYTES, CellState
 
 # SQLite passes over this many runs in the time that a scan takes for one entry.
 _RUNS_AN_ENTRY = 100
 
 
 @writes(MakeCheckpoint, checks_first=True, metered=True)
-def make_checkpoint(cell: Cell, op: MakeCheckpoint) -> Answer:
+def make_checkpoint(cell: CellState, op: MakeCheckpoint) -> Answer:
     cell.require()
     size_bytes = ROW_BYTES + len(op.label.encode())
     cell.require_room(size_bytes)
@@ -38,7 +32,7 @@ def make_checkpoint(cell: Cell, op: MakeCheckpoint) -> Answer:
 
 
 @reads(ReadCheckpoints, scans=lambda header, op: header.last_checkpoint)
-def read_checkpoints(cell: Cell, op: ReadCheckpoints) -> Iterator[bytes]:
+def read_checkpoints(cell: CellState, op: ReadCheckpoints) -> Iterator[bytes]:
     # They are sorted before the first is given.
     cell.spend(int(cell.run("SELECT total(octet_length(label)) FROM checkpoints").get))
     rows = cell.db.execute(
@@ -48,7 +42,7 @@ def read_checkpoints(cell: Cell, op: ReadCheckpoints) -> Iterator[bytes]:
 
 
 @writes(Restore, checks_first=True, metered=True)
-def restore(cell: Cell, op: Restore) -> Answer:
+def restore(cell: CellState, op: Restore) -> Answer:
     cell.require()
     cell.require_open()
     cell.require_sequence(op.expected_sequence)
@@ -62,12 +56,12 @@ def restore(cell: Cell, op: Restore) -> Answer:
     return Answer(encode(Restored("restored", place.sequence)))
 
 
-def branches(cell: Cell) -> Iterator[bytes]:
+def branches(cell: CellState) -> Iterator[bytes]:
     newest = cell.header.event_sequence
     rows = cell.db.execute("SELECT branch_id, tip FROM runs WHERE branch_id IS NOT NULL ORDER BY first")
     return (encode(Branch(name, newest if tip is None else tip, tip is None)) for name, tip in rows)
 
 
 @reads(ReadBranches, scans=lambda header, op: header.event_sequence // _RUNS_AN_ENTRY)
-def read_branches(cell: Cell, op: ReadBranches) -> Iterator[bytes]:
+def read_branches(cell: CellState, op: ReadBranches) -> Iterator[bytes]:
     return joined(b'{"branches":[', branches(cell), b"]}")

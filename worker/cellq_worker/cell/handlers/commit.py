@@ -5,15 +5,14 @@ Its receipt keeps what each op's own receipt would, which is numbers and never a
 
 import msgspec
 
-from cellq_core.commands.base import Write
-from cellq_core.commands.cells import Patch
-from cellq_core.commands.history import Redact
-from cellq_core.commands.records import CollectRecords, Commit, CommitOp, DeleteRecords, PutRecord
+from cellq_core.api.base import Write
+from cellq_core.api.cells import Patch, Redact
+from cellq_core.api.records import CollectRecords, Commit, CommitOp, DeleteRecords, PutRecord
 from cellq_core.errors import InvalidRequest, KeyNotFound, Refused, SequenceConflict, VersionConflict
 from cellq_worker.cell import costs, events, records, registry
 from cellq_worker.cell.handlers.lifecycle import DONE, bring_to_life
 from cellq_worker.cell.registry import REPEATERS, Answer, repeats, writes
-from cellq_worker.cell.state import Cell
+from cellq_worker.cell.state import CellState
 
 # What became of an op: a record's version; or a result; or a form and its memo, to render a result from.
 _Kept = int | bytes | tuple[str, bytes]
@@ -28,7 +27,7 @@ def _require_version(found: int, expected: int | None) -> None:
         raise VersionConflict(f"The record is {state}, and expected_version is {expected}.")
 
 
-def _put(cell: Cell, op: PutRecord) -> int:
+def _put(cell: CellState, op: PutRecord) -> int:
     cell.require_open()
     version = records.version_of(cell, op.key)
     _require_version(version, op.expected_version)
@@ -45,13 +44,13 @@ def _put(cell: Cell, op: PutRecord) -> int:
     return records.put(cell, op.key, op.value, erase=op.erase)
 
 
-def _delete(cell: Cell, op: DeleteRecords) -> int:
+def _delete(cell: CellState, op: DeleteRecords) -> int:
     if op.key is not None:
         _require_version(records.version_of(cell, op.key), op.expected_version)
     return records.delete(cell, records.span_of(op))
 
 
-def _apply(cell: Cell, op: CommitOp) -> tuple[bytes, _Kept]:
+def _apply(cell: CellState, op: CommitOp) -> tuple[bytes, _Kept]:
     if isinstance(op, PutRecord):
         version = _put(cell, op)
         return _VERSION % version, version
@@ -74,7 +73,7 @@ def _body(results: list[bytes], sequence: int) -> bytes:
 
 
 @writes(Commit, metered=True)
-def commit(cell: Cell, op: Commit) -> Answer:
+def commit(cell: CellState, op: Commit) -> Answer:
     cell.require_sequence(op.expected_sequence)
     expected_id = op.expected_event_id
     if expected_id is not None and expected_id != events.by_sequence(cell, cell.header.event_sequence, "id"):
@@ -98,7 +97,7 @@ def commit(cell: Cell, op: Commit) -> Answer:
 
 
 @repeats("commit")
-def repeat_commit(cell: Cell, op: Commit | None, position: int, packed: bytes) -> bytes:
+def repeat_commit(cell: CellState, op: Commit | None, position: int, packed: bytes) -> bytes:
     sequence, outcomes = _MEMO.decode(packed)
     results = []
     for index, kept in enumerate(outcomes):

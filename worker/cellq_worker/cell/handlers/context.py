@@ -11,13 +11,14 @@ from heapq import merge
 from itertools import groupby
 from typing import Any, NamedTuple
 
-from cellq_core import jsontext, limits
-from cellq_core.commands.history import ReadContext
+from cellq_core import limits
+from cellq_core.api.events import ReadContext
+from cellq_core.json import jsontext
 from cellq_worker.cell import chat, costs, events, paths, tree
 from cellq_worker.cell.chunks import joined
 from cellq_worker.cell.payloads import fields_of
 from cellq_worker.cell.registry import reads
-from cellq_worker.cell.state import Cell, Header
+from cellq_worker.cell.state import CellState, Header
 
 
 class _Step(NamedTuple):
@@ -29,14 +30,14 @@ class _Step(NamedTuple):
     results: tuple[int, ...] = ()
 
 
-def _paid(cell: Cell, rows: Iterable[Any]) -> Iterator[Any]:
+def _paid(cell: CellState, rows: Iterable[Any]) -> Iterator[Any]:
     """Rows that end in a payload, which is about to be taken apart."""
     for row in rows:
         cell.spend(costs.ROW_READ + costs.of_json(row[-1]))
         yield row
 
 
-def _compaction(cell: Cell) -> tuple[int, bytes | None]:
+def _compaction(cell: CellState) -> tuple[int, bytes | None]:
     """The first sequence to keep, and the summary that stands for what came before."""
     boundary = cell.header.compaction_boundary
     if boundary is None:
@@ -52,7 +53,7 @@ def _compaction(cell: Cell) -> tuple[int, bytes | None]:
     return max(1, min(keep_from, boundary)) if type(keep_from) is int else boundary, summary
 
 
-def _steps_newest_first(cell: Cell, first: int) -> Iterator[_Step]:
+def _steps_newest_first(cell: CellState, first: int) -> Iterator[_Step]:
     # Results that wait for their call, by its id. Of two for one call, the earlier is met last, and stays.
     waiting: dict[str | None, int] = {}
     where = events.of_types(*chat.EVENT_TYPES)
@@ -89,7 +90,7 @@ def _step(sequence: int, pairs: list[tuple[int, int]]) -> _Step:
     return _Step(sequence, tuple(sorted(calls)), tuple(sorted(results)))
 
 
-def _plan(cell: Cell, first: int, max_messages: int | None) -> Iterator[_Step]:
+def _plan(cell: CellState, first: int, max_messages: int | None) -> Iterator[_Step]:
     room = limits.INTEGER if max_messages is None else max_messages
     # A stack of machine integers: a plain message takes 16 bytes of it.
     stack = array("q")
@@ -105,7 +106,7 @@ def _plan(cell: Cell, first: int, max_messages: int | None) -> Iterator[_Step]:
         yield _Step(sequence, numbers[:count], numbers[count:])
 
 
-def _render(cell: Cell, step: _Step) -> Iterator[bytes]:
+def _render(cell: CellState, step: _Step) -> Iterator[bytes]:
     event_type, payload = events.by_sequence(cell, step.sequence, "event_type, payload")
     if event_type == tree.SYSTEM_MESSAGE:
         cell.spend(costs.ROW_READ + costs.of_json(payload))
@@ -118,11 +119,11 @@ def _render(cell: Cell, step: _Step) -> Iterator[bytes]:
         yield chat.result(events.by_sequence(cell, sequence, "payload"))
 
 
-def _system_steps(cell: Cell, first: int, last: int) -> Iterator[_Step]:
+def _system_steps(cell: CellState, first: int, last: int) -> Iterator[_Step]:
     return map(_Step, paths.landmarks(cell, tree.SYSTEM_MESSAGE, first, last))
 
 
-def _messages(cell: Cell, max_messages: int | None) -> Iterator[bytes]:
+def _messages(cell: CellState, max_messages: int | None) -> Iterator[bytes]:
     first, summary = _compaction(cell)
     for step in _system_steps(cell, 1, first - 1):
         yield from _render(cell, step)
@@ -137,5 +138,5 @@ def _scanned(header: Header, op: ReadContext) -> int:
 
 
 @reads(ReadContext, scans=_scanned)
-def read_context(cell: Cell, op: ReadContext) -> Iterator[bytes]:
+def read_context(cell: CellState, op: ReadContext) -> Iterator[bytes]:
     return joined(b'{"messages":[', _messages(cell, op.max_messages), b"]}")

@@ -5,26 +5,26 @@ from collections.abc import Iterator
 from msgspec import UNSET, Raw
 
 from cellq_core import exports
-from cellq_core.commands.cells import Export
+from cellq_core.api.transfer import Export
 from cellq_core.exports import ExportedChange, ExportedCheckpoint, ExportedEvent, ExportedRecord
 from cellq_worker.cell import events, paths
 from cellq_worker.cell.changes import KV
 from cellq_worker.cell.chunks import encode, joined
 from cellq_worker.cell.handlers import branches, kv, messages
 from cellq_worker.cell.registry import reads
-from cellq_worker.cell.state import Cell
+from cellq_worker.cell.state import CellState
 
 _EVENT_COLUMNS = f"{events.COLUMNS}, key, (SELECT parent_version FROM runs WHERE runs.first = sequence)"
 
 
-def _is_active(cell: Cell, within: str) -> str:
+def _is_active(cell: CellState, within: str) -> str:
     """SQL for whether a row is on the active branch, given that for lying `within` its run's stretch."""
     stretch = f"(SELECT {within} FROM {{}} WHERE first <= sequence ORDER BY first DESC LIMIT 1)"
     on_path = stretch.format("path")
     return on_path if cell.header.tail is None else f"ifnull({stretch.format(paths.TAIL_RUNS)}, {on_path})"
 
 
-def _events(cell: Cell, *, active: bool) -> Iterator[bytes]:
+def _events(cell: CellState, *, active: bool) -> Iterator[bytes]:
     where = "1" if active else f"NOT {_is_active(cell, 'sequence <= last_sequence')}"
     for row in events.scan(cell, _EVENT_COLUMNS, where=where, all_branches=not active):
         sequence, event_id, turn_id, event_type, payload, created_at, parent, key, version = row
@@ -44,7 +44,7 @@ def _events(cell: Cell, *, active: bool) -> Iterator[bytes]:
         )
 
 
-def _checkpoints(cell: Cell, *, active: bool) -> Iterator[bytes]:
+def _checkpoints(cell: CellState, *, active: bool) -> Iterator[bytes]:
     is_active = _is_active(cell, "sequence <= last_sequence AND version <= last_version")
     rows = cell.db.execute(
         f"SELECT * FROM checkpoints WHERE {is_active} = ? ORDER BY sequence, number", (active,)
@@ -63,7 +63,7 @@ def _checkpoints(cell: Cell, *, active: bool) -> Iterator[bytes]:
         )
 
 
-def _kv_history(cell: Cell) -> Iterator[bytes]:
+def _kv_history(cell: CellState) -> Iterator[bytes]:
     rows = cell.db.execute(
         "SELECT version, sequence, key, created_at, value FROM changes WHERE kind = ? ORDER BY version", (KV,)
     )
@@ -74,13 +74,13 @@ def _kv_history(cell: Cell) -> Iterator[bytes]:
         yield encode(change)
 
 
-def _records(cell: Cell) -> Iterator[bytes]:
+def _records(cell: CellState) -> Iterator[bytes]:
     for row in cell.db.execute("SELECT key, version, value FROM records ORDER BY key"):
         yield encode(ExportedRecord(*row))
 
 
 @reads(Export)
-def export(cell: Cell, op: Export) -> Iterator[bytes]:
+def export(cell: CellState, op: Export) -> Iterator[bytes]:
     yield b'{"export":{"meta":%b,"format_version":%d' % (encode(cell.shape()), exports.FORMAT_VERSION)
     yield from joined(b',"events":[', _events(cell, active=True), b"]")
     yield from joined(b',"messages":[', messages.messages(cell), b"]")

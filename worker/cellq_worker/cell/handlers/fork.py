@@ -6,16 +6,16 @@ statement, during which other threads run. In the child, the path is the whole t
 
 from collections.abc import Iterator
 
-from cellq_core.commands.cells import Fork, ReadForkSeed
+from cellq_core.api.branches import Fork, ReadForkSeed
+from cellq_core.api.shapes import ForkOrigin
 from cellq_core.identity import cell_name
-from cellq_core.shapes import ForkOrigin
 from cellq_worker.cell import schema, tree
 from cellq_worker.cell.handlers.lifecycle import bring_to_life
 from cellq_worker.cell.registry import Answer, reads, writes
 from cellq_worker.cell.schema import BadCellFile
 from cellq_worker.cell.seed_files import finish_seed, seed_file
 from cellq_worker.cell.shown import answer_with_cell
-from cellq_worker.cell.state import Cell, Description, Header, read_header
+from cellq_worker.cell.state import CellState, Description, Header, read_header
 
 # A redaction finds the forks of its forks by their ancestors, across this many deleted ones in a row.
 _MOST_ANCESTORS = 64
@@ -44,7 +44,7 @@ CREATE TABLE seed.records AS SELECT * FROM main.records ORDER BY key;
 
 
 @reads(ReadForkSeed)
-def read_fork_seed(cell: Cell, op: ReadForkSeed) -> Iterator[bytes]:
+def read_fork_seed(cell: CellState, op: ReadForkSeed) -> Iterator[bytes]:
     place, about = tree.locate(cell, op.point), cell.description
     counters = Header(
         cell.header.workspace,
@@ -63,7 +63,7 @@ def read_fork_seed(cell: Cell, op: ReadForkSeed) -> Iterator[bytes]:
         yield from finish_seed(cell, file, counters, inherited)
 
 
-def attach_seed(cell: Cell) -> tuple[Header, Description]:
+def attach_seed(cell: CellState) -> tuple[Header, Description]:
     """Make the command's seed the schema `seed`, until the command ends."""
     assert cell.seed is not None
     cell.db.execute("ATTACH ? AS seed", (schema.uri(cell.seed, "immutable=1"),))
@@ -75,7 +75,7 @@ def attach_seed(cell: Cell) -> tuple[Header, Description]:
 
 
 @writes(Fork)
-def fork(cell: Cell, op: Fork) -> Answer:
+def fork(cell: CellState, op: Fork) -> Answer:
     counters, inherited = attach_seed(cell)
     bring_to_life(
         cell,

@@ -1,23 +1,24 @@
 """A cell's life: created, described, closed, reopened, and at last emptied into a tombstone."""
 
-from typing import Any, cast
+from typing import Any
 
 from msgspec import UNSET
 from msgspec.structs import replace
 
-from cellq_core.commands.cells import Close, Create, Delete, Expire, FindReceipt, GetCell, Patch, Reopen
+from cellq_core.api.cells import Close, Create, Delete, Expire, GetCell, Patch, Reopen
+from cellq_core.api.delivery import FindReceipt
+from cellq_core.api.shapes import CellResult, Done
 from cellq_core.errors import CellClosed, CellExists
-from cellq_core.shapes import CellResult, Done, Outcome
 from cellq_worker.cell import receipts, schema, tree
 from cellq_worker.cell.chunks import encode
 from cellq_worker.cell.registry import Answer, chore, reads, writes
 from cellq_worker.cell.shown import answer_with_cell
-from cellq_worker.cell.state import Cell, Description, Header
+from cellq_worker.cell.state import CellState, Description, Header
 
 DONE = encode(Done("ok"))
 
 
-def bring_to_life(cell: Cell, **described: Any) -> None:
+def bring_to_life(cell: CellState, **described: Any) -> None:
     """Create the cell with an empty history. `described` sets fields of its `Description`."""
     if cell.header.incarnation:
         raise CellExists("A cell with this id already exists.")
@@ -27,7 +28,7 @@ def bring_to_life(cell: Cell, **described: Any) -> None:
     tree.plant(cell)
 
 
-def erase(cell: Cell) -> None:
+def erase(cell: CellState) -> None:
     """Leave only the position and the receipts, so that no command applies twice."""
     schema.empty_content(cell.db)
     receipts.scrub(cell)
@@ -42,13 +43,13 @@ def erase(cell: Cell) -> None:
     cell.description = Description()
 
 
-def _describe(cell: Cell, **changed: Any) -> Answer:
+def _describe(cell: CellState, **changed: Any) -> Answer:
     cell.description = replace(cell.description, **changed)
     cell.grow(0)
     return answer_with_cell(cell)
 
 
-def _note_summary(cell: Cell, given: str | None) -> None:
+def _note_summary(cell: CellState, given: str | None) -> None:
     """A caller's summary, or its removal, takes the place of one that a job wrote or is writing."""
     header = cell.header
     header.summary_wanted, header.summary_generated = 0, False
@@ -56,12 +57,12 @@ def _note_summary(cell: Cell, given: str | None) -> None:
         header.summary_changed = header.position
 
 
-def _expiry_ms(cell: Cell, ttl_seconds: int | None) -> int | None:
+def _expiry_ms(cell: CellState, ttl_seconds: int | None) -> int | None:
     return None if ttl_seconds is None else cell.ms + 1000 * ttl_seconds
 
 
 @writes(Create, checks_first=True, metered=True)
-def create(cell: Cell, op: Create) -> Answer:
+def create(cell: CellState, op: Create) -> Answer:
     bring_to_life(
         cell,
         name=cell.id if op.name is None else op.name,
@@ -74,7 +75,7 @@ def create(cell: Cell, op: Create) -> Answer:
 
 
 @writes(Patch, checks_first=True, metered=True)
-def patch(cell: Cell, op: Patch) -> Answer:
+def patch(cell: CellState, op: Patch) -> Answer:
     cell.require()
     about = cell.description
     if op.summary is not UNSET:
@@ -89,7 +90,7 @@ def patch(cell: Cell, op: Patch) -> Answer:
 
 
 @writes(Close, checks_first=True, metered=True)
-def close(cell: Cell, op: Close) -> Answer:
+def close(cell: CellState, op: Close) -> Answer:
     cell.require()
     about = cell.description
     if about.outcome not in ("open", op.outcome):
@@ -100,43 +101,43 @@ def close(cell: Cell, op: Close) -> Answer:
         cell.header.summary_wanted = cell.header.position
     return _describe(
         cell,
-        outcome=cast(Outcome, op.outcome),
+        outcome=op.outcome,
         summary=about.summary if op.summary is None else op.summary,
         ended_at=about.ended_at or cell.now,
     )
 
 
 @writes(Reopen, checks_first=True, metered=True)
-def reopen(cell: Cell, op: Reopen) -> Answer:
+def reopen(cell: CellState, op: Reopen) -> Answer:
     cell.require()
     cell.header.summary_wanted = 0
     return _describe(cell, outcome="open", ended_at=None)
 
 
 @writes(Delete, checks_first=True)
-def delete(cell: Cell, op: Delete) -> Answer:
+def delete(cell: CellState, op: Delete) -> Answer:
     cell.require()
     erase(cell)
     return Answer(DONE)
 
 
 @writes(Expire, checks_first=True, metered=True)
-def expire(cell: Cell, op: Expire) -> Answer:
+def expire(cell: CellState, op: Expire) -> Answer:
     """Every write begins by erasing a cell whose time is up, so nothing is left to do."""
     return Answer(DONE)
 
 
 @chore("expire")
-def expiry_due_ms(cell: Cell) -> int | None:
+def expiry_due_ms(cell: CellState) -> int | None:
     return cell.description.expires_ms
 
 
 @reads(GetCell)
-def get_cell(cell: Cell, op: GetCell) -> bytes:
+def get_cell(cell: CellState, op: GetCell) -> bytes:
     return encode(CellResult(cell.shape()))
 
 
 @reads(FindReceipt, needs_cell=False)
-def find_receipt(cell: Cell, op: FindReceipt) -> bytes:
+def find_receipt(cell: CellState, op: FindReceipt) -> bytes:
     receipt = receipts.find(cell, op.key, cell.ms)
     return receipts.repeat(cell, receipt, op.digest, None) if receipt else b""

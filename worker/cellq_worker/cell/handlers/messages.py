@@ -4,18 +4,18 @@ from collections.abc import Iterator
 
 from msgspec import Raw
 
-from cellq_core.commands.history import ReadMessages
-from cellq_core.shapes import Message
+from cellq_core.api.events import ReadMessages
+from cellq_core.api.shapes import Message
 from cellq_worker.cell import events
 from cellq_worker.cell.chunks import encode, joined
 from cellq_worker.cell.payloads import ROLES, fields_of, text_of
 from cellq_worker.cell.registry import reads
-from cellq_worker.cell.state import Cell
+from cellq_worker.cell.state import CellState
 
 _NO_CONTENT = Raw(b'""')
 
 
-def messages(cell: Cell) -> Iterator[bytes]:
+def messages(cell: CellState) -> Iterator[bytes]:
     rows = events.scan(cell, "id, event_type, created_at, payload", where=events.of_types(*ROLES))
     for event_id, event_type, created_at, payload in rows:
         cell.spend(len(payload))
@@ -29,5 +29,5 @@ def messages(cell: Cell) -> Iterator[bytes]:
 
 
 @reads(ReadMessages, scans=lambda header, op: header.event_sequence)
-def read_messages(cell: Cell, op: ReadMessages) -> Iterator[bytes]:
+def read_messages(cell: CellState, op: ReadMessages) -> Iterator[bytes]:
     return joined(b'{"messages":[', messages(cell), b"]}")

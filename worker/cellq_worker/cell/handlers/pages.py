@@ -5,11 +5,11 @@ from itertools import islice
 from operator import itemgetter
 
 from cellq_core import limits
-from cellq_core.commands.history import ReadEvents
+from cellq_core.api.events import ReadEvents
 from cellq_worker.cell import events
 from cellq_worker.cell.chunks import joined
 from cellq_worker.cell.registry import reads
-from cellq_worker.cell.state import Cell, Header
+from cellq_worker.cell.state import CellState, Header
 
 _FILTERS = "(?4 IS NULL OR event_type = ?4) AND (?5 IS NULL OR turn_id = ?5)"
 
@@ -23,7 +23,7 @@ def _scanned(header: Header, op: ReadEvents) -> int:
 
 
 @reads(ReadEvents, scans=_scanned)
-def read_events(cell: Cell, op: ReadEvents) -> Iterator[bytes]:
+def read_events(cell: CellState, op: ReadEvents) -> Iterator[bytes]:
     rows = events.scan(
         cell,
         events.RENDERED,

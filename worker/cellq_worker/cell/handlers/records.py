@@ -3,27 +3,27 @@
 from collections.abc import Iterable, Iterator
 from itertools import islice
 
-from cellq_core.commands.records import ReadRecords, Record, RecordQuery
+from cellq_core.api.records import ReadRecords, Record, RecordQuery
 from cellq_worker.cell import costs, records
 from cellq_worker.cell.chunks import encode, joined
-from cellq_worker.cell.records import Row
+from cellq_worker.cell.records import RecordRow
 from cellq_worker.cell.registry import reads
-from cellq_worker.cell.state import ROW_BYTES, Cell, Header
+from cellq_worker.cell.state import ROW_BYTES, CellState, Header
 
 # A record, and the links that a query would follow from it.
-_Hit = tuple[Row, Iterable[bytes]]
+_Hit = tuple[RecordRow, Iterable[bytes]]
 
 
-def _joined_to(cell: Cell, query: RecordQuery, key: bytes) -> Iterator[Row]:
+def _joined_to(cell: CellState, query: RecordQuery, key: bytes) -> Iterator[RecordRow]:
     return iter(()) if query.join is None else records.scan(cell, records.with_prefix(query.join + key))
 
 
-def _named_links(row: Row, names: set[str]) -> dict[str, bytes]:
+def _named_links(row: RecordRow, names: set[str]) -> dict[str, bytes]:
     node = records.node_in(row[2])
     return {name: key for name, key in node.named.items() if name in names} if node else {}
 
 
-def _lineage(cell: Cell, query: RecordQuery, row: Row) -> Iterator[_Hit]:
+def _lineage(cell: CellState, query: RecordQuery, row: RecordRow) -> Iterator[_Hit]:
     cell.spend(costs.BYTE_EXAMINED * len(query.lineage or ()))
     sought, seen = set(query.lineage or ()), {row[0]}
     yield row, []
@@ -41,7 +41,7 @@ def _lineage(cell: Cell, query: RecordQuery, row: Row) -> Iterator[_Hit]:
         sought -= found.keys()
 
 
-def _hits(cell: Cell, query: RecordQuery, row: Row) -> Iterator[_Hit]:
+def _hits(cell: CellState, query: RecordQuery, row: RecordRow) -> Iterator[_Hit]:
     if query.lineage is not None:
         yield from _lineage(cell, query, row)
         return
@@ -50,7 +50,7 @@ def _hits(cell: Cell, query: RecordQuery, row: Row) -> Iterator[_Hit]:
         yield other, records.links_in(other[2]) if query.follow else []
 
 
-def _page(cell: Cell, query: RecordQuery, to_follow: dict[bytes, None]) -> Iterator[bytes]:
+def _page(cell: CellState, query: RecordQuery, to_follow: dict[bytes, None]) -> Iterator[bytes]:
     needs_values = query.values or query.follow or query.lineage is not None
     rows = records.scan(cell, records.span_of(query), descending=query.descending, values=needs_values)
 
@@ -72,7 +72,7 @@ def _scanned(header: Header, op: ReadRecords) -> int:
 
 
 @reads(ReadRecords, scans=_scanned)
-def read_records(cell: Cell, op: ReadRecords) -> Iterator[bytes]:
+def read_records(cell: CellState, op: ReadRecords) -> Iterator[bytes]:
     to_follow: dict[bytes, None] = {}
     yield b'{"results":['
     yield from records.answer_each(cell, (_page(cell, query, to_follow) for query in op.queries))

@@ -7,20 +7,20 @@ show the cell. So does a summary that a model wrote.
 
 from io import BytesIO
 
-from cellq_core import jsontext
-from cellq_core.commands.history import Redact
+from cellq_core.api.cells import Redact
 from cellq_core.errors import EntryNotFound, KeyNotFound
-from cellq_core.jsonstream import JsonStream
+from cellq_core.json import jsontext
+from cellq_core.json.jsonstream import JsonStream
 from cellq_worker.cell import costs
 from cellq_worker.cell.changes import KV
 from cellq_worker.cell.handlers.lifecycle import DONE
 from cellq_worker.cell.registry import Answer, writes
 from cellq_worker.cell.shown import REDACTED, forget_summary, rewrite_metadata
-from cellq_worker.cell.state import Cell
+from cellq_worker.cell.state import CellState
 
 
 @writes(Redact)
-def redact(cell: Cell, op: Redact) -> Answer:
+def redact(cell: CellState, op: Redact) -> Answer:
     cell.require()
     cell.spend(costs.ROW_WRITTEN * (len(op.sequences) + len(op.keys)))
     for sequence in op.sequences:
@@ -48,7 +48,7 @@ def redact(cell: Cell, op: Redact) -> Answer:
     return Answer(DONE)
 
 
-def _ask_for_a_new_summary(cell: Cell) -> None:
+def _ask_for_a_new_summary(cell: CellState) -> None:
     header = cell.header
     forget_summary(cell)
     header.summary_generated, header.summary_changed = False, header.position
@@ -66,7 +66,7 @@ def _without_derived(metadata: bytes) -> bytes:
     return metadata
 
 
-def _blank(cell: Cell, table: str, column: str, where: str, values: tuple[int | str, ...]) -> None:
+def _blank(cell: CellState, table: str, column: str, where: str, values: tuple[int | str, ...]) -> None:
     # The null value of a removal fails the comparison, and stays a removal.
     rows, bound = f"WHERE {where} AND {column} != ?1", (REDACTED, *values)
     growth = cell.run(f"SELECT sum(length(?1) - length({column})) FROM {table} {rows}", bound).get

@@ -2,17 +2,17 @@
 
 from msgspec import Raw
 
-from cellq_core.commands.streams import ReadStream, StreamEvent, StreamPage
+from cellq_core.api.streams import ReadStream, StreamEvent, StreamPage
 from cellq_core.positions import ms_of, position_at, rfc3339
 from cellq_worker.cell import events
 from cellq_worker.cell.chunks import encode
 from cellq_worker.cell.registry import reads
-from cellq_worker.cell.state import Cell
+from cellq_worker.cell.state import CellState
 
 STREAM_PAGE_BYTES = 200 * 2**10
 
 
-def _deleted_position(cell: Cell) -> int:
+def _deleted_position(cell: CellState) -> int:
     header = cell.header
     if cell.expired:
         return position_at(cell.ms + 1)
@@ -22,7 +22,7 @@ def _deleted_position(cell: Cell) -> int:
     return header.incarnation if header.earlier_sequence else 0
 
 
-def _describe_since(cell: Cell, since: int, lost_ms: int, page: StreamPage) -> None:
+def _describe_since(cell: CellState, since: int, lost_ms: int, page: StreamPage) -> None:
     # A fork has gaps in its sequences.
     rows = events.scan(cell, "id, created_at", last=since, descending=True, all_branches=True)
     if row := next(rows, None):
@@ -34,7 +34,7 @@ def _describe_since(cell: Cell, since: int, lost_ms: int, page: StreamPage) -> N
 
 
 @reads(ReadStream, needs_cell=False)
-def read_stream(cell: Cell, op: ReadStream) -> bytes:
+def read_stream(cell: CellState, op: ReadStream) -> bytes:
     header = cell.header
     page = StreamPage(
         0,

@@ -7,8 +7,9 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from cellq_core.commands.memory import NewMemory
-from cellq_core.commands.summaries import (
+from cellq_core.api.memory.commands import NewMemory
+from cellq_core.api.memory.names import derived_id
+from cellq_core.api.summaries import (
     SUMMARY_TYPE,
     FileSummary,
     ReadSummaryChange,
@@ -18,14 +19,13 @@ from cellq_core.commands.summaries import (
     SummaryFiled,
     Transcript,
 )
-from cellq_core.memory.names import derived_id
 from cellq_core.positions import ms_of
 from cellq_worker.cell import events
 from cellq_worker.cell.chunks import encode
 from cellq_worker.cell.handlers.lifecycle import DONE
 from cellq_worker.cell.handlers.memory import store
 from cellq_worker.cell.registry import Answer, chore, reads, writes
-from cellq_worker.cell.state import Cell
+from cellq_worker.cell.state import CellState
 
 # A transcript has to fit a small model. The start of a session says what it was for, and the end how it went.
 _EVENT_BYTES = 2000
@@ -34,16 +34,18 @@ _END_CHARACTERS = 18_000
 
 
 @chore("summarize")
-def summary_due_ms(cell: Cell) -> int | None:
+def summary_due_ms(cell: CellState) -> int | None:
     return ms_of(cell.header.summary_wanted) if cell.header.summary_wanted else None
 
 
 @chore("file_summary")
-def filing_due_ms(cell: Cell) -> int | None:
+def filing_due_ms(cell: CellState) -> int | None:
     return ms_of(cell.header.summary_changed) if cell.header.summary_changed else None
 
 
-def _lines(cell: Cell, room: int, *, first: int = 1, descending: bool = False) -> Iterator[tuple[int, str]]:
+def _lines(
+    cell: CellState, room: int, *, first: int = 1, descending: bool = False
+) -> Iterator[tuple[int, str]]:
     columns = f"sequence, event_type, substr(payload, 1, {_EVENT_BYTES})"
     for sequence, event_type, payload in events.scan(cell, columns, first=first, descending=descending):
         line = f"{event_type}: {payload.decode(errors='ignore')}"
@@ -53,7 +55,7 @@ def _lines(cell: Cell, room: int, *, first: int = 1, descending: bool = False) -
 
 
 @reads(ReadTranscript, needs_cell=False)
-def read_transcript(cell: Cell, op: ReadTranscript) -> bytes:
+def read_transcript(cell: CellState, op: ReadTranscript) -> bytes:
     wanted = cell.header.summary_wanted if cell.exists else 0
     lines = []
     if wanted and (start := dict(_lines(cell, _START_CHARACTERS))):
@@ -65,7 +67,7 @@ def read_transcript(cell: Cell, op: ReadTranscript) -> bytes:
 
 
 @writes(Summarized, checks_first=True)
-def summarized(cell: Cell, op: Summarized) -> Answer:
+def summarized(cell: CellState, op: Summarized) -> Answer:
     header = cell.header
     if op.erased_position != header.erased_position:
         # This summary may tell what has been erased since it was asked for, and is now in the log.
@@ -80,19 +82,19 @@ def summarized(cell: Cell, op: Summarized) -> Answer:
 
 
 @reads(ReadSummaryChange, needs_cell=False)
-def read_summary_change(cell: Cell, op: ReadSummaryChange) -> bytes:
+def read_summary_change(cell: CellState, op: ReadSummaryChange) -> bytes:
     return encode(SummaryChange(cell.header.summary_changed, cell.description.summary))
 
 
 @writes(SummaryFiled, checks_first=True)
-def summary_filed(cell: Cell, op: SummaryFiled) -> Answer:
+def summary_filed(cell: CellState, op: SummaryFiled) -> Answer:
     if cell.header.summary_changed == op.position:
         cell.header.summary_changed = 0
     return Answer(DONE)
 
 
 @writes(FileSummary)
-def file_summary(cell: Cell, op: FileSummary) -> Answer:
+def file_summary(cell: CellState, op: FileSummary) -> Answer:
     memory_id, (position, summary) = (
         derived_id(f"summary of {op.source}"),
         (op.change.position, op.change.summary),

@@ -1,19 +1,29 @@
 """Whether a document's value passes a filter.
 
 A filter is a pattern of the value: an object fits an object that has fitting members, an array fits item by
-item, and anything else must be equal. An object of operators compares instead.
+item, and anything else must be equal. An object of operators compares instead. A name with dots leads
+into objects, unless there is a member of that very name. `$and` and `$or` join several filters.
 """
 
 import operator
 from typing import Any
 
-from cellq_core.commands.documents import is_comparison
+from cellq_core import limits
+from cellq_core.api.documents import JOINERS, is_comparison
 
 _ORDERINGS = {"$gt": operator.gt, "$gte": operator.ge, "$lt": operator.lt, "$lte": operator.le}
 
 
 def passes(value: Any, wanted: dict[str, Any]) -> bool:
-    return isinstance(value, dict) and all(_fits(value.get(name), part) for name, part in wanted.items())
+    return isinstance(value, dict) and all(_holds(value, name, part) for name, part in wanted.items())
+
+
+def _holds(value: Any, name: str, wanted: Any) -> bool:
+    if name in JOINERS:
+        return (all if name == "$and" else any)(passes(value, each) for each in wanted)
+    for step in [name] if name in value else name.split(".", limits.NESTING_LEVELS):
+        value = value.get(step) if isinstance(value, dict) else None
+    return _fits(value, wanted)
 
 
 def _fits(value: Any, wanted: Any) -> bool:

@@ -20,7 +20,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from cellq_worker.cell import records
-from cellq_worker.cell.state import Cell
+from cellq_worker.cell.state import CellState
 
 T = TypeVar("T")
 
@@ -77,7 +77,7 @@ def split_expiry(key: bytes) -> tuple[int, bytes]:
     return int.from_bytes(rest[:6].ljust(6, b"\0")), rest[6:]
 
 
-def _load(cell: Cell, key: bytes, decoder: "msgspec.msgpack.Decoder[T]") -> T | None:
+def _load(cell: CellState, key: bytes, decoder: "msgspec.msgpack.Decoder[T]") -> T | None:
     row = records.get(cell, key)
     try:
         return decoder.decode(row[2]) if row else None
@@ -85,11 +85,11 @@ def _load(cell: Cell, key: bytes, decoder: "msgspec.msgpack.Decoder[T]") -> T | 
         return None
 
 
-def load(cell: Cell, name: bytes) -> Stored | None:
+def load(cell: CellState, name: bytes) -> Stored | None:
     return _load(cell, DOCUMENT + name, _STORED)
 
 
-def load_vectors(cell: Cell, name: bytes) -> list[bytes]:
+def load_vectors(cell: CellState, name: bytes) -> list[bytes]:
     return _load(cell, VECTORS + name, _VECTORS) or []
 
 
@@ -97,7 +97,7 @@ def in_namespace(path: bytes) -> records.Span:
     return records.with_prefix(ORDER + path + b"\0")
 
 
-def live_in(cell: Cell, path: bytes) -> Iterator[tuple[bytes, Stored]]:
+def live_in(cell: CellState, path: bytes) -> Iterator[tuple[bytes, Stored]]:
     """The documents of this very namespace that have not expired, oldest first, with their names."""
     for _, _, name in records.scan(cell, in_namespace(path)):
         if (stored := load(cell, name)) and stored.is_live(cell.ms):

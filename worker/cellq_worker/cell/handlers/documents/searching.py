@@ -9,8 +9,7 @@ from itertools import groupby, islice
 
 from msgspec import Raw
 
-from cellq_core import jsontext
-from cellq_core.commands.documents import (
+from cellq_core.api.documents import (
     Document,
     DocumentQuery,
     GetDocument,
@@ -18,13 +17,14 @@ from cellq_core.commands.documents import (
     ReadDocuments,
     SearchDocuments,
 )
+from cellq_core.json import jsontext
 from cellq_core.positions import rfc3339
 from cellq_worker.cell import costs, records
 from cellq_worker.cell.chunks import encode, joined
 from cellq_worker.cell.handlers.documents import filters, layout
 from cellq_worker.cell.handlers.documents.layout import NAMESPACE, Stored
 from cellq_worker.cell.registry import reads
-from cellq_worker.cell.state import ROW_BYTES, Cell, Header
+from cellq_worker.cell.state import ROW_BYTES, CellState, Header
 
 _SCORE_AT_ONCE = 256
 _SCORE_BYTES = 2**20
@@ -39,7 +39,7 @@ def _render(name: bytes, stored: Stored, score: float | None = None) -> bytes:
     return encode(Document(layout.labels_of(path), key, Raw(stored.value), *times, stored.ttl_ms, score))
 
 
-def _passing(cell: Cell, query: SearchDocuments) -> Iterator[bytes]:
+def _passing(cell: CellState, query: SearchDocuments) -> Iterator[bytes]:
     """The names of the documents that pass, by the age of their namespaces and then by their own."""
     cell.spend(cost := costs.of_json(query.filter))
     wanted = jsontext.loads(query.filter)
@@ -51,30 +51,21 @@ def _passing(cell: Cell, query: SearchDocuments) -> Iterator[bytes]:
                 yield name
 
 
-def _cosines(vectors: list[bytes], query: bytes) -> list[float]:
-    """A vector with no direction scores 0."""
-    # Only a worker that ranks pays for this import.
-    import numpy as np
-
-    with np.errstate(all="ignore"):
-        rows = np.frombuffer(b"".join([query, *vectors]), "<f4").reshape(1 + len(vectors), -1).astype(float)
-        lengths = np.linalg.norm(rows, axis=1)
-        cosines = (rows[1:] * rows[0]).sum(axis=1) / (lengths[1:] * lengths[0])
-    scores: list[float] = np.nan_to_num(cosines, nan=0, posinf=0, neginf=0).tolist()
-    return scores
-
-
-def _scored(cell: Cell, names: Iterator[bytes], query: bytes) -> Iterator[_Ranked]:
+def _scored(cell: CellState, names: Iterator[bytes], query: bytes) -> Iterator[_Ranked]:
     """A document scores as its best vector. Vectors of another size were made by another model."""
+    from cellq_worker.search.cosines import cosines
+
     while batch := _with_vectors(cell, names, len(query)):
         found = [vector for _, vectors in batch for vector in vectors]
         step = max(_SCORE_BYTES // len(query), 1)
-        scores = (s for at in range(0, len(found), step) for s in _cosines(found[at : at + step], query))
+        scores = (s for at in range(0, len(found), step) for s in cosines(found[at : at + step], query))
         for name, vectors in batch:
             yield name, max(islice(scores, len(vectors)), default=None)
 
 
-def _with_vectors(cell: Cell, names: Iterator[bytes], size_bytes: int) -> list[tuple[bytes, list[bytes]]]:
+def _with_vectors(
+    cell: CellState, names: Iterator[bytes], size_bytes: int
+) -> list[tuple[bytes, list[bytes]]]:
     """The next few documents, each with its vectors of this size."""
     batch, room_bytes = [], _SCORE_BYTES
     for name in islice(names, _SCORE_AT_ONCE):
@@ -85,7 +76,7 @@ def _with_vectors(cell: Cell, names: Iterator[bytes], size_bytes: int) -> list[t
     return batch
 
 
-def _search(cell: Cell, query: SearchDocuments) -> Iterator[bytes]:
+def _search(cell: CellState, query: SearchDocuments) -> Iterator[bytes]:
     names, stop = _passing(cell, query), query.offset + query.limit
     ranked: Iterator[_Ranked] | list[_Ranked]
     if query.vector is None:
@@ -104,7 +95,7 @@ def _starts_like(labels: list[bytes], pattern: list[bytes]) -> bool:
     )
 
 
-def _namespaces(cell: Cell, query: ListNamespaces) -> Iterator[list[bytes]]:
+def _namespaces(cell: CellState, query: ListNamespaces) -> Iterator[list[bytes]]:
     cell.spend(costs.ROW_READ * len(query.prefixes))
     stem = max((layout.path_of(each).partition(b"*")[0] for each in query.prefixes), key=len, default=b"")
     for key, _, _ in records.scan(cell, records.with_prefix(NAMESPACE + stem)):
@@ -119,7 +110,7 @@ def _namespaces(cell: Cell, query: ListNamespaces) -> Iterator[list[bytes]]:
             yield labels[: query.depth]
 
 
-def _answer(cell: Cell, query: DocumentQuery) -> Iterator[bytes]:
+def _answer(cell: CellState, query: DocumentQuery) -> Iterator[bytes]:
     if isinstance(query, ListNamespaces):
         distinct = (labels for labels, _ in groupby(_namespaces(cell, query)))
         page = islice(distinct, query.offset, query.offset + query.limit)
@@ -138,7 +129,7 @@ def _scanned(header: Header, op: ReadDocuments) -> int:
 
 
 @reads(ReadDocuments, scans=_scanned)
-def read_documents(cell: Cell, op: ReadDocuments) -> Iterator[bytes]:
+def read_documents(cell: CellState, op: ReadDocuments) -> Iterator[bytes]:
     yield b'{"results":['
     yield from records.answer_each(cell, (_answer(cell, query) for query in op.queries))
     yield b"]}"

@@ -4,20 +4,20 @@ from itertools import islice
 
 import msgspec
 
-from cellq_core.commands.documents import Expired, ExpireDocuments, NewDocument, WriteDocuments
+from cellq_core.api.documents import Expired, ExpireDocuments, NewDocument, WriteDocuments
 from cellq_worker.cell import records
 from cellq_worker.cell.chunks import encode
 from cellq_worker.cell.handlers.documents import layout
 from cellq_worker.cell.handlers.documents.layout import DOCUMENT, EXPIRY, NAMESPACE, VECTORS, Stored
 from cellq_worker.cell.handlers.lifecycle import DONE, bring_to_life
 from cellq_worker.cell.registry import Answer, chore, writes
-from cellq_worker.cell.state import Cell
+from cellq_worker.cell.state import CellState
 
 _EXPIRE_AT_ONCE = 200
 _VERSIONS_A_REFRESH = 2
 
 
-def _save(cell: Cell, name: bytes, stored: Stored) -> None:
+def _save(cell: CellState, name: bytes, stored: Stored) -> None:
     """Store the document, with its TTL running from now."""
     if stored.expires_ms is not None:
         records.delete_key(cell, layout.expiry_key(name, stored.expires_ms), erase=False)
@@ -27,7 +27,7 @@ def _save(cell: Cell, name: bytes, stored: Stored) -> None:
     records.put(cell, DOCUMENT + name, msgspec.msgpack.encode(stored))
 
 
-def _remove(cell: Cell, name: bytes, stored: Stored) -> None:
+def _remove(cell: CellState, name: bytes, stored: Stored) -> None:
     for key in (DOCUMENT + name, VECTORS + name, layout.order_key(name, stored.ordinal)):
         records.delete_key(cell, key)
     if stored.expires_ms is not None:
@@ -37,7 +37,7 @@ def _remove(cell: Cell, name: bytes, stored: Stored) -> None:
         records.delete_key(cell, NAMESPACE + path)
 
 
-def _put(cell: Cell, new: NewDocument) -> None:
+def _put(cell: CellState, new: NewDocument) -> None:
     name = layout.name_of(new.namespace, new.key)
     stored = layout.load(cell, name)
     if stored and not stored.is_live(cell.ms):
@@ -57,7 +57,7 @@ def _put(cell: Cell, new: NewDocument) -> None:
         records.delete_key(cell, VECTORS + name, erase=False)
 
 
-def _refresh(cell: Cell, names: list[bytes]) -> None:
+def _refresh(cell: CellState, names: list[bytes]) -> None:
     """Only the first and last mention of a name rewrite its document. Those between just use up versions."""
     last = {name: index for index, name in enumerate(names)}
     running: dict[bytes, bool] = {}
@@ -72,7 +72,7 @@ def _refresh(cell: Cell, names: list[bytes]) -> None:
 
 
 @writes(WriteDocuments, metered=True)
-def write_documents(cell: Cell, op: WriteDocuments) -> Answer:
+def write_documents(cell: CellState, op: WriteDocuments) -> Answer:
     if op.put:
         cell.require_open()
         if not cell.header.incarnation:
@@ -87,7 +87,7 @@ def write_documents(cell: Cell, op: WriteDocuments) -> Answer:
 
 
 @writes(ExpireDocuments, metered=True)
-def expire_documents(cell: Cell, op: ExpireDocuments) -> Answer:
+def expire_documents(cell: CellState, op: ExpireDocuments) -> Answer:
     span = EXPIRY, layout.expiry_key(b"", cell.ms + 1)
     for key, _, _ in list(islice(records.scan(cell, span, values=False), _EXPIRE_AT_ONCE)):
         _, name = layout.split_expiry(key)
@@ -98,7 +98,7 @@ def expire_documents(cell: Cell, op: ExpireDocuments) -> Answer:
 
 
 @chore("expire_documents")
-def expiry_due_ms(cell: Cell) -> int | None:
+def expiry_due_ms(cell: CellState) -> int | None:
     # The header settles it for every cell without records, and one index lookup for the rest.
     key = records.first_key(cell, records.with_prefix(EXPIRY)) if cell.header.record_version else None
     return None if key is None else layout.split_expiry(key)[0]

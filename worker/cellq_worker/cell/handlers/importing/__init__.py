@@ -5,14 +5,14 @@ stores it as it streams past; `linking` then checks how they refer to each other
 is wrong must end as a refusal, since any other exception would park the cell.
 """
 
-from cellq_core.commands.cells import Import
-from cellq_core.jsonstream import JsonStream
+from cellq_core.api.transfer import Import
+from cellq_core.json.jsonstream import JsonStream
 from cellq_worker.cell.handlers.importing import linking
 from cellq_worker.cell.handlers.importing.entries import Loader
 from cellq_worker.cell.handlers.lifecycle import bring_to_life
 from cellq_worker.cell.registry import Answer, writes
 from cellq_worker.cell.shown import answer_with_cell
-from cellq_worker.cell.state import Cell
+from cellq_worker.cell.state import CellState
 
 _SCRATCH = """
 CREATE TEMP TABLE shown_kv (key TEXT PRIMARY KEY, value BLOB);
@@ -21,7 +21,7 @@ CREATE TEMP TABLE shown_branches (tip INTEGER PRIMARY KEY, id TEXT UNIQUE);
 
 
 @writes(Import)
-def import_cell(cell: Cell, op: Import) -> Answer:
+def import_cell(cell: CellState, op: Import) -> Answer:
     assert cell.seed is not None
     bring_to_life(cell)
     cell.run(_SCRATCH)

@@ -11,17 +11,20 @@ import apsw
 import msgspec
 from msgspec import UNSET, Raw
 
-from cellq_core import exports, jsontext, limits
-from cellq_core.commands.base import check_count
-from cellq_core.commands.cells import Create, Patch
-from cellq_core.commands.history import REWOUND, GetKv, MakeCheckpoint, NewEvent
+from cellq_core import exports, limits
+from cellq_core.api.base import check_count
+from cellq_core.api.branches import MakeCheckpoint
+from cellq_core.api.cells import Create, Patch
+from cellq_core.api.events import REWOUND, NewEvent
+from cellq_core.api.kv import GetKv
+from cellq_core.api.shapes import Branch
 from cellq_core.errors import InvalidRequest, Refused, TooLarge
 from cellq_core.exports import ExportedChange, ExportedCheckpoint, ExportedEvent, ExportedMeta, ExportedRecord
 from cellq_core.identity import check_id, check_label
-from cellq_core.jsonstream import JsonStream, minify
-from cellq_core.shapes import Branch
+from cellq_core.json import jsontext
+from cellq_core.json.jsonstream import JsonStream, minify
 from cellq_worker.cell import changes, events
-from cellq_worker.cell.state import ROW_BYTES, Cell, Description
+from cellq_worker.cell.state import ROW_BYTES, CellState, Description
 
 # The cell goes on counting from these, and JavaScript's numbers are exact no further.
 _MOST_COUNTED = 2**53
@@ -74,7 +77,7 @@ def _naming(where: Callable[[], str]) -> Iterator[None]:
 
 
 class Loader:
-    def __init__(self, cell: Cell, stream: JsonStream) -> None:
+    def __init__(self, cell: CellState, stream: JsonStream) -> None:
         self._cell = cell
         self._stream = stream
         self._where = "its start"

@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from typing import Any
 
-from cellq_core import jsontext
 from cellq_core.errors import InvalidRequest
+from cellq_core.json import jsontext
 from cellq_worker.cell import changes, tree
 from cellq_worker.cell.changes import KV
-from cellq_worker.cell.state import Cell
+from cellq_worker.cell.state import CellState
 
 
 def _unknown(column: str) -> str:
@@ -53,7 +53,7 @@ def _refuse(problem: str) -> InvalidRequest:
     return InvalidRequest(f"The export cannot be imported: {problem}.")
 
 
-def link(cell: Cell, *, has_kv_history: bool, event_sequence: int | None) -> None:
+def link(cell: CellState, *, has_kv_history: bool, event_sequence: int | None) -> None:
     if not has_kv_history:
         _adopt_bare_export(cell)
     for query, problem in _FAULTS.items():
@@ -75,7 +75,7 @@ def link(cell: Cell, *, has_kv_history: bool, event_sequence: int | None) -> Non
     _compare_kv(cell)
 
 
-def _adopt_bare_export(cell: Cell) -> None:
+def _adopt_bare_export(cell: CellState) -> None:
     """Give cellz's export the meaning that it had there.
 
     A restore in cellz leaves KV alone, so the values go before the first event, where every branch has them.
@@ -92,7 +92,7 @@ def _adopt_bare_export(cell: Cell) -> None:
     """)
 
 
-def _rows(cell: Cell, table: str, columns: str, after: object) -> Iterator[Any]:
+def _rows(cell: CellState, table: str, columns: str, after: object) -> Iterator[Any]:
     """Rows in the order of their first column, fetched so that the table can be changed meanwhile."""
     key = columns.partition(",")[0]
     while rows := cell.run(
@@ -102,7 +102,7 @@ def _rows(cell: Cell, table: str, columns: str, after: object) -> Iterator[Any]:
         after = rows[-1][0]
 
 
-def _version_at(cell: Cell, sequence: int, claimed: int | None, what: str) -> int:
+def _version_at(cell: CellState, sequence: int, claimed: int | None, what: str) -> int:
     """Check the version of a place after the event `sequence`. By default it has every change made there."""
     if claimed is None:
         return tree.place_at(cell, sequence, later_changes=True).version
@@ -112,7 +112,7 @@ def _version_at(cell: Cell, sequence: int, claimed: int | None, what: str) -> in
     return claimed
 
 
-def _hang_runs(cell: Cell) -> None:
+def _hang_runs(cell: CellState) -> None:
     # In order, since a run's parent lies in an earlier run.
     for first, parent, version in _rows(cell, "runs", "first, parent_sequence, parent_version", 0):
         cell.run(
@@ -125,7 +125,7 @@ def _hang_runs(cell: Cell) -> None:
         )
 
 
-def _name_branches(cell: Cell) -> None:
+def _name_branches(cell: CellState) -> None:
     cell.run(
         "UPDATE runs SET branch_id = '' WHERE tip IS NULL"
         " OR tip NOT IN (SELECT parent_sequence FROM runs WHERE first > 0)"
@@ -137,7 +137,7 @@ def _name_branches(cell: Cell) -> None:
             cell.run("UPDATE runs SET branch_id = ? WHERE first = ?", (shown or cell.new_id(), first))
 
 
-def _compare_kv(cell: Cell) -> None:
+def _compare_kv(cell: CellState) -> None:
     """`kv` only shows what `kv_history` makes. Somebody who edited it should hear that this has no effect."""
     shown_keys = cell.run("SELECT count(*) FROM shown_kv").get
     for key, version, value in changes.items(cell, KV):

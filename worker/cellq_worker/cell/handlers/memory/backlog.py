@@ -3,13 +3,13 @@
 A memory's `space` is the one that it was last tried in. If it has no vectors there, the model refused it.
 """
 
-from cellq_core.commands.memory import ReadBacklog, StoreVectors
-from cellq_core.memory.shapes import Backlog, Unembedded
+from cellq_core.api.memory.commands import ReadBacklog, StoreVectors
+from cellq_core.api.memory.shapes import Backlog, Unembedded
 from cellq_worker.cell.chunks import encode
 from cellq_worker.cell.handlers.lifecycle import DONE
 from cellq_worker.cell.handlers.memory import store
 from cellq_worker.cell.registry import Answer, chore, reads, writes
-from cellq_worker.cell.state import Cell
+from cellq_worker.cell.state import CellState
 
 _BATCH_MEMORIES = 64
 _BATCH_BYTES = 32 * 2**10
@@ -21,12 +21,12 @@ INDEX_STATE = """CASE WHEN space = '' OR space != :space THEN 'waiting'
 
 
 @chore("embed")
-def embedding_due_ms(cell: Cell) -> int | None:
+def embedding_due_ms(cell: CellState) -> int | None:
     return store.state_of(cell).embed_ms
 
 
 @reads(ReadBacklog, needs_cell=False)
-def read_backlog(cell: Cell, op: ReadBacklog) -> bytes:
+def read_backlog(cell: CellState, op: ReadBacklog) -> bytes:
     backlog = Backlog(store.state_of(cell).space, [])
     if not store.has_memories(cell):
         return encode(backlog)
@@ -51,7 +51,7 @@ def read_backlog(cell: Cell, op: ReadBacklog) -> bytes:
 
 
 @writes(StoreVectors)
-def store_vectors(cell: Cell, op: StoreVectors) -> Answer:
+def store_vectors(cell: CellState, op: StoreVectors) -> Answer:
     with store.writing(cell) as branch:
         branch.state.space = op.space
         for memory_id, stamp, embedding in op.vectors:

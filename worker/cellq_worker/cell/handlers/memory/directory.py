@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import msgspec
 from msgspec.structs import replace
 
-from cellq_core.commands.memory_directory import (
+from cellq_core.api.memory.directory import (
     MOST_BRANCHES,
     Admit,
     CollectBranches,
@@ -17,14 +17,14 @@ from cellq_core.commands.memory_directory import (
     RetireBranch,
     RevokeSession,
 )
+from cellq_core.api.memory.errors import BranchExists, BranchNotFound
+from cellq_core.api.memory.names import DIRECTORY, TRUNK_ID, TRUNK_NAME
+from cellq_core.api.memory.shapes import MemoryBranch
 from cellq_core.errors import InvalidRequest, TooLarge, Unauthorized
-from cellq_core.memory.errors import BranchExists, BranchNotFound
-from cellq_core.memory.names import DIRECTORY, TRUNK_ID, TRUNK_NAME
-from cellq_core.memory.shapes import MemoryBranch
 from cellq_worker.cell.chunks import encode
 from cellq_worker.cell.handlers.lifecycle import DONE, bring_to_life
 from cellq_worker.cell.registry import Answer, chore, reads, repeats, writes
-from cellq_worker.cell.state import Cell
+from cellq_worker.cell.state import CellState
 
 # `due_ms` is null for a branch in use. Otherwise it says when to clear it away. A retired one has no name.
 _SCHEMA = """
@@ -40,7 +40,7 @@ _TRUNK = MemoryBranch(TRUNK_ID, TRUNK_ID, TRUNK_NAME)
 
 
 @contextmanager
-def _writing(cell: Cell) -> Iterator[None]:
+def _writing(cell: CellState) -> Iterator[None]:
     if not cell.exists:
         bring_to_life(cell, kind="memory")
         cell.run(_SCHEMA)
@@ -50,37 +50,37 @@ def _writing(cell: Cell) -> Iterator[None]:
 
 
 @chore("collect")
-def collection_due_ms(cell: Cell) -> int | None:
+def collection_due_ms(cell: CellState) -> int | None:
     return msgspec.json.decode(cell.description.metadata).get("collect_ms") if cell.id == DIRECTORY else None
 
 
-def _find(cell: Cell, reference: str) -> MemoryBranch | None:
+def _find(cell: CellState, reference: str) -> MemoryBranch | None:
     if reference in (TRUNK_ID, TRUNK_NAME):
         return _TRUNK
     row = cell.exists and cell.run(f"{_IN_USE} AND (id = lower(?1) OR name = ?1)", (reference,)).get
     return MemoryBranch(*row) if row else None
 
 
-def _require(cell: Cell, reference: str) -> MemoryBranch:
+def _require(cell: CellState, reference: str) -> MemoryBranch:
     if (branch := _find(cell, reference)) is None:
         raise BranchNotFound("There is no branch with this id or name.")
     return branch
 
 
-def _require_free(cell: Cell, name: str) -> None:
+def _require_free(cell: CellState, name: str) -> None:
     if _find(cell, name):
         raise BranchExists("A branch with this name already exists.")
 
 
 @reads(Admit, needs_cell=False)
-def admit(cell: Cell, op: Admit) -> bytes:
+def admit(cell: CellState, op: Admit) -> bytes:
     if cell.exists and cell.run("SELECT 1 FROM revoked WHERE session = ?", (op.session,)).get:
         raise Unauthorized("The session has been revoked.")
     return DONE
 
 
 @writes(RevokeSession)
-def revoke_session(cell: Cell, op: RevokeSession) -> Answer:
+def revoke_session(cell: CellState, op: RevokeSession) -> Answer:
     with _writing(cell):
         # An hour's margin, since a gateway judges expiry by its own clock.
         cell.run("DELETE FROM revoked WHERE expires_ms < ?", (cell.ms - 3_600_000,))
@@ -89,18 +89,18 @@ def revoke_session(cell: Cell, op: RevokeSession) -> Answer:
 
 
 @reads(FindBranch, needs_cell=False)
-def find_branch(cell: Cell, op: FindBranch) -> bytes:
+def find_branch(cell: CellState, op: FindBranch) -> bytes:
     return encode(_require(cell, op.reference))
 
 
 @reads(ListBranches, needs_cell=False)
-def list_branches(cell: Cell, op: ListBranches) -> bytes:
+def list_branches(cell: CellState, op: ListBranches) -> bytes:
     rows = list(cell.run(f"{_IN_USE} ORDER BY rowid")) if cell.exists else []
     return encode([_TRUNK, *(MemoryBranch(*row) for row in rows)])
 
 
 @writes(ReserveBranch)
-def reserve_branch(cell: Cell, op: ReserveBranch) -> Answer:
+def reserve_branch(cell: CellState, op: ReserveBranch) -> Answer:
     with _writing(cell):
         _require_free(cell, op.name)
         parent = _require(cell, op.parent)
@@ -113,13 +113,13 @@ def reserve_branch(cell: Cell, op: ReserveBranch) -> Answer:
 
 
 @repeats("branch")
-def repeat_reservation(cell: Cell, op: ReserveBranch | None, position: int, memo: bytes) -> bytes:
+def repeat_reservation(cell: CellState, op: ReserveBranch | None, position: int, memo: bytes) -> bytes:
     """The receipt leaves out the name, which is erased with its branch."""
     return encode(replace(msgspec.json.decode(memo, type=MemoryBranch), name=op.name if op else ""))
 
 
 @writes(PublishBranch)
-def publish_branch(cell: Cell, op: PublishBranch) -> Answer:
+def publish_branch(cell: CellState, op: PublishBranch) -> Answer:
     with _writing(cell):
         name = cell.run("SELECT name FROM branches WHERE id = ? AND due_ms > ?", (op.id, cell.ms)).get
         if name is None:
@@ -130,7 +130,7 @@ def publish_branch(cell: Cell, op: PublishBranch) -> Answer:
 
 
 @writes(RetireBranch)
-def retire_branch(cell: Cell, op: RetireBranch) -> Answer:
+def retire_branch(cell: CellState, op: RetireBranch) -> Answer:
     with _writing(cell):
         branch = _require(cell, op.reference)
         if branch is _TRUNK:
@@ -141,7 +141,7 @@ def retire_branch(cell: Cell, op: RetireBranch) -> Answer:
 
 
 @writes(CollectBranches)
-def collect_branches(cell: Cell, op: CollectBranches) -> Answer:
+def collect_branches(cell: CellState, op: CollectBranches) -> Answer:
     with _writing(cell):
         for branch_id in op.deleted:
             cell.run("DELETE FROM branches WHERE id = ? AND name IS NULL", (branch_id,))

@@ -6,7 +6,8 @@ from typing import Any
 import msgspec
 from msgspec import Raw
 
-from cellq_core.commands.memory import (
+from cellq_core.api.base import recast
+from cellq_core.api.memory.commands import (
     CountMemories,
     DeleteMemory,
     EditMemory,
@@ -15,29 +16,29 @@ from cellq_core.commands.memory import (
     Remember,
     SearchMemories,
 )
-from cellq_core.memory.errors import MemoryNotFound
-from cellq_core.memory.shapes import Hit, HitMetadata, Memory, Remembered, Updated
+from cellq_core.api.memory.errors import MemoryNotFound
+from cellq_core.api.memory.shapes import Hit, HitMetadata, Memory, Remembered, Updated
 from cellq_worker.cell.chunks import encode, joined
 from cellq_worker.cell.handlers.lifecycle import DONE
 from cellq_worker.cell.handlers.memory import store, words
 from cellq_worker.cell.handlers.memory.backlog import INDEX_STATE
-from cellq_worker.cell.handlers.memory.store import COLUMNS, Row
+from cellq_worker.cell.handlers.memory.store import COLUMNS, MemoryRow
 from cellq_worker.cell.registry import Answer, reads, writes
-from cellq_worker.cell.state import Cell
+from cellq_worker.cell.state import CellState
 
 _NOT_FOUND = "The branch has no memory with this id."
 
 
-def _select(cell: Cell, where: str, **values: Any) -> Iterator[Memory]:
+def _select(cell: CellState, where: str, **values: Any) -> Iterator[Memory]:
     sql = f"SELECT {INDEX_STATE}, {COLUMNS} FROM memories WHERE {where}"
     for index_state, *columns in cell.db.execute(sql, {**values, "space": store.state_of(cell).space}):
-        row = Row(*columns)
+        row = MemoryRow(*columns)
         about = row.agent_id, row.session_id, row.created_at, row.updated_at, index_state
         yield Memory(row.id, row.content, row.type, msgspec.json.decode(row.tags), Raw(row.metadata), *about)
 
 
 @writes(Remember, metered=True)
-def remember(cell: Cell, op: Remember) -> Answer:
+def remember(cell: CellState, op: Remember) -> Answer:
     memory = op.memory
     with store.writing(cell) as branch:
         branch.adopt(memory.embedding)
@@ -46,7 +47,7 @@ def remember(cell: Cell, op: Remember) -> Answer:
 
 
 @writes(EditMemory, metered=True)
-def edit_memory(cell: Cell, op: EditMemory) -> Answer:
+def edit_memory(cell: CellState, op: EditMemory) -> Answer:
     with store.writing(cell) as branch:
         if (found := branch.find(op.id)) is None:
             raise MemoryNotFound(_NOT_FOUND)
@@ -60,7 +61,7 @@ def edit_memory(cell: Cell, op: EditMemory) -> Answer:
 
 
 @writes(DeleteMemory)
-def delete_memory(cell: Cell, op: DeleteMemory) -> Answer:
+def delete_memory(cell: CellState, op: DeleteMemory) -> Answer:
     with store.writing(cell) as branch:
         if branch.find(op.id) is None:
             raise MemoryNotFound(_NOT_FOUND)
@@ -69,19 +70,19 @@ def delete_memory(cell: Cell, op: DeleteMemory) -> Answer:
 
 
 @reads(GetMemory, needs_cell=False)
-def get_memory(cell: Cell, op: GetMemory) -> bytes:
+def get_memory(cell: CellState, op: GetMemory) -> bytes:
     if not store.has_memories(cell) or not (found := list(_select(cell, "id = :id", id=op.id))):
         raise MemoryNotFound(_NOT_FOUND)
     return encode(found[0])
 
 
 @reads(CountMemories, needs_cell=False)
-def count_memories(cell: Cell, op: CountMemories) -> bytes:
+def count_memories(cell: CellState, op: CountMemories) -> bytes:
     return encode(store.state_of(cell).memories)
 
 
 @reads(ListMemories, needs_cell=False)
-def list_memories(cell: Cell, op: ListMemories) -> bytes | Iterator[bytes]:
+def list_memories(cell: CellState, op: ListMemories) -> bytes | Iterator[bytes]:
     if not store.has_memories(cell):
         return b"[]"
     where, values = store.conditions(op.filter)
@@ -91,19 +92,18 @@ def list_memories(cell: Cell, op: ListMemories) -> bytes | Iterator[bytes]:
 
 
 @reads(SearchMemories, needs_cell=False)
-def search_memories(cell: Cell, op: SearchMemories) -> bytes | Iterator[bytes]:
+def search_memories(cell: CellState, op: SearchMemories) -> bytes | Iterator[bytes]:
     if not store.has_memories(cell) or not store.state_of(cell).memories:
         return b"[]"
-    from cellq_worker.cell.search import ranking
+    from cellq_worker.search import ranking
 
-    ranked = ranking.rank(cell, words.terms(op.text), op.embedding, op.filter, op.top_k)
+    state, wanted = store.state_of(cell), store.conditions(op.filter)
+    ranked = ranking.rank(cell, state, words.terms(op.text), op.embedding, wanted, op.top_k)
     return joined(b"[", (_hit(cell, number, score) for number, score in ranked), b"]")
 
 
-def _hit(cell: Cell, number: int, score: float) -> bytes:
+def _hit(cell: CellState, number: int, score: float) -> bytes:
     [memory] = _select(cell, "number = :number", number=number)
-    metadata = HitMetadata(memory.id, memory.memory_type, memory.tags, memory.metadata)
-    about = memory.agent_id, memory.session_id, memory.created_at, memory.updated_at, memory.index_state
     return encode(
-        Hit(memory.id, memory.content, round(score, 6), memory.memory_type, memory.tags, metadata, *about)
+        recast(memory, Hit, metadata=recast(memory, HitMetadata, memory_id=memory.id), score=round(score, 6))
     )

@@ -7,15 +7,15 @@ memory gets a revision with both sides as parents, which moves the base, so merg
 
 from typing import Literal, NamedTuple
 
-from cellq_core.commands.memory import MergeBranch
-from cellq_core.memory.names import derived_id
-from cellq_core.memory.shapes import MergeConflict, Merged
+from cellq_core.api.memory.commands import MergeBranch
+from cellq_core.api.memory.names import derived_id
+from cellq_core.api.memory.shapes import MergeConflict, Merged
 from cellq_worker.cell.chunks import encode
 from cellq_worker.cell.handlers.fork import attach_seed
 from cellq_worker.cell.handlers.memory import store
-from cellq_worker.cell.handlers.memory.store import COLUMNS, DELETED, Row, Store, Vectors
+from cellq_worker.cell.handlers.memory.store import COLUMNS, DELETED, MemoryRow, Store, Vectors
 from cellq_worker.cell.registry import Answer, writes
-from cellq_worker.cell.state import ROW_BYTES, Cell
+from cellq_worker.cell.state import ROW_BYTES, CellState
 
 # The seed's memories whose heads the target has never seen, oldest first.
 _UNSEEN = """
@@ -48,7 +48,7 @@ class _Change(NamedTuple):
         )
 
 
-def _past(cell: Cell, schema: str, memory_id: str) -> dict[int, _Revision]:
+def _past(cell: CellState, schema: str, memory_id: str) -> dict[int, _Revision]:
     rows = cell.run(
         f"SELECT stamp, parent, other_parent, fingerprint FROM {schema}.revisions WHERE id = ?", (memory_id,)
     )
@@ -81,8 +81,8 @@ def _judge(branch: Store, memory_id: str, stamp: int, number: int | None) -> _Ch
     return _Change(memory_id, stamp, number, theirs, ours, follows, winner)
 
 
-def _from_seed(cell: Cell, number: int) -> tuple[Row, Vectors | None]:
-    row = Row(*cell.run(f"SELECT {COLUMNS} FROM seed.memories WHERE number = ?", (number,)).get)
+def _from_seed(cell: CellState, number: int) -> tuple[MemoryRow, Vectors | None]:
+    row = MemoryRow(*cell.run(f"SELECT {COLUMNS} FROM seed.memories WHERE number = ?", (number,)).get)
     vectors = cell.run("SELECT space, data FROM seed.vectors WHERE number = ?", (number,)).get
     return row, Vectors(*vectors) if vectors else None
 
@@ -120,7 +120,7 @@ def _add_beside(branch: Store, number: int) -> None:
 
 
 @writes(MergeBranch)
-def merge_branch(cell: Cell, op: MergeBranch) -> Answer:
+def merge_branch(cell: CellState, op: MergeBranch) -> Answer:
     attach_seed(cell)
     with store.writing(cell) as branch:
         changes = [_judge(branch, *head) for head in list(cell.run(_UNSEEN))]

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 import msgspec
 
-from cellq_core.commands.memory import ForkBranch, PlantTrunk, ReadBranchSeed, ReadFingerprints
+from cellq_core.api.memory.commands import ForkBranch, PlantTrunk, ReadBranchSeed, ReadFingerprints
 from cellq_worker.cell.chunks import joined
 from cellq_worker.cell.handlers.fork import attach_seed
 from cellq_worker.cell.handlers.lifecycle import DONE
@@ -16,7 +16,7 @@ from cellq_worker.cell.handlers.memory import store
 from cellq_worker.cell.handlers.memory.store import COLUMNS
 from cellq_worker.cell.registry import Answer, reads, writes
 from cellq_worker.cell.seed_files import finish_seed, seed_file
-from cellq_worker.cell.state import Cell, Description, Header
+from cellq_worker.cell.state import CellState, Description, Header
 
 _COPY_OUT = f"""
 CREATE TABLE seed.heads AS SELECT id, stamp, number FROM main.heads LEFT JOIN main.memories USING (id)
@@ -43,13 +43,13 @@ INSERT INTO memory_words (memory_words) VALUES ('rebuild');
 
 
 @writes(PlantTrunk)
-def plant_trunk(cell: Cell, op: PlantTrunk) -> Answer:
+def plant_trunk(cell: CellState, op: PlantTrunk) -> Answer:
     with store.writing(cell):
         return Answer(DONE)
 
 
 @reads(ReadBranchSeed, needs_cell=False)
-def read_branch_seed(cell: Cell, op: ReadBranchSeed) -> Iterator[bytes]:
+def read_branch_seed(cell: CellState, op: ReadBranchSeed) -> Iterator[bytes]:
     store.has_memories(cell)
     cell.require()
     origin = cell.description.forked_from
@@ -61,7 +61,7 @@ def read_branch_seed(cell: Cell, op: ReadBranchSeed) -> Iterator[bytes]:
 
 
 @writes(ForkBranch)
-def fork_branch(cell: Cell, op: ForkBranch) -> Answer:
+def fork_branch(cell: CellState, op: ForkBranch) -> Answer:
     counters, about = attach_seed(cell)
     store.create(cell, op.source)
     inherited = msgspec.json.decode(about.metadata, type=store.State)
@@ -74,7 +74,7 @@ def fork_branch(cell: Cell, op: ForkBranch) -> Answer:
 
 
 @reads(ReadFingerprints, needs_cell=False)
-def read_fingerprints(cell: Cell, op: ReadFingerprints) -> bytes | Iterator[bytes]:
+def read_fingerprints(cell: CellState, op: ReadFingerprints) -> bytes | Iterator[bytes]:
     if not store.has_memories(cell):
         return b"{}"
     rows = cell.db.execute("SELECT id, hex(fingerprint) FROM memories ORDER BY number")

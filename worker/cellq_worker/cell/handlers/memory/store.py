@@ -18,16 +18,16 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from cellq_core.commands.memory import Embedding, Filter, NewMemory
-from cellq_core.memory.errors import BranchNotFound
-from cellq_core.memory.names import BRANCH_PREFIX, TRUNK
-from cellq_core.shapes import ForkOrigin
+from cellq_core.api.memory.commands import Embedding, Filter, NewMemory
+from cellq_core.api.memory.errors import BranchNotFound
+from cellq_core.api.memory.names import BRANCH_PREFIX, TRUNK
+from cellq_core.api.shapes import ForkOrigin
 from cellq_worker.cell import costs
 from cellq_worker.cell.chunks import encode
 from cellq_worker.cell.handlers.lifecycle import bring_to_life
 from cellq_worker.cell.handlers.memory import words
 from cellq_worker.cell.registry import scrubs
-from cellq_worker.cell.state import ROW_BYTES, Cell
+from cellq_worker.cell.state import ROW_BYTES, CellState
 
 # The fingerprint of a deletion. One that has been forgotten is null.
 DELETED = b""
@@ -59,15 +59,8 @@ CREATE TABLE staged (
 CREATE TABLE summaries (id TEXT PRIMARY KEY, position INTEGER) WITHOUT ROWID;
 """
 
-_CONDITIONS = {
-    "type": "type = :type",
-    "tag": "number IN (SELECT number FROM tags WHERE tag = :tag)",
-    "session_id": "session_id = :session_id",
-    "agent_id": "agent_id = :agent_id",
-}
 
-
-class Row(NamedTuple):
+class MemoryRow(NamedTuple):
     """A live memory, as it is stored."""
 
     id: str
@@ -90,7 +83,7 @@ class Row(NamedTuple):
         return costs.BYTE_EXAMINED * self.size_bytes + costs.ROW_WRITTEN * self.tags.count(b",")
 
 
-COLUMNS = ", ".join(Row._fields)
+COLUMNS = ", ".join(MemoryRow._fields)
 
 
 class Vectors(NamedTuple):
@@ -115,24 +108,24 @@ class State(Struct, omit_defaults=True):
 _STATE = msgspec.json.Decoder(State)
 
 
-def state_of(cell: Cell) -> State:
+def state_of(cell: CellState) -> State:
     return _STATE.decode(cell.description.metadata) if cell.id.startswith(BRANCH_PREFIX) else State()
 
 
-def has_memories(cell: Cell) -> bool:
+def has_memories(cell: CellState) -> bool:
     """Whether the cell has a branch's tables. The trunk is there before it is written, and is then empty."""
     if not cell.exists and cell.id != TRUNK:
         raise BranchNotFound("The branch has been deleted.")
     return cell.exists
 
 
-def create(cell: Cell, parent: str | None = None) -> None:
+def create(cell: CellState, parent: str | None = None) -> None:
     bring_to_life(cell, kind="memory", forked_from=ForkOrigin(parent, 0) if parent else None)
     cell.run(_SCHEMA)
 
 
 @scrubs
-def rebuild_words(cell: Cell, copy: Path) -> None:
+def rebuild_words(cell: CellState, copy: Path) -> None:
     """FTS5 keeps deleted words in its pages, and even with `secure-delete` in the keys that lead to them."""
     if cell.id.startswith(BRANCH_PREFIX) and cell.header.incarnation:
         with closing(apsw.Connection(str(copy))) as db:
@@ -152,20 +145,23 @@ def vectors_of(embedding: Embedding | None) -> Vectors | None:
 
 def conditions(wanted: Filter) -> tuple[str, dict[str, str]]:
     """SQL on `memories`, and its values."""
-    values = {name: value for name, value in msgspec.structs.asdict(wanted).items() if value is not None}
-    return " AND ".join(_CONDITIONS[name] for name in values) or "1", values
+    values = {name: value for name in ("type", "session_id", "agent_id") if (value := getattr(wanted, name))}
+    tags = {f"tag{number}": tag for number, tag in enumerate(wanted.tags)}
+    tests = [f"{name} = :{name}" for name in values]
+    tests += [f"number IN (SELECT number FROM tags WHERE tag = :{name})" for name in tags]
+    return " AND ".join(tests) or "1", values | tags
 
 
 class Store:
     """The branch, during a write. Get one from `writing`."""
 
-    def __init__(self, cell: Cell) -> None:
+    def __init__(self, cell: CellState) -> None:
         self.cell, self.run = cell, cell.run
         self.state = state_of(cell)
 
-    def find(self, memory_id: str) -> tuple[int, Row] | None:
+    def find(self, memory_id: str) -> tuple[int, MemoryRow] | None:
         found = self.run(f"SELECT number, {COLUMNS} FROM main.memories WHERE id = ?", (memory_id,)).get
-        return (found[0], Row(*found[1:])) if found else None
+        return (found[0], MemoryRow(*found[1:])) if found else None
 
     def head(self, memory_id: str) -> int | None:
         stamp: int | None = self.run("SELECT stamp FROM main.heads WHERE id = ?", (memory_id,)).get
@@ -191,7 +187,7 @@ class Store:
     def add(self, new: NewMemory) -> None:
         now = self.cell.now
         about = new.type, new.agent_id, new.session_id, now, now, encode(new.tags), new.metadata
-        row = Row(new.id, fingerprint_of(new.id, new.content), *about, new.content)
+        row = MemoryRow(new.id, fingerprint_of(new.id, new.content), *about, new.content)
         self.put(row, vectors_of(new.embedding))
         self.revise(row.id, row.fingerprint)
 
@@ -200,7 +196,7 @@ class Store:
         self.forget_fingerprints(memory_id)
         self.revise(memory_id, DELETED)
 
-    def put(self, row: Row, vectors: Vectors | None) -> None:
+    def put(self, row: MemoryRow, vectors: Vectors | None) -> None:
         """Store a row, in place of any with its id. The caller sees to its revisions."""
         earlier = self.remove(row.id)
         self.cell.require_room(row.size_bytes + (len(vectors.data) if vectors else 0))
@@ -265,7 +261,7 @@ def lacks_vectors(space: str) -> str:
 
 
 @contextmanager
-def writing(cell: Cell) -> Iterator[Store]:
+def writing(cell: CellState) -> Iterator[Store]:
     if not has_memories(cell):
         create(cell)
     store = Store(cell)

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from cellq_core.commands.memory import (
+from cellq_core.api.memory.commands import (
     TRANSACTION_BYTES,
     TRANSACTION_MEMORIES,
     Begin,
@@ -14,14 +14,14 @@ from cellq_core.commands.memory import (
     Rollback,
     Stage,
 )
+from cellq_core.api.memory.errors import TransactionNotFound
+from cellq_core.api.memory.shapes import Begun, Committed, RolledBack, Staged
 from cellq_core.errors import Forbidden, TooLarge
-from cellq_core.memory.errors import TransactionNotFound
-from cellq_core.memory.shapes import Begun, Committed, RolledBack, Staged
 from cellq_worker.cell.chunks import encode
 from cellq_worker.cell.handlers.lifecycle import DONE
 from cellq_worker.cell.handlers.memory import store
 from cellq_worker.cell.registry import Answer, chore, writes
-from cellq_worker.cell.state import Cell
+from cellq_worker.cell.state import CellState
 
 _MEMORY = msgspec.msgpack.Decoder(NewMemory)
 
@@ -32,7 +32,7 @@ class _Open(NamedTuple):
     size_bytes: int
 
 
-def _find(cell: Cell, op: Stage | Rollback | CommitStaged) -> _Open:
+def _find(cell: CellState, op: Stage | Rollback | CommitStaged) -> _Open:
     found = cell.run(
         "SELECT agent_id, memories, size_bytes FROM transactions WHERE id = ? AND expires_ms > ?",
         (op.transaction, cell.ms),
@@ -46,7 +46,7 @@ def _find(cell: Cell, op: Stage | Rollback | CommitStaged) -> _Open:
     return _Open(*found)
 
 
-def _end(cell: Cell, transaction: str, *, erase: bool) -> None:
+def _end(cell: CellState, transaction: str, *, erase: bool) -> None:
     cell.run("DELETE FROM staged WHERE transaction_id = ?", (transaction,))
     size_bytes = cell.run("DELETE FROM transactions WHERE id = ? RETURNING size_bytes", (transaction,)).get
     cell.grow(-size_bytes)
@@ -55,7 +55,7 @@ def _end(cell: Cell, transaction: str, *, erase: bool) -> None:
 
 
 @writes(Begin, metered=True)
-def begin(cell: Cell, op: Begin) -> Answer:
+def begin(cell: CellState, op: Begin) -> Answer:
     with store.writing(cell):
         values = op.transaction, op.agent_id, op.idle_ms, cell.ms
         cell.run("INSERT OR IGNORE INTO transactions VALUES (?1, ?2, ?3, ?3 + ?4, 0, 0)", values)
@@ -63,7 +63,7 @@ def begin(cell: Cell, op: Begin) -> Answer:
 
 
 @writes(Stage, metered=True)
-def stage(cell: Cell, op: Stage) -> Answer:
+def stage(cell: CellState, op: Stage) -> Answer:
     with store.writing(cell) as branch:
         staged, memory = _find(cell, op), msgspec.msgpack.encode(op.memory)
         if staged.memories >= TRANSACTION_MEMORIES or staged.size_bytes + len(memory) > TRANSACTION_BYTES:
@@ -84,7 +84,7 @@ def stage(cell: Cell, op: Stage) -> Answer:
 
 
 @writes(CommitStaged)
-def commit(cell: Cell, op: CommitStaged) -> Answer:
+def commit(cell: CellState, op: CommitStaged) -> Answer:
     with store.writing(cell) as branch:
         for ordinal in range(_find(cell, op).memories):
             memory = cell.run(
@@ -97,7 +97,7 @@ def commit(cell: Cell, op: CommitStaged) -> Answer:
 
 
 @writes(Rollback)
-def roll_back(cell: Cell, op: Rollback) -> Answer:
+def roll_back(cell: CellState, op: Rollback) -> Answer:
     with store.writing(cell):
         _find(cell, op)
         _end(cell, op.transaction, erase=True)
@@ -105,7 +105,7 @@ def roll_back(cell: Cell, op: Rollback) -> Answer:
 
 
 @writes(DropAbandoned)
-def drop_abandoned(cell: Cell, op: DropAbandoned) -> Answer:
+def drop_abandoned(cell: CellState, op: DropAbandoned) -> Answer:
     with store.writing(cell):
         expired = list(cell.run("SELECT id FROM transactions WHERE expires_ms <= ?", (cell.ms,)))
         for (transaction,) in expired:
@@ -114,5 +114,5 @@ def drop_abandoned(cell: Cell, op: DropAbandoned) -> Answer:
 
 
 @chore("abandon")
-def abandonment_due_ms(cell: Cell) -> int | None:
+def abandonment_due_ms(cell: CellState) -> int | None:
     return store.state_of(cell).abandon_ms

@@ -1,0 +1,64 @@
+"""A cell's handle, blocking and async. Its operations are written once, in the classes that it is made of."""
+
+from collections.abc import Callable, Coroutine
+from typing import Any, Concatenate, ParamSpec, Protocol, overload
+
+from cellq.cell.history import History
+from cellq.cell.lifecycle import Lifecycle
+from cellq.cell.records import Records
+from cellq.cell.streams import AsyncStream, Stream
+from cellq.methods import Awaiting, Blocking, task
+from cellq.models import nothing
+from cellq.transports.call import key_for
+from cellq_core.api.branches import ForkCell
+from cellq_core.identity import default_cell_id
+
+P = ParamSpec("P")
+
+
+class CellMethod(Protocol[P]):
+    """A task that gives a handle of its caller's kind."""
+
+    @overload
+    def __get__(self, instance: Blocking, owner: type) -> Callable[P, "Cell"]: ...
+    @overload
+    def __get__(self, instance: Awaiting, owner: type) -> Callable[P, Coroutine[Any, Any, "AsyncCell"]]: ...
+
+
+def cell_task(work: Callable[Concatenate[Any, P], Coroutine[Any, Any, "Operations"]]) -> CellMethod[P]:
+    return task(work)  # type: ignore[arg-type]
+
+
+class Operations(History, Lifecycle, Records):
+    @cell_task
+    async def fork(
+        self,
+        id: str | None = None,
+        *,
+        name: str | None = None,
+        sequence: int | None = None,
+        event_id: str | None = None,
+        checkpoint_id: str | None = None,
+        idempotency_key: str | None = None,
+    ) -> "Operations":
+        """Copy the history up to a point, by default the head, into a new cell, and return that."""
+        key = key_for(idempotency_key)
+        child = type(self)(self._connection, default_cell_id(key) if id is None else id)
+        await self._connection.run(
+            self._call(ForkCell(sequence, event_id, checkpoint_id, child.id, name), nothing, key)
+        )
+        return child
+
+
+class Cell(Operations, Blocking):
+    def stream(self, since: int | None = None, *, since_id: str | None = None, raw: bool = False) -> Stream:
+        """The events of every branch after `since`, or with None from now on, until the cell is deleted."""
+        return Stream(AsyncStream(self, since, raw, since_id))
+
+
+class AsyncCell(Operations, Awaiting):
+    def stream(
+        self, since: int | None = None, *, since_id: str | None = None, raw: bool = False
+    ) -> AsyncStream:
+        """The events of every branch after `since`, or with None from now on, until the cell is deleted."""
+        return AsyncStream(self, since, raw, since_id)

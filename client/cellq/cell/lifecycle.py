@@ -1,0 +1,103 @@
+"""Operations on a cell as a whole: its description, its end, and its copies."""
+
+from collections.abc import Iterable
+from typing import Any, Literal
+
+from msgspec import UNSET, UnsetType
+
+from cellq import ops
+from cellq.cell import transfer
+from cellq.cell.handle import Handle
+from cellq.methods import operation, task
+from cellq.models import CellInfo, RawCellInfo, field_reader, nothing
+from cellq.transports.call import Call
+from cellq_core.api import cells as api
+from cellq_core.api.transfer import Export
+from cellq_core.errors import CellNotFound
+from cellq_core.json import jsontext
+
+_INFO = field_reader("cell", CellInfo)
+_RAW_INFO = field_reader("cell", RawCellInfo, raw=True)
+_FORKS = field_reader("forks", list[str])
+_STATUS = field_reader("status", str)
+_TOKEN = field_reader("token", str)
+
+
+class Lifecycle(Handle):
+    @operation
+    def info(self, *, raw: bool = False) -> Call[CellInfo]:
+        """The cell's description. With `raw`, its metadata stays JSON."""
+        return self._call(api.GetCell(), _RAW_INFO if raw else _INFO)
+
+    @task
+    async def exists(self) -> bool:
+        try:
+            await self._connection.run(self._call(api.GetCell(), nothing))
+        except CellNotFound:
+            return False
+        return True
+
+    @operation
+    def update(
+        self,
+        *,
+        name: str | None = None,
+        metadata: Any = None,
+        summary: str | UnsetType | None = UNSET,
+        ttl_seconds: int | UnsetType | None = UNSET,
+        idempotency_key: str | None = None,
+    ) -> Call[CellInfo]:
+        """Change the fields that are given. Metadata is replaced whole; None clears a summary or a TTL."""
+        patch = ops.update(name=name, metadata=metadata, summary=summary, ttl_seconds=ttl_seconds)
+        return self._call(patch, _INFO, idempotency_key)
+
+    @operation
+    def close(
+        self,
+        outcome: Literal["success", "failure", "aborted"],
+        summary: str | None = None,
+        *,
+        idempotency_key: str | None = None,
+    ) -> Call[CellInfo]:
+        """End the session. A closed cell refuses appends, KV writes and restores."""
+        return self._call(api.Close(outcome, summary), _INFO, idempotency_key)
+
+    @operation
+    def reopen(self, *, idempotency_key: str | None = None) -> Call[CellInfo]:
+        return self._call(api.Reopen(), _INFO, idempotency_key)
+
+    @operation
+    def delete(self, *, idempotency_key: str | None = None) -> Call[None]:
+        return self._call(api.Delete(), nothing, idempotency_key)
+
+    @operation
+    def redact(
+        self, sequences: Iterable[int] = (), keys: Iterable[str] = (), *, idempotency_key: str | None = None
+    ) -> Call[list[str]]:
+        """Erase these events' payloads and KV keys' values. Returns the forks, which keep their copies."""
+        return self._call(ops.redact(sequences, keys), _FORKS, idempotency_key)
+
+    @operation
+    def backup(self) -> Call[None]:
+        """Return once the bucket alone holds the cell."""
+        return self._call(api.BackUpCell(), nothing)
+
+    @operation
+    def evict(self) -> Call[bool]:
+        """Back the cell up and take it off its worker, unless it is in use. Returns whether it has left."""
+        return self._call(api.EvictCell(), lambda result: _STATUS(result) == "evicted")
+
+    @operation
+    def token(self, ttl_seconds: int | None = None) -> Call[str]:
+        """A token that can read this cell and nothing else, for a browser. Only over HTTP."""
+        return self._call(api.IssueToken(ttl_seconds), _TOKEN)
+
+    @operation
+    def export(self) -> Call[dict[str, Any]]:
+        """The export document, whole. For a large cell, use `export_to`."""
+        return self._call(Export(), jsontext.loads)
+
+    @task
+    async def export_to(self, file: transfer.File, *, progress: transfer.Progress | None = None) -> int:
+        """Write the export document to a path or a binary file, in bounded memory. Returns its size."""
+        return await transfer.export_to(self._connection, self.id, file, progress)

@@ -1,0 +1,1 @@
+"""How a call reaches the server: over `http` to a gateway, or `direct` onto Redis."""

@@ -1,0 +1,78 @@
+"""The transport that puts commands straight onto Redis. The sender resends; only a full backlog is left."""
+
+import asyncio
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable
+from contextlib import aclosing
+from typing import Any
+
+from cellq.transports.base import SLOW_FACTOR, Attempts, Page, Target
+from cellq.transports.call import Call, HttpRequest, check
+from cellq_core.api.base import Asked, GatewayRequest, Request, Steps
+from cellq_core.api.events import AppendEvent, AppendEvents
+from cellq_core.api.streams import Bookmark
+from cellq_core.api.transfer import Export
+from cellq_core.errors import BacklogFull, InvalidRequest
+from cellq_core.redis.follow import follow
+from cellq_core.redis.sender import Sender
+
+_HTTP_ONLY, _APPENDS = (HttpRequest, GatewayRequest), (AppendEvent, AppendEvents)
+
+
+async def _joined(pieces: AsyncIterator[bytes]) -> bytes:
+    return b"".join([piece async for piece in pieces])
+
+
+class DirectTransport:
+    def __init__(self, target: Target) -> None:
+        self._target = target
+        self._workspace = target.workspace
+        self._loop = asyncio.get_running_loop()
+        self._sender = Sender(target.url, target.timeout_seconds)
+        self._reached = False
+
+    async def _reach(self) -> None:
+        await self._sender.shards(self._target.connect_seconds)
+        self._reached = True
+
+    async def run(self, call: Call[Any]) -> bytes:
+        request = call.request
+        if isinstance(request, _HTTP_ONLY):
+            raise InvalidRequest("This works only over HTTP; give the client the gateway's http:// address.")
+        # A plain append holds only text, which the sender checks.
+        if not (
+            isinstance(request, _APPENDS) and request.expected_sequence is request.parent_sequence is None
+        ):
+            check(request)
+        if not self._reached:
+            await self._reach()
+        seconds = self._target.timeout_seconds * (SLOW_FACTOR if request.operation.slow else 1)
+        try:
+            return await self._attempt(call, request, seconds)
+        except BacklogFull as error:
+            attempts = Attempts(call.key, self._loop.time() + seconds)
+            await attempts.pause(error)
+        while True:
+            try:
+                return await self._attempt(call, request, attempts.seconds_left())
+            except BacklogFull as error:
+                await attempts.pause(error)
+
+    def _attempt(self, call: Call[Any], request: Request, seconds: float) -> Awaitable[bytes]:
+        if isinstance(request, Steps):
+            return _joined(request.run(Asked(self._sender, self._workspace, call.cell, call.key)))
+        return self._sender.send(self._workspace, call.cell, request.command(), call.key, seconds)
+
+    async def export(self, cell: str) -> AsyncGenerator[bytes, None]:
+        await self._reach()
+        async for piece in self._sender.stream(self._workspace, cell, Export()):
+            yield piece
+
+    async def follow(self, cell: str, start: Bookmark) -> AsyncGenerator[Page, None]:
+        await self._reach()
+        async with aclosing(follow(self._sender, self._workspace, cell, start)) as pages:
+            async for page in pages:
+                events = [bytes(event.data) for event in page.events]
+                yield Page(page.event_sequence, page.incarnation, events, page.since_id)
+
+    async def close(self) -> None:
+        await self._sender.close()

@@ -1,0 +1,109 @@
+"""Places in a cell's history: marking them, going back to them, and copying the cell up to one."""
+
+from collections.abc import AsyncIterator
+
+from msgspec import Struct
+
+from cellq_core import limits
+from cellq_core.api.base import CELL, Asked, Read, Request, Steps, Write, check_count, declare, recast
+from cellq_core.api.cells import new_cell
+from cellq_core.api.seeds import NO_SEED, SeededWrite, SeedRead, copy
+from cellq_core.api.shapes import BranchesResult, CellResult, CheckpointResult, CheckpointsResult, Restored
+from cellq_core.errors import InvalidRequest
+from cellq_core.identity import check_text
+
+
+class Point(Struct, omit_defaults=True):
+    """A place in a cell's history. With nothing set, the head."""
+
+    sequence: int | None = None
+    event_id: str | None = None
+    checkpoint_id: str | None = None
+
+    def check(self) -> None:
+        if sum(part is not None for part in (self.sequence, self.event_id, self.checkpoint_id)) > 1:
+            raise InvalidRequest("Give at most one of sequence, event_id and checkpoint_id.")
+        check_count("sequence", self.sequence)
+        check_text("event_id", self.event_id or "", limits.ID_BYTES)
+        check_text("checkpoint_id", self.checkpoint_id or "", limits.ID_BYTES)
+
+
+@declare("make_checkpoint", "POST", f"{CELL}/checkpoints", CheckpointResult, status=201)
+class MakeCheckpoint(Write, tag="checkpoint"):
+    """Name the cell's present state."""
+
+    label: str = "manual"
+
+    def check(self) -> None:
+        check_text("label", self.label, limits.TEXT_BYTES)
+
+
+@declare("get_checkpoints", "GET", f"{CELL}/checkpoints", CheckpointsResult)
+class ReadCheckpoints(Read, tag="read_checkpoints"):
+    """List a cell's checkpoints."""
+
+
+@declare("get_branches", "GET", f"{CELL}/branches", BranchesResult)
+class ReadBranches(Read, tag="read_branches"):
+    """List a cell's branches."""
+
+
+class Restore(Write, tag="restore"):
+    audit = "restore"
+    point: Point
+    expected_sequence: int | None = None
+
+    def check(self) -> None:
+        self.point.check()
+        if self.point == Point():
+            raise InvalidRequest("A restore needs a checkpoint_id or a sequence.")
+        check_count("expected_sequence", self.expected_sequence)
+
+
+@declare("restore_cell", "POST", f"{CELL}/restore", Restored)
+class RestoreCell(Request):
+    """Go back to a checkpoint or a sequence. What came after stays, on another branch."""
+
+    checkpoint_id: str | None = None
+    sequence: int | None = None
+    expected_sequence: int | None = None
+
+    def command(self) -> Restore:
+        return Restore(recast(self, Point), self.expected_sequence)
+
+
+class ReadForkSeed(SeedRead, tag="read_fork_seed"):
+    point: Point
+
+    def check(self) -> None:
+        self.point.check()
+
+
+class Fork(SeededWrite, tag="fork"):
+    """Creates the cell from a seed of `source`."""
+
+    source: str
+    point: Point
+    name: str | None = None
+
+    def check(self) -> None:
+        self.point.check()
+        check_text("name", self.name or "", limits.TEXT_BYTES)
+
+    def request(self) -> object:
+        return "fork", self.source, self.point, self.name
+
+
+@declare("fork_cell", "POST", f"{CELL}/fork", CellResult, status=201)
+class ForkCell(Point, Steps):
+    """Copy a cell's history up to a point into a new cell."""
+
+    id: str | None = None
+    name: str | None = None
+
+    async def run(self, asked: Asked) -> AsyncIterator[bytes]:
+        (child, key), point = new_cell(self.id, asked.key), recast(self, Point)
+        write = Fork(asked.cell, point, self.name, seed=NO_SEED)
+        yield await copy(
+            asked.sender, asked.workspace, asked.cell, ReadForkSeed(point, target=child), write, key
+        )

@@ -1,0 +1,136 @@
+"""A cell's events: appending them, and reading them back as they are or as messages."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from cellq_core import limits
+from cellq_core.api.base import CELL, Read, Request, Write, check_count, check_filter, declare
+from cellq_core.api.forms import Json
+from cellq_core.api.shapes import ContextResult, EventPage, EventResult, EventsResult, MessagesResult
+from cellq_core.errors import InvalidRequest, TooLarge
+from cellq_core.identity import check_label, check_text
+from cellq_core.json import jsontext
+
+REWOUND = "rewound"
+
+
+class Entry(Struct, gc=False):
+    """What a caller says of an event."""
+
+    event_type: str
+    payload: Json
+    turn_id: str | None = None
+    key: str | None = None
+
+    def event(self) -> "NewEvent":
+        return NewEvent(self.event_type, self.payload, self.turn_id, self.key)
+
+
+class NewEvent(Entry, array_like=True):
+    def check(self) -> None:
+        if len(self.event_type) > limits.EVENT_TYPE_CHARACTERS:
+            raise InvalidRequest(f"An event_type is at most {limits.EVENT_TYPE_CHARACTERS} characters long.")
+        if check_label("event_type", self.event_type, 4 * limits.EVENT_TYPE_CHARACTERS) == REWOUND:
+            raise InvalidRequest("Only a restore can append a 'rewound' event.")
+        if self.turn_id is not None:
+            check_text("turn_id", self.turn_id, limits.ID_BYTES)
+        if self.key is not None:
+            check_text("event key", self.key, limits.ID_BYTES)
+
+
+class Append(Write, tag="append"):
+    """Answers `EventsResult` for a batch, else `EventResult`."""
+
+    events: list[NewEvent]
+    batch: bool = False
+    expected_sequence: int | None = None
+    parent_sequence: int | None = None
+
+    def check(self) -> None:
+        if len(self.events) > limits.BATCH_EVENTS:
+            raise TooLarge(f"A batch holds at most {limits.BATCH_EVENTS} events.")
+        if not self.batch and len(self.events) != 1:
+            raise InvalidRequest("An append that is not a batch holds exactly one event.")
+        check_count("expected_sequence", self.expected_sequence)
+        check_count("parent_sequence", self.parent_sequence)
+        for event in self.events:
+            event.check()
+
+    def request(self) -> object:
+        events = [(e.event_type, jsontext.canonical(e.payload), e.turn_id, e.key) for e in self.events]
+        return "append", events, self.batch, self.expected_sequence, self.parent_sequence
+
+
+@declare("append_event", "POST", f"{CELL}/events", EventResult, status=201, queueable=True)
+class AppendEvent(Entry, Request):
+    """Append an event, creating the cell if it is missing."""
+
+    expected_sequence: int | None = None
+    parent_sequence: int | None = None
+
+    def command(self) -> Append:
+        return Append([self.event()], False, self.expected_sequence, self.parent_sequence)
+
+
+@declare("append_events", "POST", f"{CELL}/events/batch", EventsResult, status=201, queueable=True)
+class AppendEvents(Request):
+    """Append several events, all or none."""
+
+    events: list[NewEvent]
+    expected_sequence: int | None = None
+    parent_sequence: int | None = None
+
+    def command(self) -> Append:
+        return Append(self.events, True, self.expected_sequence, self.parent_sequence)
+
+
+class ReadEvents(Read, tag="read_events"):
+    """Answers `EventPage`. A negative `limit` means all."""
+
+    since: int = 0
+    before: int | None = None
+    limit: int = 500
+    descending: bool = False
+    event_type: str | None = None
+    turn_id: str | None = None
+    all_branches: bool = False
+
+    def check(self) -> None:
+        check_count("since", self.since, -limits.INTEGER)
+        check_count("before", self.before)
+        check_count("limit", self.limit, -limits.INTEGER, limits.INTEGER - 1)
+        check_filter("event_type", self.event_type, limits.TEXT_BYTES)
+        check_filter("turn_id", self.turn_id, limits.TEXT_BYTES)
+
+
+@declare("get_events", "GET", f"{CELL}/events", EventPage)
+class GetEvents(Request):
+    """Read the events of the active branch, or of all branches."""
+
+    since: int = 0
+    before: int | None = None
+    limit: int = 500
+    order: Literal["asc", "desc"] = "asc"
+    event_type: str | None = None
+    turn_id: str | None = None
+    branch: Literal["active", "all"] = "active"
+
+    def command(self) -> ReadEvents:
+        filters = self.event_type, self.turn_id, self.branch == "all"
+        return ReadEvents(self.since, self.before, self.limit, self.order == "desc", *filters)
+
+
+@declare("get_messages", "GET", f"{CELL}/messages", MessagesResult)
+class ReadMessages(Read, tag="read_messages"):
+    """Read the user, assistant and system messages of the active branch."""
+
+
+@declare("get_context", "GET", f"{CELL}/context", ContextResult)
+class ReadContext(Read, tag="read_context"):
+    """Read what to send to a model, as chat messages with their tool calls."""
+
+    max_messages: int | None = None
+
+    def check(self) -> None:
+        check_count("max_messages", self.max_messages)

@@ -1,0 +1,174 @@
+"""Listings: each shard gives its newest cells below a cursor, and the pages are merged here."""
+
+import asyncio
+import re
+from collections.abc import AsyncIterator
+from datetime import UTC, datetime, timedelta
+from typing import Literal
+
+import msgspec
+from msgspec import Raw, Struct
+
+from cellq_core.api.base import (
+    CELLS,
+    Asked,
+    Sends,
+    ShardOp,
+    Steps,
+    check_count,
+    check_filter,
+    declare,
+    recast,
+)
+from cellq_core.api.forms import MayBeEmpty
+from cellq_core.api.shapes import CellPage, Outcome
+from cellq_core.errors import InvalidRequest
+from cellq_core.json import jsontext
+
+_EPOCH = datetime.fromtimestamp(0, UTC)
+_CURSOR = re.compile(r"([0-9a-f]{1,16})\.([0-9a-f]{32})")
+_CELLS_A_STEP = 1000
+_PARENTS_A_STEP = 200
+
+
+class _Filters(Struct, omit_defaults=True):
+    kind: str = "session"
+    id_prefix: str | None = None
+    caller_id: str | None = None
+    outcome: Outcome | None = None
+    open_only: bool = False
+    forked_from: str | None = None
+
+    def check(self) -> None:
+        for what in ("kind", "id_prefix", "caller_id", "forked_from"):
+            check_filter(what, getattr(self, what))
+
+
+class CellFilter(_Filters):
+    since_ms: int | None = None
+    until_ms: int | None = None
+    # Forks of these cells, and forks that know one of them as an earlier ancestor.
+    descends_from: list[str] = []
+
+
+class Listed(Struct, array_like=True, gc=False):
+    """A cell in a listing, behind the two fields that order it."""
+
+    created: int
+    name: str
+    cell: Raw
+
+
+class ListedPage(Struct):
+    cells: list[Listed]
+    has_more: bool
+
+
+class ListCells(ShardOp, tag="list_cells"):
+    """Answers a `ListedPage`, newest first, from below `after`. A large page stops short of `limit`."""
+
+    filter: CellFilter
+    limit: int
+    after: tuple[int, str] | None = None
+
+    def check(self) -> None:
+        self.filter.check()
+        check_count("cursor", self.after[0] if self.after else None)
+
+
+@declare("get_cells", "GET", CELLS, CellPage)
+class FindCells(_Filters, Steps):
+    """List cells, newest first."""
+
+    since: str | None = None
+    until: str | None = None
+    limit: int | None = None
+    cursor: MayBeEmpty = ""
+
+    def check(self) -> None:
+        super().check()
+        check_count("limit", self.limit, 1)
+        if self.cursor and not _CURSOR.fullmatch(self.cursor):
+            raise InvalidRequest("The cursor is not one that a listing gave.")
+
+    def run(self, asked: Asked) -> AsyncIterator[bytes]:
+        bounds = {"since_ms": _bound_ms("since", self.since), "until_ms": _bound_ms("until", self.until)}
+        filters = recast(self, CellFilter, **bounds)
+        return _list_cells(asked.sender, asked.workspace, filters, self.limit, self.cursor)
+
+
+_PAGE = msgspec.json.Decoder(ListedPage)
+_CELLS = msgspec.json.Decoder(CellPage)
+
+
+def _bound_ms(name: Literal["since", "until"], text: str | None) -> int | None:
+    if text is None:
+        return None
+    try:
+        moment = datetime.fromisoformat(text.upper())
+    except ValueError:
+        raise InvalidRequest(
+            f"The {name} is not a time such as 2030-01-31T12:00:00Z; in a query, '+' is written %2B."
+        ) from None
+    ms, rest = divmod(moment.replace(tzinfo=moment.tzinfo or UTC) - _EPOCH, timedelta(milliseconds=1))
+    # Cells are created on whole milliseconds, and both bounds are inclusive.
+    return ms + 1 if rest and name == "since" else ms
+
+
+def _order(cell: Listed) -> tuple[int, str]:
+    return cell.created, cell.name
+
+
+async def _step(
+    sender: Sends, workspace: str, filters: CellFilter, after: tuple[int, str] | None, limit: int
+) -> ListedPage:
+    shards = await sender.shards()
+    # Cells spread evenly, so a shard seldom has more than twice its part of a page. If it does, the page is
+    # cut where that shard stopped, and the next step goes on from there.
+    request = ListCells(filters, min(limit, 2 * limit // shards + 8), after)
+    answers = await asyncio.gather(*(sender.ask(shard, workspace, request) for shard in range(shards)))
+    pages = [jsontext.decode(_PAGE, answer) for answer in answers]
+    floor = max((_order(page.cells[-1]) for page in pages if page.has_more), default=None)
+    cells = [cell for page in pages for cell in page.cells if floor is None or _order(cell) >= floor]
+    cells.sort(key=_order, reverse=True)
+    return ListedPage(cells[:limit], has_more=floor is not None or len(cells) > limit)
+
+
+async def _list_cells(
+    sender: Sends, workspace: str, filters: CellFilter, limit: int | None, cursor: str | None
+) -> AsyncIterator[bytes]:
+    """Yield the JSON of a `CellPage` in pieces, newest first. A refusal comes before the first piece."""
+    match = _CURSOR.fullmatch(cursor or "")
+    after = (int(match[1], 16), match[2]) if match else None
+    opening, listed = b'{"cells":[', 0
+    while True:
+        wanted = _CELLS_A_STEP if limit is None else min(limit - listed, _CELLS_A_STEP)
+        page = await _step(sender, workspace, filters, after, wanted)
+        piece = opening + b",".join(cell.cell for cell in page.cells) if page.cells or not listed else b""
+        opening, listed = b",", listed + len(page.cells)
+        if not page.has_more:
+            yield piece + b'],"next_cursor":null}'
+            return
+        after = _order(page.cells[-1])
+        if listed == limit:
+            yield piece + f'],"next_cursor":"{after[0]:x}.{after[1]}"}}'.encode()
+            return
+        yield piece
+
+
+async def descendants(sender: Sends, workspace: str, cell: str) -> list[str]:
+    """The ids of the cell's forks, of theirs, and so on. Ids are used again, so these can run in a circle."""
+    found, seen, asked = [cell], {cell}, 0
+    while parents := found[asked : asked + _PARENTS_A_STEP]:
+        asked += len(parents)
+        wanted, cursor = CellFilter("*", descends_from=parents), None
+        while True:
+            pieces = [
+                piece async for piece in _list_cells(sender, workspace, wanted, _PARENTS_A_STEP, cursor)
+            ]
+            page = jsontext.decode(_CELLS, b"".join(pieces))
+            found += [fork.id for fork in page.cells if fork.id not in seen]
+            seen.update(fork.id for fork in page.cells)
+            if (cursor := page.next_cursor) is None:
+                break
+    return found[1:]

@@ -1,0 +1,175 @@
+"""The JSON that commands answer with. A worker writes it; gateway and client pass it on or read it.
+
+`Raw` fields hold a user's JSON exactly as it was sent. The client gives times and JSON as Python values, so
+the fields of a shape that has either are generic.
+"""
+
+from typing import Any, Generic, Literal, TypeVar
+
+from msgspec import Raw, Struct
+
+Outcome = Literal["open", "success", "failure", "aborted"]
+Time = TypeVar("Time")
+Value = TypeVar("Value")
+
+
+class ForkOrigin(Struct):
+    cell_id: str
+    sequence: int
+
+
+class CellFields(Struct, Generic[Time, Value]):
+    id: str
+    name: str
+    status: Literal["active", "terminated"]
+    event_sequence: int
+    created_at: Time
+    updated_at: Time
+    metadata: Value
+    kind: str
+    caller_id: str | None
+    outcome: Outcome
+    summary: str | None
+    ended_at: Time | None
+    expires_at: Time | None
+    compaction_boundary: int | None
+    forked_from: ForkOrigin | None
+    size_bytes: int
+
+
+class Cell(CellFields[str, Raw]):
+    pass
+
+
+class EventFields(Struct, Generic[Time, Value], gc=False):
+    sequence: int
+    id: str
+    cell_id: str
+    turn_id: str | None
+    event_type: str
+    payload: Value
+    created_at: Time
+    parent_sequence: int | None
+
+
+class Event(EventFields[str, Raw]):
+    pass
+
+
+class MessageFields(Struct, Generic[Time, Value]):
+    id: str
+    role: str
+    content: Value
+    created_at: Time
+    name: str | None = None
+    tool_call_id: str | None = None
+
+
+class Message(MessageFields[str, Raw], omit_defaults=True):
+    pass
+
+
+class CheckpointFields(Struct, Generic[Time]):
+    id: str
+    cell_id: str
+    sequence: int
+    label: str
+    created_at: Time
+
+
+class Checkpoint(CheckpointFields[str]):
+    pass
+
+
+class Branch(Struct):
+    id: str
+    head_sequence: int
+    active: bool
+
+
+class CellResult(Struct):
+    cell: Cell
+
+
+class CellPage(Struct):
+    cells: list[Cell]
+    next_cursor: str | None
+
+
+class EventResult(Struct):
+    event: Event
+
+
+class EventsResult(Struct):
+    events: list[Event]
+
+
+class EventPage(Struct):
+    events: list[Event]
+    has_more: bool
+
+
+class MessagesResult(Struct):
+    messages: list[Message]
+
+
+class ContextResult(Struct):
+    messages: list[Raw]
+
+
+class KvResult(Struct):
+    kv: dict[str, Raw]
+
+
+class KvValue(Struct):
+    key: str
+    value: Raw
+    version: int
+
+
+class KvWritten(Struct):
+    status: Literal["ok"]
+    version: int
+
+
+class CheckpointResult(Struct):
+    checkpoint: Checkpoint
+
+
+class CheckpointsResult(Struct):
+    checkpoints: list[Checkpoint]
+
+
+class Restored(Struct):
+    status: Literal["restored"]
+    target_sequence: int
+
+
+class BranchesResult(Struct):
+    branches: list[Branch]
+
+
+class Redacted(Struct):
+    forks: list[str]
+
+
+class Done(Struct):
+    status: str
+
+
+class Queued(Struct):
+    status: Literal["queued"]
+    idempotency_key: str
+
+
+class IssuedToken(Struct):
+    token: str
+    expires_at: str
+
+
+class ExportResult(Struct):
+    export: dict[str, Any]
+
+
+class StagedPart(Struct):
+    part: str

@@ -1,0 +1,84 @@
+"""Requests to a shard's owner: API keys, and the operator's tools."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from cellq_core.api.base import ShardOp
+from cellq_core.api.keys import ApiKey
+
+
+class Ping(ShardOp, tag="ping"):
+    """Answers no bytes, if the shard is being served."""
+
+
+class Control(ShardOp):
+    """A request that the shard's holder answers even while it does not serve the shard."""
+
+
+class AddKey(Control, tag="add_key"):
+    """Answers no bytes, once the bucket holds the key."""
+
+    audit = "add_key"
+    key: ApiKey
+
+
+class RevokeKey(Control, tag="revoke_key"):
+    """Answers no bytes, once the bucket holds the revocation."""
+
+    audit = "revoke_key"
+    id: str
+
+
+class ParkedCell(Struct):
+    workspace: str
+    id: str
+    reason: str
+    commands: int
+
+
+class PossibleLoss(Struct):
+    """Writes that were acknowledged between these two times may be missing."""
+
+    since: str
+    until: str
+
+
+class ShardStatus(Struct):
+    shard: int
+    state: Literal["serving", "starting", "leaving", "stopped", "unowned"]
+    owner: str | None = None
+    epoch: int = 0
+    cells: int = 0
+    # Bytes in the log that no confirm round has trimmed, and the age of the oldest such command.
+    backlog_bytes: int = 0
+    replication_lag_seconds: float = 0
+    # The commands that no cell's replica holds yet, and how many cells have some.
+    carried_bytes: int = 0
+    carried_cells: int = 0
+    last_confirm_at: str | None = None
+    parked: list[ParkedCell] = []
+    pending_erasures: int = 0
+    dead_letters: int = 0
+    # Why the shard is stopped, or why its rounds, erasures or restore drills fail.
+    problems: list[str] = []
+    # Set until an operator acknowledges it.
+    possible_loss: PossibleLoss | None = None
+
+
+class ReadStatus(Control, tag="read_status"):
+    """Answers `ShardStatus`."""
+
+
+class AcknowledgeLoss(Control, tag="acknowledge_loss"):
+    """Answers the `PossibleLoss` that is no longer reported, or null."""
+
+
+class Repair(Control, tag="repair"):
+    """Retries the parked cell `cell`, or with none the stopped shard. Answers a sentence, as plain text.
+
+    With `accept_loss` it gives up what stands in the way, and the sentence says what that was.
+    """
+
+    cell: str | None = None
+    accept_loss: bool = False

@@ -1,0 +1,35 @@
+"""The routes of the operations that `cellq_core.api` declares."""
+
+import re
+
+import msgspec
+
+from cellq_core.api import declared
+from cellq_core.api.base import Asked, GatewayRequest, Request, Steps, Write
+from cellq_core.api.shapes import Queued
+from cellq_gateway.call import Call, Response
+from cellq_gateway.routing import serves
+
+_RESPOND_ASYNC = re.compile(rb"(?:^|,)\s*respond-async\s*(?:$|[,;])", re.IGNORECASE)
+
+
+async def _run_steps(call: Call, request: Steps) -> object:
+    request.check()
+    return request.run(Asked(call.gateway.sender, call.workspace, call.cell, call.idempotency_key))
+
+
+async def _run_command(call: Call, request: Request) -> object:
+    command = request.command()
+    if not isinstance(command, Write):
+        return call.read_pieces(command)
+    prefer = call.headers.get(b"prefer")
+    if not (prefer and request.operation.queueable and _RESPOND_ASYNC.search(prefer)):
+        return await call.write(command)
+    key = await call.gateway.sender.enqueue(call.workspace, call.cell, command, call.idempotency_key)
+    applied = [(b"preference-applied", b"respond-async")]
+    return Response(msgspec.json.encode(Queued("queued", key)), 202, headers=applied)
+
+
+for kind in declared():
+    if not issubclass(kind, GatewayRequest):
+        serves(kind)(_run_steps if issubclass(kind, Steps) else _run_command)
