@@ -69,6 +69,7 @@ def _state(owner: Owner) -> Literal["serving", "starting", "leaving", "stopped"]
 async def _status(owner: Owner) -> ShardStatus:
     shard = owner.shard
     backlog = await shard.services.connection.call("HGET", shard.state_key, "bytes")
+    await shard.services.turns.line_up()
     status = ShardStatus(shard.number, _state(owner), shard.services.worker, owner.tenure.epoch)
     status.backlog_bytes = int(backlog or 0)
     causes = shard.services.refusal, str(shard.services.pairing.trouble or ""), owner.stopped, owner.setback

@@ -227,6 +227,7 @@ class Owner:
 
     async def _keep_up(self) -> None:
         """A failure here must not stop rounds: trimming is what frees a Redis too full to take a job."""
+        await self._services.turns.line_up()
         try:
             with _setbacks():
                 if await self.upkeep.run():

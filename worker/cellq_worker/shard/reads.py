@@ -275,5 +275,6 @@ class Reads:
         for slot, position in [(slot, shard.ledger.last(slot.name)) for slot in waiting]:
             if slot.state.answered < position:
                 await slot.ready(needs_file=False)
+        await self._services.turns.line_up()
         shard.update_listings()
         return shard.catalog.listings.page(workspace, op, now_ms())

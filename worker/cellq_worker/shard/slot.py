@@ -79,7 +79,7 @@ class Slot:
 
     def outline(self) -> Outline | None:
         """The cell's latest outline, which is behind only while it is paused or has failed."""
-        if not self._lock.locked():
+        if self.state.outlined != self.state.answered and not self._lock.locked():
             self._guard(self._read_outline)
         return self._outline
 

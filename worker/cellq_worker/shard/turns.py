@@ -23,8 +23,12 @@ class Turns:
     async def wait(self) -> None:
         """Return when it is right to do one more piece of work. Those that wait go on one in each turn."""
         if self.over():
-            async with self._line:
-                await asyncio.sleep(0)
+            await self.line_up()
+
+    async def line_up(self) -> None:
+        """Wait for a turn of one's own, as for work that all shards are asked to do at the same moment."""
+        async with self._line:
+            await asyncio.sleep(0)
 
     def _end(self) -> None:
         self._ends_at = 0.0

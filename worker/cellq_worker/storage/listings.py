@@ -84,8 +84,8 @@ class Listings:
     def count(self) -> int:
         return int(
             self._db.execute(
-                "SELECT (SELECT count(*) FROM listed WHERE name NOT IN (SELECT name FROM recent))"
-                " + (SELECT count(workspace) FROM recent)"
+                "SELECT (SELECT count(*) FROM listed) + (SELECT count(workspace) FROM recent)"
+                " - (SELECT count(*) FROM recent CROSS JOIN listed USING (name))"
             ).get
         )
 
