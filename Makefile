@@ -17,9 +17,10 @@ up: .venv/.server
 	@$(PROGRAMS) redis
 	@PATH="$(CURDIR)/.tools/redis/bin:$$PATH" exec $(BIN)/cellq up $(ARGS)
 
+# Files start in their order, so that the quick unit tests come last and no process ends long after the others.
 test: .venv/.dev
 	@$(PROGRAMS) $(TEST_PROGRAMS)
-	$(BIN)/pytest --numprocesses 3 --dist loadfile $(ARGS)
+	$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 soak: .venv/.dev
 	@$(PROGRAMS) $(TEST_PROGRAMS)

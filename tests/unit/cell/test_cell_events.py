@@ -139,7 +139,7 @@ def test_pages_go_both_ways_and_filters_apply_before_the_limit(cell):
     assert page(event_type="a", turn_id="t1") == ([7, 9], False)
     assert page(limit=0) == ([], True)
     assert page(since=-5, before=2) == ([1], False)
-    assert page(since=limits.INTEGER) == page(before=0) == page(turn_id="") == ([], False)
+    assert page(since=limits.INTEGER) == page(before=0) == page(turn_id="t") == ([], False)
 
 
 def test_a_page_holds_500_events_unless_told(cell):
