@@ -22,7 +22,8 @@ INTERNAL_PREFIX = "\x1f"
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 
 
-@lru_cache(maxsize=4096)
+# A fleet goes round all of its live cells, so a cache that holds fewer never hits.
+@lru_cache(maxsize=2**14)
 def cell_name(workspace: str, cell_id: str) -> str:
     return blake2b(f"{workspace}\0{cell_id}".encode(), digest_size=16).hexdigest()
 

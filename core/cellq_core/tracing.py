@@ -6,6 +6,7 @@ A trace goes from the client to the gateway in the `traceparent` header, and on 
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from importlib.metadata import entry_points
 
 from opentelemetry import trace
@@ -17,6 +18,10 @@ from cellq_core.errors import CellqError, SetupError
 
 _tracer = trace.get_tracer("cellq", __version__)
 _w3c = TraceContextTextMapPropagator()
+_parent = ContextVar("traceparent", default="")
+
+# What makes the `span` that is under way the parent of one in another process. Empty if there is none.
+traceparent = _parent.get
 
 
 def is_on() -> bool:
@@ -40,15 +45,6 @@ def configure_tracing(service: str) -> None:
     )
 
 
-def traceparent() -> str:
-    """What makes the current span the parent of one in another process. Empty if there is none."""
-    if trace.get_current_span() is trace.INVALID_SPAN:
-        return ""
-    carrier: dict[str, str] = {}
-    _w3c.inject(carrier)
-    return carrier.get("traceparent", "")
-
-
 @contextmanager
 def span(name: str, kind: SpanKind, parent: str | None = None, start_ns: int | None = None) -> Iterator[Span]:
     """Without a `parent`, it is the child of the current span. It keeps an error's code, and not its text."""
@@ -56,11 +52,16 @@ def span(name: str, kind: SpanKind, parent: str | None = None, start_ns: int | N
     with _tracer.start_as_current_span(
         name, context, kind, start_time=start_ns, record_exception=False, set_status_on_exception=False
     ) as made:
+        carrier: dict[str, str] = {}
+        _w3c.inject(carrier)
+        outer = _parent.set(carrier.get("traceparent", ""))
         try:
             yield made
         except CellqError as error:
             note_failure(made, error.code, error.status)
             raise
+        finally:
+            _parent.reset(outer)
 
 
 def note_failure(made: Span, code: str, status: int) -> None:

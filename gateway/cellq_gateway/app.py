@@ -5,7 +5,7 @@ known. This is the path of every append, so it starts no task and sets no timer.
 """
 
 import logging
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Awaitable
 from contextlib import aclosing, suppress
 from time import monotonic
 
@@ -22,7 +22,8 @@ from cellq_gateway import inputs, request_ids
 from cellq_gateway.browsers import Headers
 from cellq_gateway.call import Call, ClientGone, Receive, Response, Scope, Send, Stream, race
 from cellq_gateway.gateway import Gateway
-from cellq_gateway.routing import JSON, Route, Router, decode_segment, route_table
+from cellq_gateway.routing import EVENT_STREAM, JSON, Route, Router, decode_segment, route_table
+from cellq_gateway.tokens import CellToken
 
 log = logging.getLogger(__name__)
 
@@ -45,18 +46,40 @@ class App:
     def __init__(self, gateway: Gateway) -> None:
         self._gateway = gateway
         self._router = Router(route_table())
-        self._serve = self._serve_in_span if tracing.is_on() else self._serve_call
+        self._is_traced = tracing.is_on()
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+    def __call__(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
         call = Call(self._gateway, scope, receive, send)
         routes, values = self._router.find(scope["raw_path"])
         method = scope.get("method", "GET")
         route = call.route = routes.get("GET" if method == "HEAD" else method)
         REQUESTER.set(Requester(call.request_id.decode()))
+        serving = self._serve(call, routes, values)
+        return _traced(call, route, serving) if self._is_traced and route else serving
+
+    async def _serve(self, call: Call, routes: dict[str, Route], values: list[bytes]) -> None:
+        route, capacity = call.route, self._gateway.capacity
         try:
-            if stream := await self._serve(call, routes, values):
-                with self._gateway.capacity.stream():
-                    await stream.run()
+            # Probes are answered however busy the gateway is.
+            if route and route.needs == "public":
+                capacity.requests += 1
+            else:
+                capacity.take_request()
+            try:
+                if len(call.headers) != len(call.scope["headers"]):
+                    inputs.join_repeats(call.headers, call.scope["headers"])
+                result = await (self._run(call, route, values) if route else self._no_route(call, routes))
+                if type(result) is bytes and route:
+                    if not _answer_at_once(call, route, result):
+                        await _answer(call, route.status, route.media_type, result, [])
+                    return
+                await _answer_other(call, result)
+            finally:
+                capacity.requests -= 1
+                capacity.body_bytes -= call.held_bytes
+            if type(result) is Stream:
+                with capacity.stream():
+                    await result.run()
         except ClientGone:
             pass
         except CellqError as error:
@@ -64,38 +87,6 @@ class App:
         except Exception:
             log.exception("a request failed", extra={"route": route and route.path})
             await self._refuse(call, routes, CellqError("The gateway failed; its log has the cause."))
-
-    async def _serve_call(self, call: Call, routes: dict[str, Route], values: list[bytes]) -> Stream | None:
-        """Answer the call, unless the answer is a stream."""
-        route, capacity = call.route, self._gateway.capacity
-        # Probes are answered however busy the gateway is.
-        if route and route.needs == "public":
-            capacity.requests += 1
-        else:
-            capacity.take_request()
-        try:
-            if len(call.headers) != len(call.scope["headers"]):
-                inputs.join_repeats(call.headers, call.scope["headers"])
-            result = await (self._run(call, route, values) if route else self._no_route(call, routes))
-            if type(result) is not bytes or not route:
-                await _answer_other(call, result)
-            elif not _answer_at_once(call, route, result):
-                await _answer(call, route.status, route.media_type, result, [])
-            return result if type(result) is Stream else None
-        finally:
-            capacity.requests -= 1
-            capacity.body_bytes -= call.held_bytes
-
-    async def _serve_in_span(
-        self, call: Call, routes: dict[str, Route], values: list[bytes]
-    ) -> Stream | None:
-        route, parent = call.route, call.headers.get(b"traceparent", b"").decode("latin-1")
-        if route is None or route.needs == "public":
-            return await self._serve_call(call, routes, values)
-        with tracing.span(f"{route.method} {route.path}", SpanKind.SERVER, parent) as span:
-            span.set_attributes({"http.request.method": route.method, "http.route": route.path})
-            span.set_attribute("cellq.request.id", call.request_id.decode())
-            return await self._serve_call(call, routes, values)
 
     async def _run(self, call: Call, route: Route, values: list[bytes]) -> object:
         guard = self._gateway.guard
@@ -120,9 +111,26 @@ class App:
             call.params.pop("id", None)
         if call.scope["type"] != "http" and route.status != 101:
             raise InvalidRequest("This route is not a WebSocket.")
-        if route.needs != "public" and call.caller.token:
-            return await self._run_with_token(call, route)
-        return await self._handle(call, route)
+        token = call.caller.token if route.needs != "public" else None
+        if token and (not route.takes_tokens or call.cell != token.cell):
+            raise Forbidden("A token can only read the cell that it was issued for.")
+        if route.check:
+            call.checked = await route.check(call)
+        given, query = [], call.scope["query_string"]
+        # A link to the console may have picked up any parameters.
+        if route.query or (query and route.path != "/"):
+            asked = inputs.read_query(route.query or inputs.NOTHING, query, call.params)
+            if route.query:
+                given.append(asked)
+        if route.body or (route.needs != "public" and call.has_body):
+            body = await call.body()
+            if monotonic() - call.began > _RECHECK_SECONDS and route.needs != "public":
+                await guard.confirm(call.caller)
+            asked = inputs.read_body(route.body or inputs.NOTHING, body, call.params)
+            if route.body:
+                given.append(asked)
+        handling = route.handler(call, *given)
+        return await (_with_token(call, token, handling) if token else handling)
 
     async def _identify(self, call: Call) -> None:
         guard, authorization = self._gateway.guard, call.headers.get(b"authorization")
@@ -130,38 +138,6 @@ class App:
             call.caller = await guard.redeem(token)
         else:
             call.caller = guard.recognise(authorization, monotonic()) or await guard.identify(authorization)
-
-    async def _handle(self, call: Call, route: Route) -> object:
-        if route.check:
-            call.checked = await route.check(call)
-        given, query = [], call.scope["query_string"]
-        # A link to the console may have picked up any parameters.
-        if route.query or (query and route.path != "/"):
-            asked = inputs.read_query(route.query or inputs.NOTHING, query, call.params)
-            given += [asked] if route.query else []
-        if route.body or (route.needs != "public" and call.has_body):
-            body = await call.body()
-            if monotonic() - call.began > _RECHECK_SECONDS and route.needs != "public":
-                await self._gateway.guard.confirm(call.caller)
-            asked = inputs.read_body(route.body or inputs.NOTHING, body, call.params)
-            given += [asked] if route.body else []
-        return await route.handler(call, *given)
-
-    async def _run_with_token(self, call: Call, route: Route) -> object:
-        """Check the cell's incarnation after the read: if it is the token's then, it was so all along."""
-        token = call.caller.token
-        assert token
-        if not route.takes_tokens or call.cell != token.cell:
-            raise Forbidden("A token can only read the cell that it was issued for.")
-        try:
-            result = await self._handle(call, route)
-            if isinstance(result, AsyncGenerator):
-                result = _resumed(await anext(result), result)
-        finally:
-            page = msgspec.json.decode(await call.read(ReadStream()), type=StreamPage)
-            if page.incarnation != token.incarnation:
-                raise Unauthorized("The cell that this token was issued for has been deleted.")
-        return result
 
     async def _no_route(self, call: Call, routes: dict[str, Route]) -> Response:
         origins, headers = self._gateway.origins, call.headers
@@ -181,6 +157,7 @@ class App:
         )
 
     async def _refuse(self, call: Call, routes: dict[str, Route], error: CellqError) -> None:
+        call.refusal = error.code
         if call.status:
             # Too late for a status. The connection is cut, so that the client cannot take a part for all.
             log.warning("a response was cut short", extra={"cause": error.code})
@@ -195,6 +172,34 @@ class App:
         # A WebSocket's client may be gone by now.
         with suppress(OSError):
             await _answer(call, status, JSON, msgspec.json.encode(body), headers)
+
+
+async def _traced(call: Call, route: Route, serving: Awaitable[None]) -> None:
+    # Nobody looks for the trace of a probe, and that of a stream would have no end.
+    if route.needs == "public" or route.status == 101 or route.media_type == EVENT_STREAM:
+        await serving
+        return
+    parent = call.headers.get(b"traceparent", b"").decode("latin-1")
+    with tracing.span(f"{route.method} {route.path}", SpanKind.SERVER, parent) as span:
+        await serving
+        about = {"http.request.method": route.method, "http.route": route.path}
+        span.set_attributes(about | {"cellq.request.id": call.request_id.decode()})
+        span.set_attribute("http.response.status_code", call.status)
+        if call.refusal:
+            tracing.note_failure(span, call.refusal, call.status)
+
+
+async def _with_token(call: Call, token: CellToken, handling: Awaitable[object]) -> object:
+    """Check the cell's incarnation after the read: if it is the token's then, it was so all along."""
+    try:
+        result = await handling
+        if isinstance(result, AsyncGenerator):
+            result = _resumed(await anext(result), result)
+    finally:
+        page = msgspec.json.decode(await call.read(ReadStream()), type=StreamPage)
+        if page.incarnation != token.incarnation:
+            raise Unauthorized("The cell that this token was issued for has been deleted.")
+    return result
 
 
 async def _resumed(first: bytes, rest: AsyncGenerator[bytes, None]) -> AsyncGenerator[bytes, None]:

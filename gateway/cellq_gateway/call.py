@@ -51,6 +51,8 @@ class Call:
     caller: Caller
     # Set where the route has a `check`.
     checked: Any
+    # The code of the error that it ended in, if any.
+    refusal = ""
 
     def __init__(self, gateway: Gateway, scope: Scope, receive: Receive, send: Send) -> None:
         self.gateway = gateway

@@ -37,6 +37,7 @@ from cellq_core.api.shapes import Queued
 from cellq_core.errors import CellqError, InvalidRequest, OutcomeUnknown
 
 JSON = "application/json"
+EVENT_STREAM = "text/event-stream"
 # The header that any write takes, for a route's `headers`.
 IDEMPOTENT = {"Idempotency-Key": "For 24 hours, a repeat with the same key gets the first result."}
 _PREFER = {"Prefer": "`respond-async` gives 202 as soon as the append is in the log."}

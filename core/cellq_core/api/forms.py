@@ -9,10 +9,11 @@ from collections.abc import Callable
 from functools import cache, reduce
 from operator import or_
 from types import NoneType, UnionType
-from typing import Annotated, Any, NamedTuple, Union, get_args, get_origin
+from typing import Annotated, Any, Union, get_args, get_origin
 
 import msgspec
 from msgspec import NODEFAULT, UNSET, Raw, Struct, UnsetType
+from msgspec.structs import astuple
 
 Json = Annotated[bytes, "JSON, as it was sent"]
 Metadata = Annotated[bytes, "JSON, in which null stands for {}"]
@@ -23,7 +24,7 @@ MayBeEmpty = Annotated[str, msgspec.Meta(min_length=0)]
 _UNIONS = Union, UnionType
 
 
-class _Codec(NamedTuple):
+class _Codec(Struct):
     """A value's type in a shape, and how to get it from there and back, unless it is the same."""
 
     shape: Any
@@ -31,7 +32,7 @@ class _Codec(NamedTuple):
     write: Callable[[Any], Any] | None = None
 
 
-class Field(NamedTuple):
+class Field(Struct):
     name: str
     # What it is called in a request.
     label: str
@@ -66,17 +67,16 @@ class Form:
 
     def read(self, given: Struct, **values: Any) -> Any:
         """The struct, from its shape and what the path holds."""
-        for name, _, _, _, takes_null, (_, read, _) in self.fields:
-            value = getattr(given, name)
-            if value is not UNSET and (value is not None or takes_null):
-                values[name] = read(value) if read else value
+        for field, value in zip(self.fields, astuple(given)):  # noqa: B905
+            if value is not UNSET and (value is not None or field.takes_null):
+                values[field.name] = read(value) if (read := field.codec.read) else value
         return self.kind(**values)
 
     def write(self, struct: Struct) -> Struct:
         values = {}
-        for name, _, _, default, _, (_, _, write) in self.fields:
-            if (value := getattr(struct, name)) != default:
-                values[name] = write(value) if write else value
+        for field in self.fields:
+            if (value := getattr(struct, field.name)) != field.default:
+                values[field.name] = write(value) if (write := field.codec.write) else value
         return self.shape(**values)
 
     def _field(self, field: msgspec.structs.FieldInfo) -> Field:
@@ -88,7 +88,7 @@ class Form:
 
     def _codec(self, label: str, hint: Any) -> _Codec:
         if get_origin(hint) is list:
-            shape, read, write = self._codec(label, get_args(hint)[0])
+            shape, read, write = astuple(self._codec(label, get_args(hint)[0]))
             if read and write:
                 return _Codec(list[shape], lambda v: [*map(read, v)], lambda v: [*map(write, v)])  # type: ignore[valid-type]
         choices = get_args(hint) if get_origin(hint) in _UNIONS else (hint,)

@@ -1,11 +1,12 @@
 """The routes of the operations that `cellq_core.api` declares."""
 
 import re
+from collections.abc import Awaitable
 
 import msgspec
 
 from cellq_core.api import declared
-from cellq_core.api.base import Asked, GatewayRequest, Request, Steps, Write
+from cellq_core.api.base import Asked, GatewayRequest, Read, Request, Steps, Write
 from cellq_core.api.shapes import Queued
 from cellq_gateway.call import Call, Response
 from cellq_gateway.routing import serves
@@ -18,16 +19,23 @@ async def _run_steps(call: Call, request: Steps) -> object:
     return request.run(Asked(call.gateway.sender, call.workspace, call.cell, call.idempotency_key))
 
 
-async def _run_command(call: Call, request: Request) -> object:
-    command = request.command()
-    if not isinstance(command, Write):
-        return call.read_pieces(command)
-    prefer = call.headers.get(b"prefer")
-    if not (prefer and request.operation.queueable and _RESPOND_ASYNC.search(prefer)):
-        return await call.write(command)
+async def _read(call: Call, command: Read) -> object:
+    return call.read_pieces(command)
+
+
+async def _enqueue(call: Call, command: Write) -> Response:
     key = await call.gateway.sender.enqueue(call.workspace, call.cell, command, call.idempotency_key)
     applied = [(b"preference-applied", b"respond-async")]
     return Response(msgspec.json.encode(Queued("queued", key)), 202, headers=applied)
+
+
+def _run_command(call: Call, request: Request) -> Awaitable[object]:
+    command, prefer = request.command(), call.headers.get(b"prefer")
+    if not isinstance(command, Write):
+        return _read(call, command)
+    if prefer and request.operation.queueable and _RESPOND_ASYNC.search(prefer):
+        return _enqueue(call, command)
+    return call.write(command)
 
 
 for kind in declared():

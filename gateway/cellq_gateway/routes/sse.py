@@ -20,7 +20,7 @@ from cellq_core.api.streams import Bookmark, EventsLost, StreamEvent, StreamPage
 from cellq_core.errors import InvalidRequest, SequenceConflict, Unauthorized
 from cellq_gateway.call import Call, Stream
 from cellq_gateway.feed import Feed, open_feed
-from cellq_gateway.routing import route
+from cellq_gateway.routing import EVENT_STREAM, route
 
 _KEEP_ALIVE_SECONDS = 15
 _FAREWELL_SECONDS = 1
@@ -70,7 +70,7 @@ def check_bare_id(last_seen: Bookmark, page: StreamPage) -> None:
     "GET",
     f"{CELL}/stream",
     needs="read",
-    media_type="text/event-stream",
+    media_type=EVENT_STREAM,
     headers={"Last-Event-ID": "The last `id` that the stream gave. It wins over `since` and `since_id`."},
 )
 async def stream_events(call: Call, query: StreamQuery) -> Stream:
