@@ -64,9 +64,12 @@ class DirectoryBucket(Bucket):
             file.flush()
             os.fsync(file.fileno())
             try:
-                if not only_new:
-                    target.unlink(missing_ok=True)
-                os.link(file.name, target)
+                if only_new:
+                    os.link(file.name, target)
+                else:
+                    # Only a rename replaces in one step. It gets a second name, as closing removes the first.
+                    os.link(file.name, spare := f"{file.name}.tmp")
+                    Path(spare).replace(target)
             finally:
                 self._fsync_parents(path)
 
