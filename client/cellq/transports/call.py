@@ -48,8 +48,8 @@ def key_for(idempotency_key: str | None) -> str:
     return idempotency_key
 
 
-def check(request: Request) -> None:
-    """Refuse a request that could never apply. A worker could not even read one with a float for an int."""
+def check_types(request: Request) -> None:
+    """A worker could not even read a request with a float for an int."""
     try:
         msgspec.msgpack.decode(msgspec.msgpack.encode(request), type=type(request))
     except (TypeError, msgspec.ValidationError) as error:
@@ -57,6 +57,11 @@ def check(request: Request) -> None:
     except (UnicodeEncodeError, OverflowError) as error:
         request.check()
         raise InvalidRequest(f"An argument cannot be sent: {error}.") from None
+
+
+def check(request: Request) -> None:
+    """Refuse a request that could never apply."""
+    check_types(request)
     request.check()
 
 

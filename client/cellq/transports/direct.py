@@ -6,7 +6,7 @@ from contextlib import aclosing
 from typing import Any
 
 from cellq.transports.base import SLOW_FACTOR, Attempts, Page, Target
-from cellq.transports.call import Call, HttpRequest, check
+from cellq.transports.call import Call, HttpRequest, check_types
 from cellq_core.api.base import Asked, GatewayRequest, Request, Steps
 from cellq_core.api.events import AppendEvent, AppendEvents
 from cellq_core.api.streams import Bookmark
@@ -38,11 +38,11 @@ class DirectTransport:
         request = call.request
         if isinstance(request, _HTTP_ONLY):
             raise InvalidRequest("This works only over HTTP; give the client the gateway's http:// address.")
-        # A plain append holds only text, which the sender checks.
+        # The sender checks each command's values. A plain append holds only text, so that covers its types.
         if not (
             isinstance(request, _APPENDS) and request.expected_sequence is request.parent_sequence is None
         ):
-            check(request)
+            check_types(request)
         if not self._reached:
             await self._reach()
         seconds = self._target.timeout_seconds * (SLOW_FACTOR if request.operation.slow else 1)

@@ -152,10 +152,8 @@ class Owner:
         services, shard = self._services, self.shard
         with _setbacks():
             shard.directory.mkdir(exist_ok=True)
-            path, trimmed = (
-                shard.new_path("catalog"),
-                await scripts.trimmed_to(services.connection, shard.number),
-            )
+            path = shard.new_path("catalog")
+            trimmed = await scripts.trimmed_to(services.connection, shard.number)
             await self.losses.load()
             if self._accept_loss:
                 await self.losses.record_accepted(trimmed)
