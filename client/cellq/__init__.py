@@ -26,6 +26,8 @@ from cellq.models import (
     KvEntry,
     Message,
     NewEvent,
+    Restored,
+    Turn,
 )
 from cellq_core import __version__
 from cellq_core.api.records import Node, Record, RecordQuery
@@ -100,12 +102,14 @@ __all__ = [
     "Record",
     "RecordQuery",
     "Refused",
+    "Restored",
     "SequenceConflict",
     "SetupError",
     "Stream",
     "Todo",
     "TooLarge",
     "TransactionNotFound",
+    "Turn",
     "Unauthorized",
     "Unavailable",
     "VersionConflict",

@@ -124,13 +124,17 @@ class ClientOperations(Bound):
         since: datetime | None = None,
         until: datetime | None = None,
         forked_from: str | None = None,
+        or_kind: str | None = None,
+        run_id: str | None = None,
         limit: int | None = None,
         cursor: str | None = None,
         raw: bool = False,
     ) -> Call[CellList]:
         """Cells, newest first; kind `*` is every kind. With `raw`, metadata stays JSON."""
         page = _time("since", since), _time("until", until), limit, cursor or ""
-        request = FindCells(kind, id_prefix, caller_id, outcome, open_only, forked_from, *page)
+        request = FindCells(
+            kind, id_prefix, caller_id, outcome, open_only, forked_from, or_kind, run_id, *page
+        )
         return Call("", request, _RAW_CELL_PAGE if raw else _CELL_PAGE)
 
     @cell_task

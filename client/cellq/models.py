@@ -13,6 +13,7 @@ from msgspec import Raw, Struct
 
 from cellq_core.api.shapes import Branch as Branch
 from cellq_core.api.shapes import CellFields, CheckpointFields, EventFields, MessageFields
+from cellq_core.api.shapes import Turn as Turn
 from cellq_core.json import jsontext
 
 T = TypeVar("T")
@@ -50,6 +51,19 @@ class KvEntry(Struct):
     key: str
     value: Any
     version: int
+
+
+class Restored(int):
+    """The sequence that a restore went to. Restoring `undo_checkpoint_id` brings back what it left."""
+
+    undo_checkpoint_id: str
+
+    @classmethod
+    def read(cls, result: bytes) -> "Restored":
+        answer = _decode(result)
+        restored = cls(answer["target_sequence"])
+        restored.undo_checkpoint_id = answer["undo_checkpoint_id"]
+        return restored
 
 
 class RawCellInfo(CellInfo):

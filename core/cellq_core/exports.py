@@ -15,7 +15,8 @@ from cellq_core.errors import InvalidRequest
 from cellq_core.json import jsontext
 from cellq_core.json.jsonstream import JsonStream
 
-FORMAT_VERSION = 1
+# Only a thread's export is in the second format, for its `record_marks`.
+FORMAT_VERSION, THREAD_FORMAT_VERSION = 1, 2
 
 
 class ExportedMeta(Struct):

@@ -7,14 +7,13 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime
-from typing import Any
 
 from msgspec import Raw
 
-from cellq import Branch, CellInfo, Checkpoint, Event, InvalidRequest
-from cellq_core.json import jsontext
+from cellq import Branch, CellInfo, Checkpoint, Event
+from cellq_core import transcript
+from cellq_core.transcript.turn import Call, Reasoning, Result, Turn, Unread
 
-_SPEAKERS = {"user_message": "user", "agent_message": "assistant", "system_message": "system"}
 _INDENT = "    "
 
 
@@ -49,40 +48,37 @@ def describe(cell: CellInfo) -> Iterator[str]:
     return (f"{name:<9}{value}" for name, value in fields.items() if value)
 
 
-def _text(value: Any) -> str:
-    if isinstance(value, str):
-        return value
-    if isinstance(value, list) and all(isinstance(part, dict) and "type" in part for part in value):
-        return "\n".join(str(part["text"]) if "text" in part else f"({part['type']})" for part in value)
-    return "" if value is None else jsontext.dumps(value).decode()
+def _paragraphs(turn: Turn) -> Iterator[str]:
+    for part in turn.parts:
+        match part:
+            case Call():
+                yield f"-> {part.name} {part.arguments}"
+            case Result():
+                # A result among other things has no heading of its own.
+                yield part.text if len(turn.parts) == 1 else f"<- {'failed: ' * part.failed}{part.text}"
+            case Reasoning():
+                yield f"(reasoning) {part.text or 'hidden'}"
+            case Unread():
+                yield compact(Raw(part.source.source))
+            case _:
+                yield part.text
 
 
-def _read(event_type: str, payload: Any) -> tuple[str, list[str]] | None:
-    """The heading and the paragraphs of an event in a shape that is known."""
-    match event_type, payload:
-        case "agent_message", {"tool_calls": [*calls]} if calls:
-            named = [f"-> {c['function']['name']} {_text(c['function']['arguments'])}" for c in calls]
-            return "assistant", [_text(payload.get("content")), *named]
-        case _, {"content": content} if event_type in _SPEAKERS:
-            return _SPEAKERS[event_type], [_text(content)]
-        case "tool_call", {"tool": tool}:
-            return "tool call", [f"-> {tool} {_text(payload.get('args'))}"]
-        case "tool_result", {"output": output} | {"content": output}:
-            return "tool error" if payload.get("ok") is False else "tool result", [_text(output)]
-        case "compaction", {"summary": summary}:
-            return "compaction", [_text(summary)]
-        case "rewound", {"target_sequence": target}:
-            return f"rewound to sequence {target}", []
-    return None
+def _heading(event: Event, turn: Turn) -> str:
+    if turn.role == "tool":
+        return "tool error" if all(result.failed for result in turn.of(Result)) else "tool result"
+    if turn.role == "assistant" and turn.parts and len(turn.of(Call)) == len(turn.parts):
+        return "tool call"
+    return turn.role if turn.role in ("system", "user", "assistant") else event.event_type
 
 
 def transcribe(event: Event) -> Iterator[str]:
     """An event whose payload is still JSON."""
-    try:
-        known = _read(event.event_type, jsontext.loads(bytes(event.payload)))
-    except (KeyError, TypeError, InvalidRequest):
-        known = None
-    heading, paragraphs = known or (event.event_type, [compact(event.payload)])
+    turn = transcript.read(event.event_type, bytes(event.payload))
+    heading, paragraphs = (
+        _heading(event, turn),
+        ["(redacted)"] if turn.role == "redacted" else _paragraphs(turn),
+    )
     parent = event.parent_sequence or 0
     jump = f"  (after {parent})" if parent != event.sequence - 1 and event.event_type != "rewound" else ""
     yield f"[{event.sequence}] {when(event.created_at)}  {heading}{jump}"

@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 import threading
+from base64 import b64decode
 from contextlib import closing
 from pathlib import Path
 
@@ -12,14 +13,16 @@ import msgspec
 import pytest
 
 from cellq import Client, Unauthorized
+from cellq.adapters.langgraph import CellqSaver
 from cellq_core.errors import SetupError
 from cellq_core.redis import names
 from cellq_worker.cell import BadCellFile, CellFile
+from cellq_worker.cell.handlers.documents.layout import ORDER
 from cellq_worker.cluster import read_record
 from cellq_worker.protocol.tenure import Stopped
 from cellq_worker.storage.catalog import Catalog
 from cellq_worker.storage.opening import open_bucket
-from tests.migration.contents import observe
+from tests.migration.contents import graph, observe, thread
 from tests.migration.freeze import SHARDS
 from tests.support.aws_mock import AwsMock
 from tests.support.buckets import FileBucket
@@ -41,14 +44,39 @@ def load_redis(frozen, redis):
             assert redis.call("XADD", names.log(shard), stream_id, *fields.popitem())
 
 
+def as_stored(seen):
+    """Leaves out what is worked out from stored data, and has since been added to."""
+    for document in seen["cells"].values():
+        export = document["export"]
+        export["messages"] = [
+            {k: v for k, v in each.items() if k != "sequence"} for each in export["messages"]
+        ]
+        if export["meta"]["kind"] in ("langgraph", "documents"):
+            # A thread has gained events, and a store another index of its order. Their contents are the same.
+            rows = {b64decode(each["key"]): each["value"] for each in export["records"]}
+            described = {
+                name: export["meta"][name] for name in ("id", "metadata", "created_at", "updated_at")
+            }
+            document["export"] = described, {key: value for key, value in rows.items() if key[:2] != ORDER}
+    return seen | {"store": sorted(seen["store"])}
+
+
+def assert_is_a_real_cell(client, part):
+    cell, compiled = client.cell(f"langgraph/{part}"), graph(CellqSaver(client))
+    assert cell.context() == [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
+    cell.restore(sequence=1)
+    assert [message.content for message in compiled.get_state(thread(part)).values["messages"]] == ["Hi"]
+
+
 def assert_whole(frozen, fleet):
     expected = json.loads((HERE / frozen / "expected.json").read_text())
     with Client(fleet.url, api_key=expected["key"]) as client:
         if frozen != "format-1":
             # From the frozen outline and the receipts behind it, before a read makes the cell's file.
             assert client.cell("carried/plain").append("note", 1, key="carried-1").sequence == 2
-        assert observe(client) == expected["seen"]
+        assert as_stored(observe(client)) == as_stored(expected["seen"])
         for part in ("replicated", "queued"):
+            assert_is_a_real_cell(client, part)
             assert client.cell(f"{part}/child").append("note", "still writable").sequence == 7
     with Client(fleet.url, api_key=expected["revoked_key"]) as client, pytest.raises(Unauthorized):
         client.list_cells()
@@ -63,6 +91,22 @@ def test_a_frozen_bucket_and_log_open_whole(frozen, tmp_path):
         load_redis(frozen, redis)
         with Fleet(tmp_path, redis, bucket, **SETTINGS) as fleet:
             assert_whole(frozen, fleet)
+
+
+def test_the_threads_of_format_1_get_their_events_though_nobody_reads_them(tmp_path):
+    bucket, key = (
+        FileBucket(tmp_path / "bucket"),
+        json.loads((HERE / "format-1/expected.json").read_text())["key"],
+    )
+    shutil.copytree(HERE / "format-1" / "bucket", tmp_path / "bucket", dirs_exist_ok=True)
+    with RedisServer(tmp_path / "redis") as redis:
+        load_redis("format-1", redis)
+        with Fleet(tmp_path, redis, bucket, **SETTINGS) as fleet, Client(fleet.url, api_key=key) as client:
+
+            def counts():
+                return [cell.event_sequence for cell in client.list_cells(kind="langgraph")]
+
+            wait_until(lambda: counts() == [2, 2], counts)
 
 
 def kill_at_the_catalogs(fleet, fates, and_once=lambda: True):

@@ -29,9 +29,10 @@ from cellq.models import CellInfo
 from cellq_core.api.cells import Create
 from cellq_core.api.records import MOST_OPS, AppendOp
 from cellq_core.errors import CellNotFound, SequenceConflict
+from cellq_core.transcript.reading import ENTRY
 
-_ENTRY = "entry."
 _REDACTED = {"redacted": True}
+_FIRST_EVENTS = 20
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 # What each part may take of a cell's id.
 _PREFIX_BYTES, _PROJECT_BYTES, _SESSION_BYTES, _SUBPATH_BYTES = 40, 240, 80, 148
@@ -42,7 +43,7 @@ _Pending = tuple[SessionStoreEntry, AppendOp]
 def _pending(entry: SessionStoreEntry) -> _Pending:
     uuid = entry.get("uuid")
     key = escape(uuid) if uuid and isinstance(uuid, str) else None
-    return entry, ops.append(_ENTRY + escape(str(entry.get("type")), 100), entry, key=key)
+    return entry, ops.append(ENTRY + escape(str(entry.get("type")), 100), entry, key=key)
 
 
 def _mtime(info: CellInfo) -> int:
@@ -55,7 +56,7 @@ def _last_part(info: CellInfo, start: str, name: str) -> str:
 
 async def _entries(cell: AsyncCell) -> list[SessionStoreEntry]:
     events = await cell.events()
-    return [e.payload for e in events if e.event_type.startswith(_ENTRY) and e.payload != _REDACTED]
+    return [e.payload for e in events if e.event_type.startswith(ENTRY) and e.payload != _REDACTED]
 
 
 def _fold(key: SessionKey, data: dict[str, Any], entries: list[SessionStoreEntry]) -> dict[str, Any]:
@@ -110,10 +111,13 @@ class CellqSessionStore(SessionStore):
     async def delete(self, key: SessionKey) -> None:
         """The main transcript goes last, so that a deletion that was cut short still shows in listings."""
         cell_id = self.cell_id(key)
-        below = [] if key.get("subpath") else await self._cells(f"{cell_id}/")
-        for each in (*(info.id for info in below), cell_id):
+        cells = [] if key.get("subpath") else await self._cells(f"{cell_id}/")
+        with suppress(CellNotFound):
+            if await self._is_transcript(info := await self._client.cell(cell_id).info()):
+                cells.append(info)
+        for each in cells:
             with suppress(CellNotFound):
-                await self._client.cell(each).delete()
+                await self._client.cell(each.id).delete()
 
     async def list_subkeys(self, key: SessionListSubkeysKey) -> list[str]:
         start = self.cell_id({"project_key": key["project_key"], "session_id": key["session_id"]}) + "/"
@@ -123,7 +127,17 @@ class CellqSessionStore(SessionStore):
         return f"{self._prefix}/{escape(project_key, _PROJECT_BYTES, slashes=False)}/"
 
     async def _cells(self, start: str) -> list[CellInfo]:
-        return await self._client.list_cells(kind="*", id_prefix=start)
+        cells = await self._client.list_cells(kind="*", id_prefix=start)
+        return [info for info in cells if await self._is_transcript(info)]
+
+    async def _is_transcript(self, info: CellInfo) -> bool:
+        """Another adapter's cell may have an id of this form. An imported transcript has no metadata."""
+        if member(info.metadata, "project_key") is not None:
+            return True
+        with suppress(CellNotFound):
+            first = await self._client.cell(info.id).events(limit=_FIRST_EVENTS, raw=True)
+            return any(event.event_type.startswith(ENTRY) for event in first)
+        return False
 
     async def _sessions(self, project_key: str) -> list[tuple[str, CellInfo]]:
         start = self._project(project_key)

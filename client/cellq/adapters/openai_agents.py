@@ -3,20 +3,27 @@
 The payload is the item, unchanged. Messages get cellq's message types, so that they show as messages
 everywhere; any other item's type is `item.` and its own. Events of other types are not the session's, and
 are passed over, as are redacted ones.
+
+The SDK's wrappers look for the private methods that are not called here. Those do what `SQLiteSession`'s do.
 """
 
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import aclosing, suppress
-from typing import Any, cast
+from itertools import dropwhile
+from typing import Any, NamedTuple, cast
 
 from agents.items import TResponseInputItem
-from agents.memory.session import SessionABC, await_session_mutation
+from agents.memory.session import SessionABC, _CompactionSnapshot, await_session_mutation
 from agents.memory.session_settings import SessionSettings, coerce_session_settings, resolve_session_limit
 
 from cellq import ops
-from cellq.adapters.base import Server, connect, escape
-from cellq.models import Event, NewEvent
-from cellq_core.errors import CellNotFound, SequenceConflict
+from cellq.adapters.base import Server, batches, connect, escape, member
+from cellq.cell import AsyncCell
+from cellq.models import CellInfo, Event, NewEvent
+from cellq_core import threads
+from cellq_core.api.records import AskedOp
+from cellq_core.errors import CellNotFound, Conflict, SequenceConflict
+from cellq_core.transcript.reading import ITEM, MESSAGE_ROLES
 
 _TYPES = {
     "user": "user_message",
@@ -24,33 +31,51 @@ _TYPES = {
     "system": "system_message",
     "developer": "system_message",
 }
-_ROLES = {"user_message": "user", "agent_message": "assistant", "system_message": "system"}
-_ITEM = "item."
+# Says that the session has no item before it, so that a read need not go over what a compaction erased.
+_REPLACED = "items_replaced"
 _REDACTED = {"redacted": True}
 _SPARE_EVENTS = 4
+_FIRST_PAGE_EVENTS = 1000
+# Where the other adapters put their cells by default.
+_OTHERS = "langgraph/", "langgraph-store/", "claude/"
+
+Item = TResponseInputItem
+
+
+class _Held(NamedTuple):
+    """An item, and its event."""
+
+    sequence: int
+    id: str
+    item: Item
 
 
 def _event_type(item: Any) -> str:
     kind = item.get("type", "message")
     if kind == "message" and (message_type := _TYPES.get(str(item.get("role")))):
         return message_type
-    return _ITEM + escape(str(kind), 100)
+    return ITEM + escape(str(kind), 100)
 
 
-def _item_in(event: Event) -> TResponseInputItem | None:
+def _item_in(event: Event) -> Item | None:
     item = event.payload
     if not isinstance(item, dict) or item == _REDACTED:
         return None
-    if event.event_type in _ROLES:
+    if role := MESSAGE_ROLES.get(event.event_type):
         # A message that was appended by other means says its role by its type alone.
-        return cast(
-            TResponseInputItem, item if "role" in item else {"role": _ROLES[event.event_type], **item}
-        )
-    return cast(TResponseInputItem, item) if event.event_type.startswith(_ITEM) else None
+        return cast(Item, item if "role" in item else {"role": role, **item})
+    return cast(Item, item) if event.event_type.startswith(ITEM) else None
+
+
+def _is_anothers(info: CellInfo) -> bool:
+    is_claudes = all(member(info.metadata, name) is not None for name in ("project_key", "session_id"))
+    return is_claudes or info.kind in (threads.KIND, "documents")
 
 
 class CellqSession(SessionABC):
     """`cell` is the session's cell, whose id is the session's wherever a cell id can hold that."""
+
+    _preserves_history_on_append = True
 
     def __init__(
         self,
@@ -63,60 +88,150 @@ class CellqSession(SessionABC):
         self.session_id = session_id
         self.session_settings = coerce_session_settings(session_settings or {})
         # Applications make a session for each request, which should not cost a connection.
-        self.cell = connect(url, api_key, shared=True).cell(escape(session_id))
+        client = connect(url, api_key, shared=True)
+        self._plain_cell = client.cell(escape(session_id))
+        self.cell = client.cell(escape(session_id, slashes=not session_id.startswith(_OTHERS)))
+        # Only an id with a slash can be another adapter's.
+        self._is_checked = "/" not in self._plain_cell.id
 
-    async def get_items(self, limit: int | None = None) -> list[TResponseInputItem]:
+    async def get_items(self, limit: int | None = None) -> list[Item]:
         """The latest `limit` items, oldest first."""
-        limit = resolve_session_limit(limit, self.session_settings)
-        if limit == 0:
-            return []
-        items = []
-        page_events = None if limit is None or limit < 0 else limit + _SPARE_EVENTS
-        async with aclosing(self._newest_first(page_events)) as events:
-            async for event in events:
-                if (item := _item_in(event)) is not None:
-                    items.append(item)
-                    if len(items) == limit:
-                        break
-        return items[::-1]
+        window, limit = self._take_history_window(), resolve_session_limit(limit, self.session_settings)
+        if window is not None:
+            window.limit = limit
+        return [held.item for held in (await self._latest(limit))[0]]
 
-    async def add_items(self, items: list[TResponseInputItem]) -> None:
+    _windowed_get_items = get_items
+
+    async def add_items(self, items: list[Item]) -> None:
         """Append all of the items or none."""
         if items:
             events = [NewEvent(_event_type(item), item) for item in items]
-            await await_session_mutation(self.cell.append_batch(events))
+            await await_session_mutation((await self._own_cell()).append_batch(events))
 
-    async def pop_item(self) -> TResponseInputItem | None:
+    async def pop_item(self) -> Item | None:
         """Erase the latest item and return it. No two callers get the same one."""
-        return await await_session_mutation(self._pop())
+        return await self._pop_item_with_validation()
+
+    _validatable_pop = pop_item
 
     async def clear_session(self) -> None:
-        """Delete the cell."""
-        with suppress(CellNotFound):
-            await await_session_mutation(self.cell.delete())
+        """Erase all that the cell holds. It stays only if it has a name, metadata, a caller or an expiry."""
+        await await_session_mutation(self._clear())
 
-    async def _newest_first(self, page_events: int | None) -> AsyncGenerator[Event, None]:
-        before = None
+    async def _pop_item_with_validation(self, validate: Callable[[Item], None] | None = None) -> Item | None:
+        return await await_session_mutation(self._pop(validate))
+
+    async def _get_compaction_snapshot(
+        self, limit: int, *, prune_prefix: Callable[[Item], bool] | None = None
+    ) -> _CompactionSnapshot | None:
+        # A subclass may change items on their way in or out, which this would go round.
+        if type(self) is not CellqSession:
+            return None
+        latest, _ = await self._latest(limit + 1)
+        seen = latest[-limit:] if limit else []
+
+        async def replace_suffix(start: int, output: list[Item]) -> bool:
+            replacing = self._replace(seen[start:], output, prune_prefix) if seen[start:] else None
+            return replacing is not None and await await_session_mutation(replacing)
+
+        return _CompactionSnapshot([held.item for held in seen], len(latest) <= limit, replace_suffix)
+
+    async def _atomic_replace_items(self, items: list[Item]) -> bool:
+        return type(self) is CellqSession and await await_session_mutation(self._replace(None, items, None))
+
+    async def _own_cell(self) -> AsyncCell:
+        """An id that starts like another adapter's is escaped, unless a session is stored under it."""
+        if not self._is_checked:
+            with suppress(CellNotFound):
+                if not _is_anothers(await self._plain_cell.info()):
+                    self.cell = self._plain_cell
+                elif self.cell.id == self._plain_cell.id:
+                    raise Conflict(
+                        f"The cell {self.cell.id!r} is another adapter's; give the session another id."
+                    )
+            self._is_checked = True
+        return self.cell
+
+    async def _newest_first(self, page_events: int) -> AsyncGenerator[Event, None]:
+        before, cell = None, await self._own_cell()
         with suppress(CellNotFound):
-            while page := await self.cell.events(before=before, limit=page_events, order="desc"):
+            while page := await cell.events(before=before, limit=page_events, order="desc"):
                 for event in page:
                     yield event
-                if not (page.has_more and page_events):
+                    if event.event_type == _REPLACED:
+                        return
+                if not page.has_more:
                     return
                 before, page_events = page[-1].sequence, 4 * page_events
 
-    async def _pop(self) -> TResponseInputItem | None:
-        while True:
-            newest_id = None
-            async with aclosing(self._newest_first(_SPARE_EVENTS)) as events:
+    async def _latest(self, limit: int | None) -> tuple[list[_Held], str | None]:
+        """The latest items, oldest first, and the id of the newest event."""
+        found: list[_Held] = []
+        newest_id = None
+        if limit != 0:
+            page_events = (
+                _FIRST_PAGE_EVENTS
+                if limit is None or limit < 0
+                else min(limit + _SPARE_EVENTS, _FIRST_PAGE_EVENTS)
+            )
+            async with aclosing(self._newest_first(page_events)) as events:
                 async for event in events:
                     newest_id = newest_id or event.id
                     if (item := _item_in(event)) is not None:
-                        break
-                else:
-                    return None
+                        found.append(_Held(event.sequence, event.id, item))
+                        if len(found) == limit:
+                            break
+        return found[::-1], newest_id
+
+    async def _pop(self, validate: Callable[[Item], None] | None) -> Item | None:
+        while True:
+            latest, newest_id = await self._latest(1)
+            if not latest:
+                return None
+            ((sequence, _, item),) = latest
+            if validate:
+                validate(item)
             # The new event is what makes a rival's commit fail. It then reads again.
-            changes = ops.redact([event.sequence]), ops.append("popped", {"sequence": event.sequence})
+            changes = ops.redact([sequence]), ops.append("popped", {"sequence": sequence})
             with suppress(SequenceConflict):
                 await self.cell.commit(changes, expected_event_id=newest_id)
                 return item
+
+    async def _replace(
+        self, suffix: list[_Held] | None, output: Sequence[Item], is_expired: Callable[[Item], bool] | None
+    ) -> bool:
+        """Put `output` in place of the last items, or with None of all, unless those are the last no more."""
+        while True:
+            held, newest_id = await self._latest(None)
+            start = 0 if suffix is None else len(held) - len(suffix)
+            if suffix is not None and [each.id for each in held[max(start, 0) :]] != [
+                each.id for each in suffix
+            ]:
+                return False
+            kept = list(dropwhile(lambda each: is_expired and is_expired(each.item), held[:start]))
+            gone = [each.sequence for each in (*held[: start - len(kept)], *held[start:])]
+            # A commit erases only so many. With none kept, the mark hides the rest until they follow.
+            now, *later = [gone] if kept else [*batches(gone, lambda _: 0)] or [[]]
+            mark = (
+                ops.append("popped", {"sequences": now})
+                if kept
+                else ops.append(_REPLACED, {"items": len(gone)})
+            )
+            changes: list[AskedOp] = [
+                *([ops.redact(now)] if now else []),
+                mark,
+                *(ops.append(_event_type(i), i) for i in output),
+            ]
+            with suppress(SequenceConflict):
+                await self.cell.commit(changes, expected_event_id=newest_id)
+                for some in later:
+                    await self.cell.commit([ops.redact(some)])
+                return True
+
+    async def _clear(self) -> None:
+        cell = await self._own_cell()
+        with suppress(CellNotFound):
+            info = await cell.info()
+            is_bare = (info.name, info.metadata, info.caller_id, info.expires_at) == (cell.id, {}, None, None)
+            await (cell.delete() if is_bare and info.kind == "session" else cell.clear())

@@ -39,13 +39,14 @@ class Operations(History, Lifecycle, Records):
         sequence: int | None = None,
         event_id: str | None = None,
         checkpoint_id: str | None = None,
+        branch_id: str | None = None,
         idempotency_key: str | None = None,
     ) -> "Operations":
         """Copy the history up to a point, by default the head, into a new cell, and return that."""
         key = key_for(idempotency_key)
         child = type(self)(self._connection, default_cell_id(key) if id is None else id)
         await self._connection.run(
-            self._call(ForkCell(sequence, event_id, checkpoint_id, child.id, name), nothing, key)
+            self._call(ForkCell(sequence, event_id, checkpoint_id, branch_id, child.id, name), nothing, key)
         )
         return child
 

@@ -16,6 +16,8 @@ from cellq.models import (
     Message,
     NewEvent,
     RawEvent,
+    Restored,
+    Turn,
     field_reader,
     nothing,
     page_reader,
@@ -25,7 +27,7 @@ from cellq.models import (
 from cellq.transports.call import Call
 from cellq_core import limits
 from cellq_core.api import events as api
-from cellq_core.api.branches import MakeCheckpoint, ReadBranches, ReadCheckpoints, RestoreCell
+from cellq_core.api.branches import CheckpointCell, ReadBranches, ReadCheckpoints, RestoreCell
 from cellq_core.api.kv import DeleteKv, GetKv, ReadKv, SetKv
 from cellq_core.errors import InvalidRequest, KeyNotFound, TooLarge
 from cellq_core.json import jsontext
@@ -36,13 +38,13 @@ _EVENT_PAGE = page_reader(EventList, "events", Event, "has_more")
 _RAW_EVENT_PAGE = page_reader(EventList, "events", RawEvent, "has_more", raw=True)
 _MESSAGES = field_reader("messages", list[Message])
 _CONTEXT = field_reader("messages", list[dict[str, Any]])
+_TURNS = field_reader("turns", list[Turn])
 _KV = field_reader("kv", dict[str, Any])
 _RAW_KV = field_reader("kv", dict[str, Raw], raw=True)
 _KV_ENTRY = reader(KvEntry)
 _VERSION = field_reader("version", int)
 _CHECKPOINT = field_reader("checkpoint", Checkpoint)
 _CHECKPOINTS = field_reader("checkpoints", list[Checkpoint])
-_TARGET = field_reader("target_sequence", int)
 _BRANCHES = field_reader("branches", list[Branch])
 
 
@@ -137,9 +139,27 @@ class History(Handle):
         return self._call(api.ReadMessages(), _MESSAGES)
 
     @operation
-    def context(self, max_messages: int | None = None) -> Call[list[dict[str, Any]]]:
-        """What to send to a model, as OpenAI chat messages."""
-        return self._call(api.ReadContext(max_messages), _CONTEXT)
+    def turns(
+        self,
+        *,
+        since: int = 0,
+        before: int | None = None,
+        limit: int | None = None,
+        order: Literal["asc", "desc"] = "asc",
+        branch: Literal["active", "all"] = "active",
+    ) -> Call[list[Turn]]:
+        """What each of those events says, in one form for every framework."""
+        request = api.GetTurns(since, before, -1 if limit is None else limit, order, branch=branch)
+        return self._call(request, _TURNS)
+
+    @operation
+    def context(
+        self, max_messages: int | None = None, *, format: Literal["openai", "anthropic"] = "openai"
+    ) -> Call[Any]:
+        """What to send to a model: a list of chat messages, or for Anthropic `system` and `messages`."""
+        return self._call(
+            api.ReadContext(max_messages, format), _CONTEXT if format == "openai" else jsontext.loads
+        )
 
     @operation
     def set(
@@ -174,7 +194,7 @@ class History(Handle):
     @operation
     def checkpoint(self, label: str = "manual", *, idempotency_key: str | None = None) -> Call[Checkpoint]:
         """Name the head, to restore or fork it later."""
-        return self._call(MakeCheckpoint(label), _CHECKPOINT, idempotency_key)
+        return self._call(CheckpointCell(label), _CHECKPOINT, idempotency_key)
 
     @operation
     def checkpoints(self) -> Call[list[Checkpoint]]:
@@ -186,11 +206,13 @@ class History(Handle):
         checkpoint_id: str | None = None,
         *,
         sequence: int | None = None,
+        branch_id: str | None = None,
         expected_sequence: int | None = None,
         idempotency_key: str | None = None,
-    ) -> Call[int]:
-        """Move the head, and KV with it, to a point on any branch. Returns that point's sequence."""
-        return self._call(RestoreCell(checkpoint_id, sequence, expected_sequence), _TARGET, idempotency_key)
+    ) -> Call[Restored]:
+        """Move the head, and KV with it, to a point on any branch."""
+        request = RestoreCell(checkpoint_id, sequence, expected_sequence, branch_id)
+        return self._call(request, Restored.read, idempotency_key)
 
     @operation
     def branches(self) -> Call[list[Branch]]:

@@ -71,6 +71,11 @@ class Lifecycle(Handle):
         return self._call(api.Delete(), nothing, idempotency_key)
 
     @operation
+    def clear(self, *, idempotency_key: str | None = None) -> Call[CellInfo]:
+        """Erase all that the cell holds, and keep its name, metadata, kind, caller and expiry."""
+        return self._call(api.Clear(), _INFO, idempotency_key)
+
+    @operation
     def redact(
         self, sequences: Iterable[int] = (), keys: Iterable[str] = (), *, idempotency_key: str | None = None
     ) -> Call[list[str]]:

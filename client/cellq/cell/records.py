@@ -42,15 +42,16 @@ class Records(Handle):
         expected_event_id: str | None = None,
         expected_updated_at: datetime | None = None,
         create: Create | None = None,
+        thread: bool = False,
         idempotency_key: str | None = None,
     ) -> Call[CommitResult]:
         """Apply all of the ops, which `cellq.ops` makes, or none.
 
         `expected_event_id` must be the id of the cell's newest event, and `expected_updated_at` its
-        `updated_at`. `create` describes a missing cell.
+        `updated_at`. `create` describes a missing cell. `thread` is for LangGraph's saver.
         """
         updated_at = rfc3339(round(expected_updated_at.timestamp() * 1000)) if expected_updated_at else None
-        request = CommitOps(list(ops), expected_sequence, expected_event_id, create, updated_at)
+        request = CommitOps(list(ops), expected_sequence, expected_event_id, create, updated_at, thread)
         return self._call(request, _COMMITTED, idempotency_key)
 
     @operation

@@ -3,6 +3,7 @@
 from collections.abc import AsyncIterator
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from cellq_core import limits
 from cellq_core.api.base import CELL, Asked, Read, Request, Steps, Write, check_count, declare, recast
@@ -19,23 +20,42 @@ class Point(Struct, omit_defaults=True):
     sequence: int | None = None
     event_id: str | None = None
     checkpoint_id: str | None = None
+    branch_id: str | None = None
 
     def check(self) -> None:
-        if sum(part is not None for part in (self.sequence, self.event_id, self.checkpoint_id)) > 1:
-            raise InvalidRequest("Give at most one of sequence, event_id and checkpoint_id.")
+        ids = {"event_id": self.event_id, "checkpoint_id": self.checkpoint_id, "branch_id": self.branch_id}
+        if sum(part is not None for part in (self.sequence, *ids.values())) > 1:
+            raise InvalidRequest("Give at most one of sequence, event_id, checkpoint_id and branch_id.")
         check_count("sequence", self.sequence)
-        check_text("event_id", self.event_id or "", limits.ID_BYTES)
-        check_text("checkpoint_id", self.checkpoint_id or "", limits.ID_BYTES)
+        for name, given in ids.items():
+            check_text(name, given or "", limits.ID_BYTES)
+
+
+def undo_id(sequence: int, event_id: str) -> str:
+    """The checkpoint id of the head that a `rewound` event left. It needs no row, and no listing has it."""
+    return f"undo-{sequence}-{event_id}"
+
+
+class MakeCheckpoint(Write, tag="checkpoint"):
+    label: str = "manual"
+    # See `adoption`.
+    adopt: bool = False
+
+    def check(self) -> None:
+        check_text("label", self.label, limits.TEXT_BYTES)
+
+    def request(self) -> object:
+        return replace(self, adopt=False)
 
 
 @declare("make_checkpoint", "POST", f"{CELL}/checkpoints", CheckpointResult, status=201)
-class MakeCheckpoint(Write, tag="checkpoint"):
+class CheckpointCell(Request):
     """Name the cell's present state."""
 
     label: str = "manual"
 
-    def check(self) -> None:
-        check_text("label", self.label, limits.TEXT_BYTES)
+    def command(self) -> MakeCheckpoint:
+        return MakeCheckpoint(self.label, adopt=True)
 
 
 @declare("get_checkpoints", "GET", f"{CELL}/checkpoints", CheckpointsResult)
@@ -52,24 +72,29 @@ class Restore(Write, tag="restore"):
     audit = "restore"
     point: Point
     expected_sequence: int | None = None
+    adopt: bool = False
+
+    def request(self) -> object:
+        return replace(self, adopt=False)
 
     def check(self) -> None:
         self.point.check()
         if self.point == Point():
-            raise InvalidRequest("A restore needs a checkpoint_id or a sequence.")
+            raise InvalidRequest("A restore needs a checkpoint_id, a sequence or a branch_id.")
         check_count("expected_sequence", self.expected_sequence)
 
 
 @declare("restore_cell", "POST", f"{CELL}/restore", Restored)
 class RestoreCell(Request):
-    """Go back to a checkpoint or a sequence. What came after stays, on another branch."""
+    """Go back to a checkpoint, a sequence or a branch. What came after stays, and the answer names it."""
 
     checkpoint_id: str | None = None
     sequence: int | None = None
     expected_sequence: int | None = None
+    branch_id: str | None = None
 
     def command(self) -> Restore:
-        return Restore(recast(self, Point), self.expected_sequence)
+        return Restore(recast(self, Point), self.expected_sequence, adopt=True)
 
 
 class ReadForkSeed(SeedRead, tag="read_fork_seed"):

@@ -133,6 +133,13 @@ class Delete(Write, tag="delete"):
     audit = "delete"
 
 
+@declare("clear_cell", "POST", f"{CELL}/clear", CellResult)
+class Clear(Write, tag="clear"):
+    """Erase all that a cell holds, and keep its name, metadata, kind, caller and expiry."""
+
+    audit = "clear"
+
+
 class Expire(Write, tag="expire"):
     """Deletes the cell if its time is up at this position, and otherwise does nothing. Answers `Done`."""
 

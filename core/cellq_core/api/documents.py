@@ -21,6 +21,7 @@ OPERATORS = ("$eq", "$ne", "$gt", "$gte", "$lt", "$lte")
 JOINERS = ("$and", "$or")
 FILTER_BYTES = 2**20
 MOST_PATTERNS = 1000
+LATEST_MS = 2**47 - 1
 _NAME_BYTES = KEY_BYTES - 96
 
 
@@ -97,6 +98,9 @@ class NewDocument(Name):
     value: Json
     vectors: list[bytes] = []
     ttl_ms: int | None = None
+    # For a document that is copied from elsewhere: its times there, in ms since 1970.
+    created_ms: int | None = None
+    updated_ms: int | None = None
 
 
 @declare("write_documents", "POST", f"{CELL}/documents", Done)
@@ -119,6 +123,8 @@ class WriteDocuments(Write, tag="write_documents"):
             _check_object("document's value", document.value)
             _check_vectors(document.vectors)
             check_count("ttl_ms", document.ttl_ms, 0, 1000 * limits.TTL_SECONDS)
+            check_count("created_ms", document.created_ms, 0, LATEST_MS)
+            check_count("updated_ms", document.updated_ms, 0, LATEST_MS)
 
     def request(self) -> object:
         return replace(self, put=[replace(each, value=jsontext.canonical(each.value)) for each in self.put])
@@ -147,7 +153,7 @@ class _Paged(Struct, tag_field="op", kw_only=True, omit_defaults=True, forbid_un
 
 
 class SearchDocuments(_Paged, tag="search"):
-    """The documents under a namespace that pass a filter: nearest to `vector` first, or else oldest first."""
+    """The documents under a namespace that pass a filter: nearest to `vector` first, or else last put."""
 
     namespace: list[bytes] = []
     filter: Json = b"{}"

@@ -3,11 +3,19 @@
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from cellq_core import limits
 from cellq_core.api.base import CELL, Read, Request, Write, check_count, check_filter, declare
 from cellq_core.api.forms import Json
-from cellq_core.api.shapes import ContextResult, EventPage, EventResult, EventsResult, MessagesResult
+from cellq_core.api.shapes import (
+    ContextResult,
+    EventPage,
+    EventResult,
+    EventsResult,
+    MessagesResult,
+    TurnPage,
+)
 from cellq_core.errors import InvalidRequest, TooLarge
 from cellq_core.identity import check_label, check_text
 from cellq_core.json import jsontext
@@ -95,6 +103,8 @@ class ReadEvents(Read, tag="read_events"):
     event_type: str | None = None
     turn_id: str | None = None
     all_branches: bool = False
+    # Answer a `TurnPage`.
+    as_turns: bool = False
 
     def check(self) -> None:
         check_count("since", self.since, -limits.INTEGER)
@@ -121,6 +131,14 @@ class GetEvents(Request):
         return ReadEvents(self.since, self.before, self.limit, self.order == "desc", *filters)
 
 
+@declare("get_turns", "GET", f"{CELL}/turns", TurnPage)
+class GetTurns(GetEvents):
+    """Read what events say, in one form for every framework."""
+
+    def command(self) -> ReadEvents:
+        return replace(super().command(), as_turns=True)
+
+
 @declare("get_messages", "GET", f"{CELL}/messages", MessagesResult)
 class ReadMessages(Read, tag="read_messages"):
     """Read the user, assistant and system messages of the active branch."""
@@ -128,9 +146,10 @@ class ReadMessages(Read, tag="read_messages"):
 
 @declare("get_context", "GET", f"{CELL}/context", ContextResult)
 class ReadContext(Read, tag="read_context"):
-    """Read what to send to a model, as chat messages with their tool calls."""
+    """Read what to send to a model, with its tool calls, in OpenAI's or Anthropic's format."""
 
     max_messages: int | None = None
+    format: Literal["openai", "anthropic"] = "openai"
 
     def check(self) -> None:
         check_count("max_messages", self.max_messages)

@@ -38,9 +38,13 @@ class _Filters(Struct, omit_defaults=True):
     outcome: Outcome | None = None
     open_only: bool = False
     forked_from: str | None = None
+    # A second kind to list.
+    or_kind: str | None = None
+    # Leaves out the LangGraph threads that are known to have no checkpoint of this run.
+    run_id: str | None = None
 
     def check(self) -> None:
-        for what in ("kind", "id_prefix", "caller_id", "forked_from"):
+        for what in ("kind", "id_prefix", "caller_id", "forked_from", "or_kind", "run_id"):
             check_filter(what, getattr(self, what))
 
 

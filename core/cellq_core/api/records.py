@@ -136,6 +136,8 @@ class Commit(Write, tag="commit"):
     create: Create | None = None
     # The cell's `updated_at`, as it shows it. Every change moves it, also a patch or a redaction.
     expected_updated_at: str | None = None
+    # The records are a LangGraph thread's. See `adoption`.
+    thread: bool = False
 
     def check(self) -> None:
         if sum(max(len(op.events), 1) if isinstance(op, Append) else 1 for op in self.ops) > MOST_OPS:
@@ -175,6 +177,7 @@ class CommitOps(Request):
     expected_event_id: str | None = None
     create: Create | None = None
     expected_updated_at: str | None = None
+    thread: bool = False
 
     def command(self) -> Commit:
         ops = [Append([op.event()]) if isinstance(op, AppendOp) else op for op in self.ops]

@@ -6,7 +6,9 @@ the fields of a shape that has either are generic.
 
 from typing import Any, Generic, Literal, TypeVar
 
-from msgspec import Raw, Struct
+from msgspec import UNSET, Raw, Struct, UnsetType
+
+from cellq_core.transcript.turn import Role
 
 Outcome = Literal["open", "success", "failure", "aborted"]
 Time = TypeVar("Time")
@@ -56,11 +58,50 @@ class Event(EventFields[str, Raw]):
     pass
 
 
+class TurnCall(Struct):
+    id: str | None
+    name: str
+    arguments: str
+
+
+class TurnResult(Struct):
+    id: str | None
+    name: str | None
+    text: str
+    failed: bool
+
+
+class TurnAttachment(Struct):
+    kind: str
+    media_type: str | None
+    name: str | None
+
+
+class Turn(Struct):
+    """What an event says, whichever framework stored it."""
+
+    sequence: int
+    event_id: str
+    role: Role
+    name: str | None
+    text: str
+    reasoning: str
+    calls: list[TurnCall]
+    results: list[TurnResult]
+    attachments: list[TurnAttachment]
+
+
+class TurnPage(Struct):
+    turns: list[Turn]
+    has_more: bool
+
+
 class MessageFields(Struct, Generic[Time, Value]):
     id: str
     role: str
     content: Value
     created_at: Time
+    sequence: int
     name: str | None = None
     tool_call_id: str | None = None
 
@@ -115,6 +156,7 @@ class MessagesResult(Struct):
 
 class ContextResult(Struct):
     messages: list[Raw]
+    system: str | list[Raw] | UnsetType = UNSET
 
 
 class KvResult(Struct):
@@ -143,6 +185,7 @@ class CheckpointsResult(Struct):
 class Restored(Struct):
     status: Literal["restored"]
     target_sequence: int
+    undo_checkpoint_id: str
 
 
 class BranchesResult(Struct):

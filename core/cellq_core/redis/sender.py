@@ -13,6 +13,7 @@ from typing import Self
 from msgspec import Raw
 
 from cellq_core import limits, tracing
+from cellq_core.api.adoption import Adopt, NotAdopted
 from cellq_core.api.base import Op, Read, ShardOp, Write
 from cellq_core.api.delivery import FindReceipt
 from cellq_core.api.shard import Control
@@ -88,7 +89,10 @@ class Sender:
             await self.connection(seconds)
         deadline = self._deadline(seconds)
         post = partial(self._post, workspace, cell, None, op, key, deadline)
-        result = await post()
+        try:
+            result = await post()
+        except NotAdopted:
+            result = await self._adopt(workspace, cell, post)
         if isinstance(result, bytes):
             return result
         try:
@@ -123,7 +127,10 @@ class Sender:
         await self.shards()
         deadline = self._deadline(10 * self.request_seconds if op.slow else None)
         post = partial(self._post, workspace, cell, None, op, None, deadline)
-        result = await post()
+        try:
+            result = await post()
+        except NotAdopted:
+            result = await self._adopt(workspace, cell, post)
         if isinstance(result, bytes) or result.size_bytes <= _WHOLE_BYTES:
             yield await self._collect(result, post, self._shard_of(workspace, cell), deadline)
         else:
@@ -136,6 +143,16 @@ class Sender:
         deadline = self._deadline(seconds)
         post = partial(self._post, workspace, "", shard, op, None, deadline)
         return await self._collect(await post(), post, shard, deadline)
+
+    async def _adopt(
+        self, workspace: str, cell: str, post: Callable[[], Awaitable[bytes | Spooled]]
+    ) -> bytes | Spooled:
+        """Make a thread readable, and then read it."""
+        try:
+            await self.send(workspace, cell, Adopt())
+        except OutcomeUnknown as error:
+            raise Unavailable(f"The thread is being made readable. {error}") from None
+        return await post()
 
     def _shard_of(self, workspace: str, cell: str) -> int:
         return shard_of(cell_name(workspace, cell), self._delivery.shards)

@@ -1,18 +1,23 @@
 // What a user can do to a cell. A read-only key gets only `download`.
-// A point is `{sequence}` or `{checkpoint}`; a fork without one starts from the head.
+// A point is `{sequence}`, `{checkpoint}` or `{undo}`, the event of a restore; a fork without one starts from the head.
 
 import { cellAddress, go } from "./address.js";
-import { cellPath, request } from "./api.js";
+import { cellPath, request, requestJson } from "./api.js";
 import { ask } from "./dialog.js";
 import { h } from "./dom.js";
 import { button, field, input, toast } from "./widgets.js";
 
 const DOWNLOAD_MS = 60_000;
 
-const bodyOf = (point) => (point?.checkpoint ? { checkpoint_id: point.checkpoint.id } : point);
+function bodyOf(point, branch_id) {
+  if (point?.undo) return { checkpoint_id: `undo-${point.undo.sequence}-${point.undo.id}` };
+  if (point?.checkpoint) return { checkpoint_id: point.checkpoint.id };
+  return branch_id ? { branch_id } : point;
+}
 
 function nameOf(point) {
   if (!point) return "the head";
+  if (point.undo) return `what restore #${point.undo.sequence} left`;
   return point.checkpoint
     ? `checkpoint “${point.checkpoint.label.slice(0, 80)}”`
     : `event #${point.sequence}`;
@@ -29,7 +34,14 @@ export function pointButtons(actions, point) {
   return actions.fork && [make("Fork", "from", actions.fork), make("Restore", "to", actions.restore)];
 }
 
-export function cellActions({ id, identity, signal, newest, onChange }) {
+export const undoButton = (actions, undo) =>
+  actions.restore &&
+  button("Undo", () => actions.restore({ undo }), "quiet.restore", {
+    "aria-label": `Undo restore #${undo.sequence}`,
+    "data-key": `undo ${undo.sequence}`,
+  });
+
+export function cellActions({ id, kind, identity, signal, newest, onChange }) {
   const path = cellPath(id);
 
   async function download() {
@@ -58,16 +70,35 @@ export function cellActions({ id, identity, signal, newest, onChange }) {
       signal,
     });
 
-  const fork = (point) =>
+  /** KV may have been written after a branch's last event, so there the user chooses. */
+  async function laterWrites(point) {
+    if (!point?.sequence) return [];
+    const { branches } = await requestJson(`${path}/branches`, { signal }).catch((error) => {
+      toast(`Could not load the branches. ${error.message}`);
+      throw error;
+    });
+    const value = branches.find((branch) => branch.head_sequence === point.sequence)?.id;
+    const box = input("branch_id", { type: "checkbox", checked: true, value });
+    return value
+      ? h("label.choice", {}, box, "Include what was written to KV after this event")
+      : h("p.muted.small", {}, "What was written to KV after this event is left out.");
+  }
+
+  // A saver finds a thread by the start of its cell's id, so a generated id would be no thread's.
+  const forkId = kind === "langgraph" && `${id}-fork`;
+
+  const fork = async (point) =>
     ask({
       title: `Fork from ${nameOf(point)}`,
       text: "The new cell gets a copy of the history and KV up to there. This cell does not change.",
       fields: [
-        field("Id of the new cell", input("id", { placeholder: "Generated if left empty" })),
+        field("Id of the new cell", input("id", { placeholder: "Generated if left empty", value: forkId })),
         field("Name", input("name", { placeholder: "Optional" })),
+        await laterWrites(point),
       ],
       confirm: "Fork",
-      submit: (values, post) => post(`${path}/fork`, { ...values, ...bodyOf(point) }),
+      submit: ({ branch_id, ...values }, post) =>
+        post(`${path}/fork`, { ...values, ...bodyOf(point, branch_id) }),
       onDone({ cell }) {
         toast(`Forked from ${nameOf(point)}`);
         go(cellAddress(cell.id));
@@ -75,17 +106,18 @@ export function cellActions({ id, identity, signal, newest, onChange }) {
       signal,
     });
 
-  function restore(point) {
+  async function restore(point) {
     // The user agrees to leave behind what they have seen. If the agent writes more, they are asked again.
     let expected_sequence = newest();
     ask({
       title: `Restore to ${nameOf(point)}?`,
       text:
         "Messages and KV go back to that point, for any agent that is using this cell too. " +
-        "Nothing is deleted: what came later stays on a branch that you can restore in turn.",
+        "Nothing is deleted: what came later stays on a branch, and Undo brings it back.",
+      fields: await laterWrites(point),
       confirm: "Restore",
-      submit: (_, post) =>
-        post(`${path}/restore`, { ...bodyOf(point), expected_sequence }).catch((error) => {
+      submit: ({ branch_id }, post) =>
+        post(`${path}/restore`, { ...bodyOf(point, branch_id), expected_sequence }).catch((error) => {
           if (error.code !== "sequence_conflict") throw error;
           expected_sequence = undefined;
           throw new Error(

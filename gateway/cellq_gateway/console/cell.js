@@ -77,7 +77,8 @@ function open(root, { cell, last, identity, reload }, viewSignal) {
     REFRESH_REST_MS,
     signal,
   );
-  const actions = cellActions({ id, identity, signal, newest: () => newest, onChange: refresh });
+  const { kind } = cell;
+  const actions = cellActions({ id, kind, identity, signal, newest: () => newest, onChange: refresh });
   const transcript = transcriptPane({ id, actions, signal, onLost: () => onState("lost") });
   const branches = branchesPane({ cell, actions, signal });
   const values = valuesPane(id, signal);

@@ -46,11 +46,12 @@ export function ask({ title, text, fields = [], confirm, submit, onDone, signal 
     }
   }
 
-  // With no field, focus starts on Cancel, so that a stray Enter changes nothing.
+  // With no text to type, focus starts on Cancel, so that a stray Enter changes nothing.
   const buttons = h("div.actions", {}, button("Cancel", close), confirmButton);
   const form = h("form", { onsubmit }, h("h2", {}, title), h("p.muted", {}, text), fields, problem, buttons);
   const dialog = h("dialog.card", { "aria-label": title, onclose: () => dialog.remove() }, form);
   signal.addEventListener("abort", close);
   document.body.append(dialog);
   dialog.showModal();
+  dialog.querySelector("input:not([type=checkbox]), button").focus();
 }

@@ -1,16 +1,13 @@
 // Drawing one exchange of a transcript: a message, tool calls with their results, or any other event.
 
-import { pointButtons } from "./actions.js";
+import { pointButtons, undoButton } from "./actions.js";
 import { cellAddress } from "./address.js";
 import { fill, h } from "./dom.js";
 import { clock } from "./format.js";
-import { elements, members, textOf } from "./json.js";
-import { readingOf } from "./readings.js";
 import { badge, button, jsonBlock, prose, valueBlock } from "./widgets.js";
 
 const PREVIEW_CHARACTERS = 160;
-const SYSTEM_CHARACTERS = 280;
-const REDACTED = /^\{\s*"redacted"\s*:\s*true\s*\}$/;
+const FOLDED_CHARACTERS = 280;
 const LABELS = {
   user: "User",
   agent: "Agent",
@@ -19,34 +16,35 @@ const LABELS = {
   result: "Tool result",
   compaction: "Compaction",
   rewound: "Restored",
+  note: "Note",
 };
+const KINDS = { assistant: "agent", tool: "result", summary: "compaction", redacted: "other" };
 
-const preview = (source) => (textOf(source) ?? "").slice(0, PREVIEW_CHARACTERS);
+const preview = (text) => text.slice(0, PREVIEW_CHARACTERS);
 
-/** A message's content is text, a list of parts, or any other JSON. */
-function contentOf(source, limit) {
-  if (source.startsWith('"')) return source !== '""' && prose(textOf(source), limit);
-  const texts = elements(source).map((part) => members(part).get("text"));
-  if (!texts.some(Boolean)) return jsonBlock(source);
-  return elements(source).map((part, at) =>
-    texts[at] ? prose(textOf(texts[at]) ?? "", limit) : jsonBlock(part),
-  );
+function kindOf({ event_type, turn }) {
+  if (event_type === "rewound") return event_type;
+  return turn.calls.length && !turn.text && !turn.reasoning ? "call" : (KINDS[turn.role] ?? turn.role);
 }
 
-function bodyOf(event) {
-  const { kind, content, calls, result } = readingOf(event);
-  if (REDACTED.test(event.payload)) return h("p.muted", {}, "This payload was redacted.");
-  if (content) return contentOf(content, kind === "system" ? SYSTEM_CHARACTERS : undefined);
-  if (result) return valueBlock(result.output);
-  if (kind === "rewound") {
-    const target = event.parent_sequence ? `event #${event.parent_sequence}` : "the start";
-    return h("p.muted", {}, `Went back to ${target}.`);
-  }
-  return !calls.length && jsonBlock(event.payload);
+const outputOf = (result) => (result.text ? valueBlock(result.text) : h("p.muted", {}, "No output."));
+
+function bodyOf({ event, calls, results }) {
+  const { role, text, reasoning, attachments } = event.turn;
+  if (role === "redacted") return h("p.muted", {}, "This payload was redacted.");
+  if (role === "note") return h("p.muted", {}, text);
+  const named = ({ kind, name, media_type }) => badge(preview([kind, name ?? media_type].filter(Boolean).join(": ")));
+  const shown = [
+    reasoning && h("div.reasoning", {}, prose(reasoning, FOLDED_CHARACTERS)),
+    role !== "other" && text && prose(text, role === "system" ? FOLDED_CHARACTERS : undefined),
+    attachments.length > 0 && h("p.attachments", {}, attachments.map(named)),
+    ...results.map(outputOf),
+  ].filter(Boolean);
+  return shown.length || calls.length ? shown : jsonBlock(event.payload);
 }
 
 /** An event's heading, and the place in which its JSON button shows the payload. */
-function headOf(event, label, { actions, opened }) {
+function headOf(event, label, { actions, opened }, ...badges) {
   const { sequence } = event;
   const key = `payload ${sequence}`;
   const payload = h("div.payload");
@@ -76,38 +74,38 @@ function headOf(event, label, { actions, opened }) {
     h("span.speaker", {}, label),
     h("a.sequence", { href, "data-key": `link ${sequence}` }, `#${sequence}`),
     clock(event.created_at),
-    readingOf(event).result?.failed && badge("failed", "bad"),
-    h("span.tools", {}, toggle, pointButtons(actions, { sequence })),
+    badges,
+    h("span.tools", {}, toggle, event.event_type === "rewound" && undoButton(actions, event), pointButtons(actions, { sequence })),
   );
   return [head, payload];
 }
 
+const failure = (result) => result.failed && badge("failed", "bad");
+
 function callOf(call, key, context) {
-  const result = call.answer && readingOf(call.answer).result;
+  const result = call.answer?.result;
   const sides = h("div.sides");
   const expand = () => {
     context.opened[element.open ? "add" : "delete"](key);
     if (!element.open || sides.firstChild) return;
-    const [head, payload] = result ? headOf(call.answer, "Result", context) : [];
+    const [head, payload] = result ? headOf(call.answer.event, "Result", context, failure(result)) : [];
     fill(
       sides,
-      h("section", {}, h("header", {}, h("span.speaker", {}, "Arguments")), valueBlock(call.args ?? "{}")),
-      result && h("section.result", {}, head, valueBlock(result.output), payload),
+      h("section", {}, h("header", {}, h("span.speaker", {}, "Arguments")), valueBlock(call.arguments)),
+      result && h("section.result", {}, head, outputOf(result), payload),
     );
   };
   const summary = h(
     "summary",
     { "data-key": key },
-    h("span.tool-name", {}, call.tool ?? "tool"),
-    h("span.preview", {}, preview(call.args)),
-    result && h("span.preview.output", {}, `→ ${preview(result.output)}`),
-    result
-      ? result.failed && badge("failed", "bad")
-      : badge(context.isAtEnd ? "no result" : "no result on this page"),
+    h("span.tool-name", {}, call.name),
+    h("span.preview", {}, preview(call.arguments)),
+    result && h("span.preview.output", {}, `→ ${preview(result.text)}`),
+    result ? failure(result) : badge(context.isAtEnd ? "no result" : "no result on this page"),
   );
   const element = h(
     "details.call",
-    { "data-result": call.answer?.sequence, ontoggle: expand },
+    { "data-result": call.answer?.event.sequence, ontoggle: expand },
     summary,
     sides,
   );
@@ -117,15 +115,17 @@ function callOf(call, key, context) {
 }
 
 /** `context.opened` holds the keys of what the reader has unfolded, which outlast a redraw. */
-export function entryOf({ event, calls }, context) {
-  const { kind, name } = readingOf(event);
-  const label = [LABELS[kind] ?? event.event_type, name?.slice(0, PREVIEW_CHARACTERS)].filter(Boolean);
-  const [head, payload] = headOf(event, label.join(" · "), context);
+export function entryOf(exchange, context) {
+  const { event, calls, results } = exchange;
+  const kind = kindOf(event);
+  const label = [LABELS[kind] ?? event.event_type, event.turn.name && preview(event.turn.name)].filter(Boolean);
+  const badges = [results.slice(0, 1).map(failure), context.removed.has(event.sequence) && badge("removed")];
+  const [head, payload] = headOf(event, label.join(" · "), context, badges);
   return h(
     `article.entry.is-${kind}`,
     { tabindex: -1, "data-sequence": event.sequence, "data-key": `entry ${event.sequence}` },
     head,
-    bodyOf(event),
+    bodyOf(exchange),
     calls.map((call, at) => callOf(call, `call ${event.sequence} ${at}`, context)),
     payload,
   );

@@ -57,14 +57,6 @@ export function parseKeeping(source, name) {
   return Object.fromEntries(entries.map(([key, value]) => [key, key === name ? value : JSON.parse(value)]));
 }
 
-export const isNull = (source) => source === undefined || source === "null";
-
-/** A string's text, the source of any other value, and undefined for null. */
-export function textOf(source) {
-  if (isNull(source)) return undefined;
-  return source.startsWith('"') ? JSON.parse(source) : source;
-}
-
 /** Whether a text is a JSON object or array, as tools' arguments and outputs often are. */
 export function isStructure(text) {
   try {

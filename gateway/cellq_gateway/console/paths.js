@@ -1,7 +1,8 @@
 // Reading a path through a cell's history a page at a time, in either direction.
 // A path has `before(sequence)` and `after(sequence)`. Each gives `{events, hasMore}`, oldest first.
 
-import { ApiError, readEvents } from "./api.js";
+import { ApiError } from "./api.js";
+import { readWithTurns } from "./readings.js";
 
 const PAGE_EVENTS = 100;
 
@@ -9,10 +10,11 @@ export function activePath(id) {
   return {
     isActive: true,
     async before(before, signal) {
-      const { events, hasMore } = await readEvents(id, { before, order: "desc", limit: PAGE_EVENTS }, signal);
+      const query = { before, order: "desc", limit: PAGE_EVENTS };
+      const { events, hasMore } = await readWithTurns(id, query, signal);
       return { events: events.reverse(), hasMore };
     },
-    after: (since, signal) => readEvents(id, { since, limit: PAGE_EVENTS }, signal),
+    after: (since, signal) => readWithTurns(id, { since, limit: PAGE_EVENTS }, signal),
   };
 }
 
@@ -30,7 +32,7 @@ function pathEndingAt(id, last) {
           order: "desc",
           limit: PAGE_EVENTS,
         };
-        const { events } = await readEvents(id, query, signal);
+        const { events } = await readWithTurns(id, query, signal);
         if (events[0]?.sequence !== walked[0].parent_sequence)
           throw new ApiError("The cell has been replaced.");
         for (const event of events) if (event.sequence === walked[0].parent_sequence) walked.unshift(event);
@@ -48,7 +50,7 @@ function pathEndingAt(id, last) {
 /** The active path if the event is on it, else the path that ends at the event, or null if there is none. */
 export async function pathThrough(id, sequence, signal) {
   const find = async (branch) =>
-    (await readEvents(id, { since: sequence - 1, before: sequence + 1, branch }, signal)).events[0];
+    (await readWithTurns(id, { since: sequence - 1, before: sequence + 1, branch }, signal)).events[0];
   if (await find("active")) return activePath(id);
   const event = await find("all");
   return event ? pathEndingAt(id, event) : null;

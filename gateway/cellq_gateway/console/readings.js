@@ -1,100 +1,50 @@
-// What an event says, whichever way it is spelled.
-//
-// A reading is `{kind, name?, content?, calls, result?}`. A call is `{id, tool, args}` and a result is
-// `{id, output, failed}`; `content`, `args` and `output` are JSON source. Besides cellq's own events and chat
-// messages stored whole, the types that the OpenAI Agents and Claude adapters write are known here.
+// What events say. The server reads every framework's events as one kind of turn, which is an event's `turn`.
 
-import { elements, isNull, members, textOf } from "./json.js";
+import { cellPath, readEvents, requestJson } from "./api.js";
 
-const firstSet = (fields, ...names) =>
-  names.map((name) => fields.get(name)).find((source) => !isNull(source));
-
-const callIn = (fields, id, tool, args) => ({
-  id: textOf(fields.get(id)),
-  tool: textOf(fields.get(tool)),
-  args: fields.get(args),
-});
-
-function chatCall(source) {
-  const call = members(source);
-  const target = members(call.get("function"));
-  const args = target.size ? target.get("arguments") : source;
-  return { id: textOf(call.get("id")), tool: textOf(target.get("name") ?? call.get("name")), args };
+/** Give each of these events its turn. They are in order, and lie close together. */
+export async function addTurns(id, events, signal, branch = "all") {
+  if (!events.length) return;
+  const ends = [events[0].sequence, events.at(-1).sequence];
+  const query = { branch, since: Math.min(...ends) - 1, before: Math.max(...ends) + 1, limit: -1 };
+  const { turns } = await requestJson(`${cellPath(id)}/turns`, { query, signal });
+  const byId = new Map(turns.map((turn) => [turn.event_id, turn]));
+  // The cell may have changed between the two reads.
+  for (const event of events) event.turn = byId.get(event.id) ?? unread(event);
 }
 
-const message = (kind) => (fields) => ({
-  kind,
-  name: textOf(fields.get("name")),
-  content: firstSet(fields, "content"),
-  calls: kind === "agent" ? elements(fields.get("tool_calls")).map(chatCall) : [],
-});
+const unread = (event) => ({ role: "other", text: event.payload, calls: [], results: [], attachments: [] });
 
-const toolCall = (tool, args) => (fields) => ({
-  kind: "call",
-  calls: fields.has(tool) ? [callIn(fields, "call_id", tool, args)] : [],
-});
-
-const toolResult = (fields, payload) => ({
-  kind: "result",
-  result: {
-    id: textOf(firstSet(fields, "tool_call_id", "call_id", "tool_use_id")),
-    output: firstSet(fields, "content", "output") ?? payload,
-    failed: fields.get("ok") === "false" || fields.get("is_error") === "true",
-  },
-});
-
-/** Claude has its calls and results among the parts of a message's content. */
-const claudeEntry = (kind) => (fields) => {
-  const content = firstSet(members(fields.get("message")), "content");
-  const parts = elements(content);
-  const is = (type) => (part) => textOf(members(part).get("type")) === type;
-  if (parts.length === 1 && is("tool_result")(parts[0])) return toolResult(members(parts[0]), parts[0]);
-  const calls = parts.filter(is("tool_use")).map((part) => callIn(members(part), "id", "name", "input"));
-  const rest = parts.filter((part) => !is("tool_use")(part));
-  return { kind, calls, content: !calls.length ? content : rest.length ? `[${rest}]` : undefined };
-};
-
-const READERS = new Map([
-  ["user_message", message("user")],
-  ["agent_message", message("agent")],
-  ["system_message", message("system")],
-  ["tool_call", toolCall("tool", "args")],
-  ["tool_result", toolResult],
-  ["compaction", (fields) => ({ kind: "compaction", content: firstSet(fields, "summary") })],
-  ["rewound", () => ({ kind: "rewound" })],
-  ["item.function_call", toolCall("name", "arguments")],
-  ["item.function_call_output", toolResult],
-  ["entry.user", claudeEntry("user")],
-  ["entry.assistant", claudeEntry("agent")],
-]);
-
-const readings = new WeakMap();
-
-export function readingOf(event) {
-  if (!readings.has(event)) {
-    const read = READERS.get(event.event_type)?.(members(event.payload), event.payload);
-    readings.set(event, { kind: "other", calls: [], ...read });
-  }
-  return readings.get(event);
+export async function readWithTurns(id, query, signal) {
+  const page = await readEvents(id, query, signal);
+  await addTurns(id, page.events, signal, query.branch ?? "active");
+  return page;
 }
 
 /**
- * Events as a list of `{event, calls}`, in which each result's event is the `answer` of its call.
- * Call ids repeat in real sessions, so a result goes to the nearest earlier call.
+ * Events as a list of `{event, calls, results}`. A call has the `answer` that it got, `{event, result}`, and
+ * `results` are those that answer none. Ids repeat in real sessions, and some results have none, so a result
+ * goes to the nearest event with an open call that fits, and there to the first of the tool that it names.
  */
 export function exchangesOf(events) {
-  const waiting = new Map();
   const exchanges = [];
   for (const event of events) {
-    const reading = readingOf(event);
-    const answered = waiting.get(reading.result?.id);
-    if (answered && !answered.answer) {
-      answered.answer = event;
-      continue;
-    }
-    const calls = reading.calls.map((call) => ({ ...call }));
-    for (const call of calls) if (call.id !== undefined) waiting.set(call.id, call);
-    exchanges.push({ event, calls });
+    const { calls, results, text, attachments } = event.turn;
+    const unpaired = results.filter((result) => {
+      const fits = (call) => !call.answer && (result.id === null || call.id === result.id);
+      const open = exchanges.findLast((each) => each.calls.some(fits))?.calls.filter(fits) ?? [];
+      const call = open.find((each) => each.name === result.name) ?? open[0];
+      if (call) call.answer = { event, result };
+      return !call;
+    });
+    if (!results.length || unpaired.length || text || attachments.length)
+      exchanges.push({ event, calls: calls.map((call) => ({ ...call })), results: unpaired });
   }
   return exchanges;
 }
+
+/** The sequences of the events that a thread's conversation no longer has. */
+export const removedIn = (events) =>
+  new Set(
+    events.flatMap((event) => (event.event_type === "messages_removed" && JSON.parse(event.payload)?.sequences) || []),
+  );

@@ -3,6 +3,7 @@
 
 import { cellPath, parseEvent, request } from "./api.js";
 import { pause } from "./pacing.js";
+import { addTurns } from "./readings.js";
 
 // The gateway sends a comment every 15 seconds, so a longer silence is a dead connection.
 const SILENCE_MS = 40_000;
@@ -53,6 +54,7 @@ export async function follow(id, last, { onEvents, onState, signal }) {
         .filter((line) => line.startsWith("data: "))
         .map((line) => parseEvent(line.slice(6)));
       if (events.length) {
+        await addTurns(id, events, signal);
         last = events.at(-1);
         onEvents(events);
       }

@@ -9,7 +9,7 @@ import { fill, h, isShortcut, painter } from "./dom.js";
 import { entryOf } from "./entry.js";
 import { turns } from "./pacing.js";
 import { activePath, pathThrough } from "./paths.js";
-import { exchangesOf } from "./readings.js";
+import { addTurns, exchangesOf, removedIn } from "./readings.js";
 import { button, empty, failure, input, loading, toast } from "./widgets.js";
 
 const WINDOW_EVENTS = 300;
@@ -55,13 +55,15 @@ export function transcriptPane({ id, actions, signal, onLost }) {
   );
 
   function drawEntries() {
-    const context = { actions, opened, isAtEnd: !hasLater };
+    const context = { actions, opened, isAtEnd: !hasLater, removed: removedIn(events) };
     const before = drawn;
     drawn = new Map();
     for (const exchange of exchangesOf(events)) {
       const key = [
         exchange.event.sequence,
-        ...exchange.calls.map((call) => call.answer?.sequence ?? hasLater),
+        exchange.results.length,
+        context.removed.has(exchange.event.sequence),
+        ...exchange.calls.map((call) => call.answer?.event.sequence ?? hasLater),
       ].join();
       drawn.set(key, before.get(key) ?? entryOf(exchange, context));
     }
@@ -215,6 +217,7 @@ export function transcriptPane({ id, actions, signal, onLost }) {
       const page = await readEvents(id, { branch: "all", since, before, limit: WINDOW_EVENTS }, signal);
       const payloads = new Map(page.events.map((event) => [event.id, event.payload]));
       const redacted = rest.filter((event) => (payloads.get(event.id) ?? event.payload) !== event.payload);
+      await addTurns(id, redacted, signal);
       for (const event of redacted) event.payload = payloads.get(event.id);
       if (redacted.length && path) {
         drawn = new Map();

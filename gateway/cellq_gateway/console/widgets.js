@@ -1,7 +1,7 @@
 // The pieces that views share: states, badges, tables, forms and long text.
 
 import { fill, h, painter } from "./dom.js";
-import { indented, isStructure, textOf } from "./json.js";
+import { indented, isStructure } from "./json.js";
 import { coalesced, poll, turns } from "./pacing.js";
 
 const FIRST_CHARACTERS = 1500;
@@ -80,11 +80,8 @@ function clipped(selector, upTo, limit = FIRST_CHARACTERS) {
 export const prose = (text, limit) => clipped("p.prose", () => text, limit);
 export const jsonBlock = (source) => clipped("pre.code", (limit) => indented(source, limit));
 
-/** A value for reading: a string without its quotes, and indented if it holds JSON itself. */
-export function valueBlock(source) {
-  const text = textOf(source) ?? "null";
-  return isStructure(text) ? jsonBlock(text) : clipped("pre.code", () => text);
-}
+/** A tool's arguments or output, indented if they are JSON. */
+export const valueBlock = (text) => (isStructure(text) ? jsonBlock(text) : clipped("pre.code", () => text));
 
 /**
  * An element that shows what a read gives, through its loading and error states. `show(read, draw)` starts

@@ -154,7 +154,8 @@ def _accepts_connections(home: Path) -> bool:
 
 
 @asynccontextmanager
-async def start_postgres(corpus: Corpus, folder: Path) -> AsyncIterator[Postgres]:
+async def postgres_server(folder: Path) -> AsyncIterator[tuple[str, int]]:
+    """A new server's address, and its process's id."""
     programs, owner, home = find_postgres(), _as_owner(), folder / "postgres"
     # The server trusts whoever reaches its socket, so nobody else may.
     home.mkdir(0o700)
@@ -164,14 +165,17 @@ async def start_postgres(corpus: Corpus, folder: Path) -> AsyncIterator[Postgres
             raise SetupError(f"PostgreSQL runs as `nobody`, who cannot reach {folder}: pass another --data.")
     options = ["--username=bench", "--auth=trust", "--encoding=UTF8", "--locale=C", "--no-sync"]
     await run_to_end([programs / "initdb", *options, home], folder / "initdb.log", **owner)
-    dsn, port = f"postgresql:///postgres?user=bench&host={quote(str(home))}", free_port()
-    async with AsyncExitStack() as started:
-        command = [programs / "postgres", "-D", home, *_server_options(home)]
-        # SIGQUIT stops it without a last checkpoint, which data that is about to be deleted does not need.
-        server = await started.enter_async_context(
-            running(command, folder / "postgres.log", stop=signal.SIGQUIT, **owner)
-        )
+    command = [programs / "postgres", "-D", home, *_server_options(home)]
+    # SIGQUIT stops it without a last checkpoint, which data that is about to be deleted does not need.
+    async with running(command, folder / "postgres.log", stop=signal.SIGQUIT, **owner) as server:
         await server.wait_until(lambda: _accepts_connections(home))
+        yield f"postgresql:///postgres?user=bench&host={quote(str(home))}", server.process.pid
+
+
+@asynccontextmanager
+async def start_postgres(corpus: Corpus, folder: Path) -> AsyncIterator[Postgres]:
+    async with AsyncExitStack() as started:
+        (dsn, server_pid), port = await started.enter_async_context(postgres_server(folder)), free_port()
         uvicorn = [
             *(sys.executable, "-P", "-m", "uvicorn", f"{peer.__name__}:app", "--host", HOST, "--port", port),
             *("--loop=uvloop", "--http=httptools", "--no-access-log", "--no-proxy-headers"),
@@ -184,5 +188,5 @@ async def start_postgres(corpus: Corpus, folder: Path) -> AsyncIterator[Postgres
         started.callback(pool.terminate)
         await pool.execute(peer.SCHEMA)
         await service.wait_until(lambda: is_listening(port))
-        pids = {"fastapi": service.process.pid, "postgres": server.process.pid}
+        pids = {"fastapi": service.process.pid, "postgres": server_pid}
         yield Postgres(corpus, dsn, pool, port, pids)

@@ -12,7 +12,7 @@ from typing import Any
 
 from cellq_core.errors import InvalidRequest, SetupError
 from cellq_core.json import jsontext
-from cellq_ops.transcripts import read_transcripts
+from cellq_ops.importing.transcripts import read_transcripts
 
 _PAYLOAD_BYTES = 630
 _SAMPLES = 4096

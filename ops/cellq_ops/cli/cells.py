@@ -11,6 +11,9 @@ import msgspec
 import typer
 
 from cellq import Cell, CellNotFound, Event
+from cellq_core import threads
+from cellq_core.api.branches import undo_id
+from cellq_core.api.events import REWOUND
 from cellq_ops import rendering
 from cellq_ops.cli.common import JsonOption, fail
 from cellq_ops.cli.connect import IdArgument, UrlOption, WorkspaceOption, connect
@@ -24,6 +27,9 @@ CheckpointOption = Annotated[
     str | None, typer.Option("--checkpoint", help="A checkpoint's id, or a label that only one has.")
 ]
 SequenceOption = Annotated[int | None, typer.Option(help="The state just after this event; 0 is the start.")]
+BranchOption = Annotated[
+    str | None, typer.Option("--branch", metavar="ID", help="A branch's end, with the KV written after it.")
+]
 
 
 class Outcome(StrEnum):
@@ -68,9 +74,19 @@ def _checkpoint_id(cell: Cell, wanted: str | None) -> str | None:
     return labelled[0] if labelled else wanted
 
 
+def _last_undo_id(cell: Cell) -> str:
+    restores = cell.events(event_type=REWOUND, branch="all", order="desc", limit=1, raw=True)
+    if not restores:
+        fail("The cell has never been restored.")
+    return undo_id(restores[0].sequence, restores[0].id)
+
+
 @app.command()
 def ls(
-    kind: Annotated[str, typer.Option(help="The kind of cell; '*' for all.")] = "session",
+    kind: Annotated[
+        str | None,
+        typer.Option(help="The kind of cell; '*' for all. By default sessions and LangGraph threads."),
+    ] = None,
     prefix: Annotated[str | None, typer.Option(help="Only ids that start with this.")] = None,
     caller_id: Annotated[str | None, typer.Option(help="Only this caller's cells.")] = None,
     outcome: Annotated[Outcome | None, typer.Option(help="Only cells with this outcome.")] = None,
@@ -91,7 +107,8 @@ def ls(
     """List cells, newest first."""
     with connect(url, workspace) as client:
         cells = client.list_cells(
-            kind=kind,
+            kind="session" if kind is None else kind,
+            or_kind=threads.KIND if kind is None else None,
             id_prefix=prefix,
             caller_id=caller_id,
             outcome=outcome.value if outcome else None,
@@ -187,6 +204,7 @@ def fork(
     sequence: SequenceOption = None,
     event_id: Annotated[str | None, typer.Option(help="The state just after this event.")] = None,
     checkpoint: CheckpointOption = None,
+    branch: BranchOption = None,
     json: JsonOption = False,
     url: UrlOption = None,
     workspace: WorkspaceOption = None,
@@ -196,7 +214,12 @@ def fork(
         cell = client.cell(cell_id)
         checkpoint_id = _checkpoint_id(cell, checkpoint)
         child = cell.fork(
-            new_id, name=name, sequence=sequence, event_id=event_id, checkpoint_id=checkpoint_id
+            new_id,
+            name=name,
+            sequence=sequence,
+            event_id=event_id,
+            checkpoint_id=checkpoint_id,
+            branch_id=branch,
         )
         if json:
             _emit({"cell": child.info(raw=True)})
@@ -209,20 +232,32 @@ def restore(
     cell_id: IdArgument,
     sequence: SequenceOption = None,
     checkpoint: CheckpointOption = None,
+    branch: BranchOption = None,
+    undo: Annotated[bool, typer.Option("--undo", help="Go back to what the last restore left.")] = False,
     json: JsonOption = False,
     url: UrlOption = None,
     workspace: WorkspaceOption = None,
 ) -> None:
     """Move a cell's head, and its KV, to a point on any branch. Nothing is deleted."""
-    if (sequence is None) == (checkpoint is None):
-        fail("Give one of --sequence and --checkpoint.")
+    if sum(point is not None for point in (sequence, checkpoint, branch)) + undo != 1:
+        fail("Give one of --sequence, --checkpoint, --branch and --undo.")
     with connect(url, workspace) as client:
         cell = client.cell(cell_id)
-        target = cell.restore(_checkpoint_id(cell, checkpoint), sequence=sequence)
+        checkpoint_id = _last_undo_id(cell) if undo else _checkpoint_id(cell, checkpoint)
+        target = cell.restore(checkpoint_id, sequence=sequence, branch_id=branch)
     if json:
-        _emit({"status": "restored", "target_sequence": target})
+        _emit(
+            {
+                "status": "restored",
+                "target_sequence": int(target),
+                "undo_checkpoint_id": target.undo_checkpoint_id,
+            }
+        )
     else:
-        _say(f"Restored {cell_id} to sequence {target}.")
+        _say(
+            f"Restored {cell_id} to sequence {target}.",
+            f"To undo that: --checkpoint {target.undo_checkpoint_id}",
+        )
 
 
 @app.command()

@@ -21,11 +21,11 @@ from cellq_core.exports import exported_id
 from cellq_core.identity import check_id
 from cellq_ops.cli.common import JsonOption, fail
 from cellq_ops.cli.connect import IdArgument, UrlOption, WorkspaceOption, connect
-from cellq_ops.loading import Report, load
+from cellq_ops.importing.loading import Report, load
+from cellq_ops.importing.reimport import load_export
+from cellq_ops.importing.transcripts import read_transcripts
 from cellq_ops.printing import print_json, printable
-from cellq_ops.reimport import load_export
 from cellq_ops.rendering import count
-from cellq_ops.transcripts import read_transcripts
 
 app = typer.Typer()
 
@@ -78,7 +78,7 @@ def _import_export(client: Client, file: IO[bytes], cell_id: str) -> Report:
 
 @app.command("import")
 def import_file(
-    file: Annotated[Path, typer.Argument(help="An export or chat transcripts; - for standard input.")],
+    file: Annotated[Path, typer.Argument(help="An export or conversations; - for standard input.")],
     cell_id: Annotated[
         str | None, typer.Option("--id", metavar="ID", help="The cell's id, if the file holds one cell.")
     ] = None,
@@ -86,7 +86,7 @@ def import_file(
     url: UrlOption = None,
     workspace: WorkspaceOption = None,
 ) -> None:
-    """Load an export, cellq's or cellz's, or chat transcripts. Loading a file again adds nothing."""
+    """Load an export, or another product's conversations. Loading a file again adds nothing."""
     if cell_id is not None:
         check_id(cell_id)
     with connect(url, workspace) as client, _seekable(file) as source:

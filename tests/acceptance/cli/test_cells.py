@@ -2,6 +2,9 @@ import json
 import subprocess
 
 from cellq import NewEvent
+from cellq.adapters.langgraph import CellqSaver
+from tests.integration.adapters.graphs import chat, on
+from tests.support import spellings
 from tests.support.programs import CELLQ, free_port
 
 HOSTILE = "[bold]x[/] \x1b[2J\x9b\u202e\udc88\n[9] forged"
@@ -79,3 +82,47 @@ def test_with_no_server_a_command_says_so_in_one_line(stack):
     done = stack.cli("ls", "--url", f"http://127.0.0.1:{free_port()}")
     assert (done.returncode, done.stdout, done.stderr.count("\n")) == (1, "", 1)
     assert "is it running?" in done.stderr
+
+
+def test_a_restore_is_undone_with_the_kv_that_it_left(stack, cellq, client, name):
+    cell = client.cell(name)
+    cell.append_batch([NewEvent("note", n) for n in range(2)])
+    cell.set("k", "last")
+    assert "never been restored" in stack.cli("restore", name, "--undo").stderr
+    (left,) = cell.branches()
+    said = cellq("restore", name, "--sequence", "1")
+    for way_back in (["--undo"], said.split()[-2:]):
+        assert cell.kv() == {}
+        cellq("restore", name, *way_back)
+        assert cell.kv() == {"k": "last"}
+        cell.restore(sequence=1)
+    cell.restore(branch_id=left.id)
+    child = client.cell(cellq("fork", name, "--branch", left.id).strip())
+    assert cell.kv() == child.kv() == {"k": "last"}
+    assert "no branch" in stack.cli("restore", name, "--branch", "x").stderr
+
+
+def test_show_and_tail_print_what_content_blocks_hold(cellq, client, name):
+    cell = client.cell(name)
+    cell.append_batch([NewEvent(f"entry.{entry['type']}", entry) for entry in spellings.CLAUDE])
+    cell.append_batch(
+        [NewEvent("agent_message", spellings.ANTHROPIC[1]), NewEvent("user_message", spellings.ANTHROPIC[2])]
+    )
+    for shown in (cellq("show", name), cellq("tail", name, "--no-follow")):
+        for part in (
+            spellings.AHEAD,
+            '-> price {"item":"lamp"}',
+            "-> stock",
+            f" {spellings.PRICE}\n",
+            spellings.STOCK,
+        ):
+            assert shown.count(part) == 2
+        assert "tool_use" not in shown
+
+
+def test_ls_finds_langgraph_threads_and_show_prints_them(cellq, client, name):
+    chat(CellqSaver(client, prefix=name)).invoke({"messages": ["Hello there"]}, on("t"))
+    client.create(f"{name}/other", kind="other")
+    (row,) = cellq("ls", "--prefix", name).splitlines()[1:]
+    assert row.split()[:3] == [f"{name}/t", "langgraph", "2"]
+    assert "user\n    Hello there\n" in cellq("show", f"{name}/t")

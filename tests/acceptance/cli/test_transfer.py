@@ -1,3 +1,4 @@
+import asyncio
 import json
 import os
 import pty
@@ -7,7 +8,9 @@ import subprocess
 from contextlib import suppress
 
 from cellq import Client
+from cellq.adapters.claude import CellqSessionStore
 from tests.support.programs import CELLQ
+from tests.support.spellings import CHATGPT, CLAUDE
 
 
 def conversation(seed, turns):
@@ -113,3 +116,17 @@ def test_a_terminal_gets_a_progress_bar(stack, name, tmp_path):
     assert process.returncode == 0
     assert b"1/1" in shown
     assert b"Imported 1 cell" in shown
+
+
+def test_a_tree_of_messages_is_imported_as_branches_once(cellq, client, name):
+    for report in ("1 cell and 6 events", "1 cell already there"):
+        assert report in cellq("import", "-", "--id", name, input=json.dumps([CHATGPT]))
+    cell = client.cell(name)
+    assert (cell.info().name, len(cell.branches()), cell.context()[-1]["content"]) == ("Sums", 2, "Four.")
+
+
+def test_an_imported_claude_code_session_is_one_of_the_store(cellq, client, name):
+    store, key = CellqSessionStore(client, prefix=name), {"project_key": "p", "session_id": "s"}
+    cellq("import", "-", "--id", store.cell_id(key), input=lines(*CLAUDE))
+    assert asyncio.run(store.load(key)) == CLAUDE
+    assert [each["session_id"] for each in asyncio.run(store.list_sessions("p"))] == ["s"]

@@ -1,9 +1,14 @@
 import os
+import tempfile
+from pathlib import Path
 from uuid import uuid4
 
+import psycopg
 import pytest
+from psycopg.rows import dict_row
 
-from cellq import Client
+from cellq import Client, background
+from cellq_ops.bench.postgres import postgres_server
 from tests.support.stack import Stack
 
 # Set before any framework is imported, and inherited by the processes that tests start.
@@ -37,3 +42,24 @@ def client(url):
 def name():
     """Keeps a test's cells apart from all others on the shared stack."""
     return uuid4().hex
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    """A server's address. As root it runs as `nobody`, who cannot reach pytest's folders."""
+    with tempfile.TemporaryDirectory() as folder:
+        os.chmod(folder, 0o755)
+        server = postgres_server(Path(folder))
+        address, _ = background.run(server.__aenter__())
+        yield address
+        background.run(server.__aexit__(None, None, None))
+
+
+@pytest.fixture
+def database(postgres):
+    """A connection to an empty schema."""
+    with psycopg.connect(
+        postgres, autocommit=True, prepare_threshold=None, row_factory=dict_row
+    ) as connection:
+        connection.execute("DROP SCHEMA public CASCADE; CREATE SCHEMA public")
+        yield connection

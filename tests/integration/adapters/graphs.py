@@ -2,11 +2,13 @@
 
 import operator
 import sys
+from functools import reduce
 from typing import Annotated, TypedDict
 
 from langchain_core.messages import AIMessage
 from langgraph.channels import DeltaChannel
-from langgraph.graph import END, START, MessagesState, StateGraph
+from langgraph.channels.transcript import TranscriptChannel
+from langgraph.graph import END, START, MessagesState, StateGraph, add_messages
 from langgraph.types import Command, Send, interrupt
 
 from cellq.adapters.langgraph import CellqSaver
@@ -16,10 +18,24 @@ def on(thread_id, **more):
     return {"configurable": {"thread_id": thread_id}, **more}
 
 
-def chat(
-    saver, reply=lambda state: [AIMessage(f"reply {len(state['messages'])}", id=f"r{len(state['messages'])}")]
-):
-    graph = StateGraph(MessagesState)
+def add_each(state, writes):
+    return reduce(add_messages, writes, state)
+
+
+# Each way to keep a conversation.
+STATES = {
+    "list": MessagesState,
+    "delta": TypedDict("State", {"messages": Annotated[list, DeltaChannel(add_each, snapshot_frequency=7)]}),
+    "transcript": TypedDict("State", {"messages": Annotated[list, TranscriptChannel]}),
+}
+
+
+def count_messages(state):
+    return [AIMessage(f"reply {len(state['messages'])}", id=f"r{len(state['messages'])}")]
+
+
+def chat(saver, reply=count_messages, state="list"):
+    graph = StateGraph(STATES[state])
     graph.add_node("reply", lambda state: {"messages": reply(state)})
     return graph.add_edge(START, "reply").compile(checkpointer=saver)
 

@@ -1,14 +1,22 @@
 """`CellqSession`, alone and under the SDK's Runner."""
 
 import asyncio
+import random
+from functools import partial
+from operator import methodcaller
+from types import SimpleNamespace
 
 import pytest
 from agents import Agent, RunConfig, Runner, SQLiteSession, function_tool
-from agents.memory import Session
+from agents.extensions.memory import EncryptedSession
+from agents.memory import OpenAIResponsesCompactionSession, Session
 from agents.testing import ScriptedModel, assistant_message, function_call
 
-from cellq import Client
+from cellq import AsyncClient, Client, Conflict
+from cellq.adapters.claude import CellqSessionStore
+from cellq.adapters.langgraph import CellqSaver, CellqStore
 from cellq.adapters.openai_agents import CellqSession
+from tests.integration.adapters.graphs import chat, on
 
 pytestmark = pytest.mark.anyio
 
@@ -102,3 +110,119 @@ async def test_any_session_id_works(url, name):
     for number, session_id in enumerate(ids):
         await CellqSession(session_id, url).add_items(said(number))
     assert [await CellqSession(each, url).get_items() for each in ids] == [said(n) for n in range(len(ids))]
+
+
+@pytest.mark.parametrize("cell_id", ["langgraph/{}", "langgraph-store/{}", "claude/{}/s"])
+async def test_no_session_touches_another_adapters_cell(url, name, cell_id):
+    graph, store, claude = chat(CellqSaver(url)), CellqStore(url, name=name), CellqSessionStore(url)
+    key, entry = {"project_key": name, "session_id": "s"}, {"type": "user", "message": {"content": "hi"}}
+    state = await graph.ainvoke({"messages": ["hi"]}, on(name))
+    await store.aput(("n",), "k", {"a": 1})
+    await claude.append(key, [entry])
+    session = CellqSession(cell_id.format(name), url)
+    assert (await session.get_items(), await session.pop_item()) == ([], None)
+    await session.add_items(said("mine"))
+    assert await CellqSession(cell_id.format(name), url).get_items() == said("mine")
+    await session.clear_session()
+    assert (await graph.aget_state(on(name))).values == state
+    assert ((await store.aget(("n",), "k")).value, await claude.load(key)) == ({"a": 1}, [entry])
+
+
+async def test_adapters_whose_prefixes_meet_leave_each_other_alone(url, name):
+    saver, claude = CellqSaver(url, prefix=name), CellqSessionStore(url, prefix=name)
+    sessions = [CellqSession(f"{name}/{rest}", url) for rest in ("7", "p/s", "p/s/sub")]
+    for session in sessions:
+        await session.add_items(said("mine"))
+    await chat(saver).ainvoke({"messages": ["hi"]}, on("thread"))
+    await saver.aprune(["7"], strategy="delete")
+    await claude.delete({"project_key": "p", "session_id": "s"})
+    assert (await saver.athread_ids(), await claude.list_sessions("p")) == (["thread"], [])
+    assert [await session.get_items() for session in sessions] == [said("mine")] * 3
+    with pytest.raises(Conflict, match="another adapter's"):
+        await CellqSession(f"{name}/thread", url).clear_session()
+
+
+async def test_a_session_that_was_stored_under_another_adapters_prefix_is_still_found(url, name):
+    async with AsyncClient(url) as client:
+        await client.cell(f"claude/{name}").append("user_message", said("stored")[0])
+    assert await CellqSession(f"claude/{name}", url).get_items() == said("stored")
+
+
+@pytest.mark.parametrize("how", ["automatic", "manual", "encrypted", "cleared"])
+async def test_compacting_keeps_the_cells_owner_expiry_and_metadata(url, name, how):
+    async with AsyncClient(url) as client:
+        cell = await client.create(name, name="N", metadata={"plan": "pro"}, caller_id="ada", ttl_seconds=999)
+        before, inner = await cell.info(), CellqSession(name, client)
+        inner = EncryptedSession(name, inner, "a key") if how == "encrypted" else inner
+        session = compacting(inner, lambda _: how == "automatic")
+        await ask(session, "Oslo")
+        if how != "automatic":
+            await (session.clear_session() if how == "cleared" else session.run_compaction({"force": True}))
+        after = await cell.info()
+        assert await session.get_items() == ([] if how == "cleared" else said("summary of 4"))
+        assert "Oslo" not in str(await cell.export())
+    for field in ("name", "metadata", "caller_id", "expires_at"):
+        assert getattr(after, field) == getattr(before, field)
+
+
+def compacting(session, should):
+    async def compact(model, input):
+        return SimpleNamespace(output=said(f"summary of {len(input)}"), usage=None)
+
+    return OpenAIResponsesCompactionSession(
+        session.session_id,
+        session,
+        client=SimpleNamespace(responses=SimpleNamespace(compact=compact)),
+        compaction_mode="input",
+        should_trigger_compaction=should,
+    )
+
+
+def often(found):
+    return any("Rome" in str(item) or "Sunny." in str(item) for item in found["session_items"][-2:])
+
+
+WRAPPERS = {
+    "bare": lambda session: session,
+    "compacting": lambda session: compacting(session, often),
+    "encrypted": lambda session: EncryptedSession("s", session, "a key"),
+    "compacting encrypted": lambda session: compacting(EncryptedSession("s", session, "a key"), often),
+    "encrypted compacting": lambda session: EncryptedSession("s", compacting(session, often), "a key"),
+}
+
+
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+@pytest.mark.parametrize("limit", [None, 2, 5])
+async def test_it_does_what_sqlite_session_does(stack, name, wrapper, limit):
+    chance, settings = random.Random(f"{wrapper} {limit}"), {"limit": limit}
+    reference = SQLiteSession("s", session_settings=settings)
+    ours, theirs = map(
+        WRAPPERS[wrapper], (CellqSession(name, stack.redis_url, session_settings=settings), reference)
+    )
+    for step in range(16):
+        city, most = chance.choice(["Oslo", "Rome"]) + str(step), chance.choice([None, 0, 1, 3])
+        items = said(*(chance.choice(["a", "é\0", "", "x" * 300]) for _ in range(chance.randrange(3))))
+        moves = {
+            partial(ask, city=city): 6,
+            methodcaller("add_items", items): 2,
+            methodcaller("get_items", most): 2,
+            methodcaller("pop_item"): 2,
+            methodcaller("clear_session"): 0.5,
+            methodcaller("run_compaction", {"force": True}): "compacting" in wrapper,
+        }
+        (move,) = chance.choices(list(moves), moves.values())
+        assert await move(ours) == await move(theirs), (step, move)
+        assert await ours.get_items(99) == await theirs.get_items(99), (step, move)
+    reference.close()
+
+
+async def test_a_compaction_replaces_only_what_it_saw(url, name):
+    session = CellqSession(name, url)
+    await session.add_items(said(*"abcd"))
+    late, fresh = [await session._get_compaction_snapshot(3) for _ in range(2)]
+    assert (fresh.items, fresh.complete) == (said(*"bcd"), False)
+    assert (await fresh.replace_suffix(1, said("x")), await late.replace_suffix(1, said("y"))) == (
+        True,
+        False,
+    )
+    assert await session.get_items() == said(*"abx")

@@ -18,6 +18,7 @@ from cellq.adapters.langgraph import CellqSaver
 from cellq_core.api.records import RecordQuery
 from tests.integration.adapters import graphs
 from tests.integration.adapters.graphs import chat, deltas, on, review, story
+from tests.support.serializers import Scrambler
 
 
 @pytest.fixture
@@ -192,14 +193,6 @@ def test_a_state_larger_than_a_request_is_stored(stack, name):
 
 
 def test_an_encrypting_serializer_leaves_no_plain_text_and_still_stores_once(client, name):
-    class Scrambler:
-        def encrypt(self, plain):
-            pad = os.urandom(len(plain))
-            return "pad", pad + bytes(a ^ b for a, b in zip(pad, plain, strict=True))
-
-        def decrypt(self, name, data):
-            return bytes(a ^ b for a, b in zip(data, data[len(data) // 2 :], strict=False))
-
     saver = CellqSaver(client, prefix=name, serde=EncryptedSerializer(Scrambler()))
     text = "private " * 5000
     say(chat(saver), text)

@@ -74,8 +74,8 @@ def test_a_thread_grows_with_its_turns_and_pruning_gives_the_space_back(own_stac
         assert len(list(saver.list(on("t"), filter={"step": 0}))) == 1
         saver.prune(["t"])
         assert file_bytes(cell) < 0.75 * sizes[1]
-        # The erasure that follows packs what is left, to under twice the messages' own text.
-        wait_until(lambda: file_bytes(cell) < 2 * 800 * 1024, "the file to shrink")
+        # The erasure that follows packs what is left. Each message is kept twice: as state, and as an event.
+        wait_until(lambda: file_bytes(cell) < 2 * 2 * 800 * 1024, "the file to shrink")
         print("Bytes at 200 turns, at 400, and pruned:", *sizes, file_bytes(cell))
     assert 400 * 1024 < sizes[0] <= 3_000_000
     assert sizes[1] <= 2.15 * sizes[0]

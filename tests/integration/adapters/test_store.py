@@ -24,7 +24,7 @@ LABELS = st.sampled_from(["foo", "foobar", "john_doe", "john-doe", "%", "é"])
 NAMESPACES = st.lists(LABELS, min_size=1, max_size=3).map(tuple)
 PATTERNS = st.none() | st.lists(LABELS | st.just("*"), min_size=1, max_size=2).map(tuple)
 NUMBERS = st.sampled_from([0, 1, 1.0, 2.5, "2"])
-PARTS = st.sampled_from([None, True, 1, "a", [1, {"b": 2}], {"b": 2}, {"b": 2, "c": [3]}])
+PARTS = st.sampled_from([None, False, 1, "a", [1, {"b": 2}], {"b": 2}, {"b": 2, "c": [3]}])
 VALUES = st.fixed_dictionaries({"n": NUMBERS}, optional={"a": PARTS})
 ORDERINGS = st.dictionaries(
     st.sampled_from(["$gt", "$gte", "$lt", "$lte", "$eq", "$ne"]), NUMBERS, max_size=2
@@ -61,7 +61,11 @@ def test_the_store_agrees_with_langgraphs_own(url, namespaces, writes, searches,
         seen = [store.batch([PutOp(namespace, key, value), GetOp(namespace, key)])[1] for store in stores]
         assert plain(filter(None, seen[:1])) == plain(filter(None, seen[1:]))
     for prefix, wanted, query, page in searches:
+        # Without a query the order is PostgreSQL's, and is compared with that.
+        page = page if query else {"limit": 99}
         found, expected = (store.search(prefix, filter=wanted, query=query, **page) for store in stores)
+        if not query:
+            found, expected = (sorted(each, key=lambda i: (i.namespace, i.key)) for each in (found, expected))
         assert plain(found) == plain(expected)
         assert [item.score for item in found] == pytest.approx([item.score for item in expected])
     for listing, page in listings:
@@ -79,22 +83,27 @@ def test_a_search_of_one_namespace_never_returns_anothers_items(url, name):
 
 
 @pytest.mark.anyio
-async def test_values_come_back_as_json_holds_them(url, name):
+async def test_a_value_comes_back_as_itself_or_is_refused(url, name):
     store, odd = CellqStore(url, name=name), {"text": "a\0\udc88", "big": 2**64, "float": 1.0}
     assert (await store.aget(("n",), "k"), await store.asearch(()), await store.alist_namespaces()) == (
         None,
         [],
         [],
     )
-    await store.aput(("\udc88",), "\udc88", {"at": datetime(2030, 1, 1, tzinfo=UTC)})
+    await store.aput(("\udc88",), "\udc88", {"at": [True, None]})
     first = await store.aget(("\udc88",), "\udc88")
     await store.aput(("\udc88",), "\udc88", odd)
     (second,) = await store.asearch((), filter=odd)
-    assert (first.value, second.value, second.key) == ({"at": "2030-01-01T00:00:00Z"}, odd, "\udc88")
+    assert (first.value, second.value, second.key) == ({"at": [True, None]}, odd, "\udc88")
     assert first.created_at == second.created_at <= second.updated_at
-    for bad in (float("nan"), object()):
+    for bad in (float("nan"), object(), b"hi", datetime(2030, 1, 1, tzinfo=UTC), uuid4(), (1,), {1}, {1: 2}):
         with pytest.raises(InvalidRequest, match="JSON"):
             await store.aput(("n",), "k", {"a": bad})
+        with pytest.raises(InvalidRequest, match="JSON"):
+            await store.asearch(("n",), filter={"a": bad})
+    for wanted, count in ((2**64 - 1, 1), (2**64, 0), (True, 0)):
+        assert len(await store.asearch((), filter={"big": {"$gt": wanted}})) == count
+    assert await store.asearch((), filter={"float": True}) == []
 
 
 def test_what_is_indexed_follows_each_put(url, name):
@@ -137,7 +146,7 @@ def test_reading_keeps_an_item_alive_unless_told_not_to(stack, name):
         store.search(("searched",))
         store.get(("peeked at",), "peeked at", refresh_ttl=False)
         time.sleep(0.1)
-    assert [item.key for item in store.search(())] == ["got", "searched", "lasting"]
+    assert [item.key for item in store.search(())] == ["lasting", "searched", "got"]
 
 
 def test_a_filter_may_join_others_and_lead_into_objects(url, name):
@@ -152,7 +161,7 @@ def test_a_filter_may_join_others_and_lead_into_objects(url, name):
         store.put(("people",), key, value)
 
     def keys(wanted):
-        return [item.key for item in store.search(("people",), filter=wanted)]
+        return sorted(item.key for item in store.search(("people",), filter=wanted))
 
     assert keys({"user.city": "Oslo"}) == ["ada", "eve"]
     assert keys({"user.age": {"$gt": 40}}) == ["bob"]

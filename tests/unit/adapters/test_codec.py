@@ -1,7 +1,9 @@
 """Values come back from their pieces as the serializer alone would give them, and share what is unchanged."""
 
+from unittest.mock import Mock
+
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from langchain_core.messages import AIMessage, HumanMessage, RemoveMessage, ToolMessage
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
@@ -11,6 +13,7 @@ from cellq.adapters.base import escape, unescape
 from cellq.adapters.langgraph.codec import Codec
 from cellq.adapters.langgraph.pieces import Memo, Memos, unsent
 from cellq_core.identity import check_id
+from tests.support.serializers import SERIALIZERS
 
 SERDE = JsonPlusSerializer()
 LONG = ["long " * 60, "lång\0" * 90, "\udc88" * 300]
@@ -48,14 +51,30 @@ def new_bytes(old, new):
     return sum(len(piece.value()) for piece in unsent([codec.encode(new)], memo.stored))
 
 
-@settings(derandomize=True, deadline=None, max_examples=80)
+SHARED = ["one list, twice " * 9]
+
+
+@pytest.mark.parametrize("serde", SERIALIZERS.values(), ids=SERIALIZERS)
+@settings(derandomize=True, deadline=None, max_examples=60)
 @given(VALUES)
-def test_a_value_comes_back_as_from_the_serializer_alone(value):
-    expected = SERDE.loads_typed(SERDE.dumps_typed(value))
-    codec = Codec(SERDE, Memo())
+@example([(1, "long " * 20), 2**70, HumanMessage("pickled along")])
+@example([bytearray(b"x" * 99), LONG[0]])
+@example({"\udc88": chat(2), "?": 1, "z": chat(1)})
+@example({"z": chat(2), "a": 1})
+@example([SHARED, SHARED])
+def test_a_value_comes_back_as_from_the_serializer_alone(serde, value):
+    codec = Codec(serde, Memo())
+    try:
+        expected = serde.loads_typed(serde.dumps_typed(value))
+    except TypeError:
+        with pytest.raises(TypeError):
+            codec.encode(value)
+        return
     for _ in range(3):
         decoded = codec.decode(codec.encode(value))
         assert (decoded, repr(decoded)) == (expected, repr(expected))
+        if value == [SHARED, SHARED]:
+            assert (decoded[0] is decoded[1]) == (expected[0] is expected[1])
 
 
 @pytest.mark.parametrize(
@@ -80,22 +99,11 @@ def test_a_change_in_place_is_seen_and_reaches_no_other_copy(change):
 
 
 def test_an_unchanged_message_is_neither_serialized_nor_parsed_again():
-    class Counting(JsonPlusSerializer):
-        calls = 0
-
-        def dumps_typed(self, value):
-            self.calls += 1
-            return super().dumps_typed(value)
-
-        def loads_typed(self, data):
-            self.calls += 1
-            return super().loads_typed(data)
-
-    codec = Codec(serde := Counting(), Memo())
+    codec = Codec(serde := JsonPlusSerializer(), Memo())
     codec.decode(codec.encode(chat(100)))
-    serde.calls = 0
+    serde.dumps_typed, serde.loads_typed = Mock(wraps=serde.dumps_typed), Mock(wraps=serde.loads_typed)
     assert codec.decode(codec.encode(chat(101))) == chat(101)
-    assert serde.calls == 2
+    assert (serde.dumps_typed.call_count, serde.loads_typed.call_count) == (1, 1)
 
 
 @pytest.mark.parametrize(

@@ -166,6 +166,9 @@ class Driver:
     def context(self, max_messages=None):
         return self.read(ReadContext(max_messages))["messages"]
 
+    def request(self, max_messages=None):
+        return self.read(ReadContext(max_messages, "anthropic"))
+
     def fork(self, child=None, name=None, **point):
         child = child or self.world.cell()
         seed = self.raw(ReadForkSeed(Point(**point), target=child.id))

@@ -1,5 +1,7 @@
 """Checkpoints, restores, sibling branches and forks."""
 
+from unittest.mock import ANY
+
 import pytest
 
 from cellq_core.api.branches import (
@@ -32,7 +34,8 @@ def test_a_restore_rewinds_messages_and_kv_together_and_can_be_undone(cell):
     cell.say("B")
     cell.set("step", "B")
     at_b = checkpoint(cell)
-    assert cell.write(Restore(Point(checkpoint_id=at_a))) == {"status": "restored", "target_sequence": 1}
+    restored = cell.write(Restore(Point(checkpoint_id=at_a)))
+    assert restored == {"status": "restored", "target_sequence": 1, "undo_checkpoint_id": ANY}
     cell.say("C")
     cell.reopen()
     assert [message["content"] for message in cell.read(ReadMessages())["messages"]] == ["A", "C"]

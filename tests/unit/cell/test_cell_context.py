@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from cellq_core.api.branches import Point, Restore
 from cellq_core.api.cells import Delete, Redact
+from tests.support.sdk_types import assert_anthropic_accepts, assert_openai_accepts
 from tests.unit.cell.harness import World, event
 
 TYPES = {
@@ -153,22 +154,6 @@ any_event = st.one_of(
 )
 
 
-def assert_well_formed(messages):
-    owed = []
-    for message in messages:
-        if message["role"] == "tool":
-            owed.remove(message["tool_call_id"])
-            assert isinstance(message["content"], str | list)
-            continue
-        assert not owed
-        assert message["role"] == "assistant" or "tool_calls" not in message
-        assert message.get("tool_calls") != []
-        owed = [call["id"] for call in message.get("tool_calls", [])]
-        assert len(set(owed)) == len(owed)
-        assert owed or (message["content"] and isinstance(message["content"], str | list))
-    assert not owed
-
-
 def test_any_history_gives_a_well_formed_context_at_every_length(tmp_path):
     with closing(World(tmp_path)) as world:
         cell, again = world.cell(), world.cell()
@@ -182,11 +167,12 @@ def test_any_history_gives_a_well_formed_context_at_every_length(tmp_path):
             cuts = [cell.context(most) for most in range(len(spoken) + 1)]
             chat(again, *whole)
             repeated = again.context()
+            assert_anthropic_accepts(cell.request())
             cell.write(Delete())
             again.write(Delete())
             assert repeated == cuts[-1] == whole
             for most, cut in enumerate(cuts):
-                assert_well_formed(cut)
+                assert_openai_accepts(cut, own_fields=True)
                 newest = spoken[len(spoken) - most :]
                 while newest and newest[0]["role"] == "tool":
                     del newest[0]

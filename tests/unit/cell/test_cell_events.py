@@ -176,12 +176,13 @@ def test_messages_are_the_chat_events_with_content_of_any_type(cell):
     )
     found = cell.read(ReadMessages())["messages"]
     assert [message.pop("id") for message in found] == [stored[n]["id"] for n in (0, 1, 3, 5)]
+    assert [message.pop("sequence") for message in found] == [1, 2, 4, 6]
     assert {message.pop("created_at") for message in found} == {stored[0]["created_at"]}
     assert found == [
         {"role": "system", "content": "Be brief"},
         {"role": "user", "content": [{"type": "text"}], "name": "ann"},
         {"role": "assistant", "content": None, "tool_call_id": "c1"},
-        {"role": "user", "content": ""},
+        {"role": "user", "content": "not an object"},
     ]
 
 

@@ -163,7 +163,7 @@ def changed(document, path, value):
         (("meta", "event_sequence"), 6, "counts 6 events, but the last is 5"),
         (("meta", "expires_at"), TIME, "has expired"),
         (("meta",), ..., "no 'meta'"),
-        (("format_version",), 2, "reads up to 1"),
+        (("format_version",), 3, "reads up to 2"),
     ],
 )
 def test_a_broken_export_is_refused_by_name_and_leaves_nothing(cell, rich, path, value, message):

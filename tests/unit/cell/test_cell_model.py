@@ -43,8 +43,15 @@ class Model:
     keys: dict = field(default_factory=dict)
     checkpoints: dict = field(default_factory=dict)
     versions: set = field(default_factory=set)
+    # By sequence, the state when the next event came; and by undo id, the state that a restore left.
+    before_next: dict = field(default_factory=dict)
+    left: dict = field(default_factory=dict)
+
+    def ends(self):
+        return self.before_next | {max(self.after): self.head}
 
     def add(self, event_type, payload, start):
+        self.before_next = self.ends()
         sequence = max(self.after) + 1
         parent = start.sequences[-1] if start.sequences else None
         self.events[sequence] = (sequence, parent, event_type, payload)
@@ -112,6 +119,12 @@ class Cells(RuleBasedStateMachine):
         if kind == "checkpoint_id" and self.model.checkpoints:
             id = pick(self.model.checkpoints, number)
             return {kind: id}, self.model.checkpoints[id]
+        if kind == "undo" and self.model.left:
+            id = pick(self.model.left, number)
+            return {"checkpoint_id": id}, self.model.left[id]
+        if kind == "branch_id":
+            branch = pick(self.cell.read(ReadBranches())["branches"], number)
+            return {kind: branch["id"]}, self.model.ends()[branch["head_sequence"]]
         sequence = pick(self.model.after, number)
         if kind == "event_id" and sequence:
             (found,) = self.cell.events(since=sequence - 1, limit=1, all_branches=True)
@@ -164,21 +177,40 @@ class Cells(RuleBasedStateMachine):
     def checkpoint(self):
         self.model.checkpoints[self.cell.write(MakeCheckpoint())["checkpoint"]["id"]] = self.model.head
 
-    @rule(kind=st.sampled_from(["sequence", "checkpoint_id"]), number=numbers)
+    @rule(kind=st.sampled_from(["sequence", "checkpoint_id", "branch_id", "undo"]), number=numbers)
     def restore(self, kind, number):
         point, state = self.point(kind, number)
-        self.cell.write(Restore(Point(**point)))
+        self.model.left[self.cell.write(Restore(Point(**point)))["undo_checkpoint_id"]] = self.model.head
         target = max(state.sequences, default=0)
         self.model.add(
             "rewound", {"checkpoint_id": point.get("checkpoint_id"), "target_sequence": target}, state
         )
 
+    @rule(
+        kind=st.sampled_from(["sequence", "checkpoint_id"]),
+        number=numbers,
+        keys=st.lists(kv_keys, max_size=2),
+    )
+    def restore_and_undo(self, kind, number, keys):
+        before = self.cell.kv(), self.cell.context()
+        self.restore(kind, number)
+        for key in keys:
+            self.set_kv(key, number)
+        self.restore("undo", -1)
+        assert (self.cell.kv(), self.cell.context()) == before
+
     @precondition(lambda self: len(self.model.events) > 5)
-    @rule(kind=st.sampled_from(["head", "sequence", "event_id", "checkpoint_id"]), number=numbers)
+    @rule(
+        kind=st.sampled_from(["head", "sequence", "event_id", "checkpoint_id", "branch_id", "undo"]),
+        number=numbers,
+    )
     def fork(self, kind, number):
         point, state = ({}, self.model.head) if kind == "head" else self.point(kind, number)
         self.left_behind.append((self.cell, self.model))
+        undo_ids = list(self.model.left)
         self.cell, self.model = self.cell.fork(**point), self.model.fork(state)
+        for id in undo_ids:
+            assert self.cell.apply(Restore(Point(checkpoint_id=id))).code == "checkpoint_not_found"
 
     @rule()
     def evict(self):
@@ -242,6 +274,7 @@ def test_branches_that_are_written_in_turn_agree_with_the_model(seed, monkeypatc
             partial(cells.set_kv, chance.choice("xyz"), number): 10,
             partial(cells.delete_kv, number): 2 * bool(model.head.kv),
             partial(cells.restore, "checkpoint_id", number): 2,
+            partial(cells.restore, chance.choice(["undo", "branch_id"]), number): 2,
             cells.checkpoint: 3,
             cells.evict: 1,
             cells.export_and_import: 0.3,

@@ -4,7 +4,7 @@ import json
 import pytest
 
 from cellq import InvalidRequest
-from cellq_ops.transcripts import read_transcripts
+from cellq_ops.importing.transcripts import read_transcripts
 
 MESSAGES = [
     {"role": "developer", "content": "Be brief.\u2028"},

@@ -3,6 +3,7 @@
 import struct
 from base64 import b64decode
 
+import msgspec
 import pytest
 
 from cellq import ops
@@ -17,8 +18,9 @@ from cellq_core.api.documents import (
     SearchDocuments,
     WriteDocuments,
 )
-from cellq_core.api.records import Commit, ReadRecords, RecordQuery
+from cellq_core.api.records import Commit, PutRecord, ReadRecords, RecordQuery
 from cellq_core.errors import InvalidRequest
+from cellq_worker.cell.handlers.documents import layout
 
 
 def put(cell, key, value=b"{}", namespace=(b"n",), **fields):
@@ -45,7 +47,7 @@ def test_a_ttl_runs_from_the_last_write_or_refresh(world, cell):
     put(cell, b"made to last")
     world.wait(6)
     cell.write(WriteDocuments(refresh=[Name([b"n"], b"left")]))
-    assert keys(cell) == [b"refreshed", b"made to last"]
+    assert keys(cell) == [b"made to last", b"refreshed"]
     assert ask(cell, GetDocument([b"n"], b"left")) == {"documents": []}
     world.wait(6)
     assert keys(cell) == [b"made to last"]
@@ -85,8 +87,8 @@ def test_odd_vectors_rank_without_failing(cell):
         b"best of two",
         b"no direction",
         b"opposite",
-        b"none",
         b"other size",
+        b"none",
     ]
 
 
@@ -144,3 +146,22 @@ def test_records_overwritten_by_a_commit_do_not_stop_the_cell(world, cell, junk)
 def test_a_query_that_could_never_be_answered_is_not_sent(query):
     with pytest.raises(InvalidRequest):
         ReadDocuments([query]).check()
+
+
+def test_documents_of_format_1_are_ordered_by_their_last_put_too(world, cell):
+    """There the order's key has only the ordinal of the first put."""
+    for ordinal, (key, updated_ms) in enumerate([(b"edited", 30), (b"first", 10), (b"second", 20)]):
+        name, stored = (
+            layout.name_of([b"n"], key),
+            layout.Stored(ordinal, ordinal, updated_ms, None, None, b"{}"),
+        )
+        rows = {
+            layout.DOCUMENT + name: msgspec.msgpack.encode(stored),
+            layout.ORDER + b"n\0\0" + ordinal.to_bytes(8): name,
+            layout.NAMESPACE + b"n\0": b"",
+        }
+        cell.write(Commit([PutRecord(*row) for row in rows.items()]))
+    assert keys(cell) == [b"edited", b"second", b"first"]
+    put(cell, b"first")
+    cell.write(WriteDocuments(delete=[Name([b"n"], b"second")]))
+    assert keys(cell) == [b"first", b"edited"]

@@ -1,6 +1,7 @@
 """Keyed state in the history: a key's value is its last change on the active branch.
 
-KV is one `kind` of it. Versions are counted over the whole cell and every branch, so none comes twice.
+KV is one `kind` of it, and a thread's marks another. Versions are counted over the whole cell and every
+branch, so none comes twice.
 """
 
 from collections.abc import Iterator
@@ -61,6 +62,16 @@ def items(cell: CellState, kind: str) -> Iterator[tuple[str, int, bytes]]:
         cell.spend(costs.ROW_READ)
         if row[2] is not None:
             yield row
+
+
+def history(cell: CellState, kind: str) -> Iterator[bytes]:
+    """Every value that a change of this kind has had on the active branch."""
+    tables = ["on_path"] if cell.header.tail is None else ["on_path", paths.TAIL_ENTRIES]
+    entries = " UNION ".join(f"SELECT entry FROM {table} WHERE kind = ?1" for table in tables)
+    rows = cell.db.execute(
+        f"SELECT value FROM changes WHERE version IN ({entries}) AND value IS NOT NULL", (kind,)
+    )
+    return (value for (value,) in rows)
 
 
 def size_of(key: str, value: bytes | None) -> int:

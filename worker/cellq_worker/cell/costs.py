@@ -17,6 +17,7 @@ ROW_WRITTEN = 2048
 # A byte that is split into words, or a byte of the file under a handler that does not pay as it goes.
 BYTE_EXAMINED = 16
 _JSON_VALUE = 64
+_TURN, _TURN_PART = 2048, 2048
 
 
 class Costly(Exception):
@@ -26,3 +27,8 @@ class Costly(Exception):
 def of_json(text: bytes) -> int:
     """The price of taking JSON apart."""
     return len(text) + _JSON_VALUE * text.count(b",")
+
+
+def of_turn(payload: bytes) -> int:
+    """The price of reading an event as a turn, and of writing that for a model."""
+    return _TURN + 4 * len(payload) + _TURN_PART * payload.count(b"{") + of_json(payload)

@@ -66,24 +66,23 @@ def first_key(cell: CellState, span: Span) -> bytes | None:
     return key
 
 
-def put(cell: CellState, key: bytes, value: bytes, *, erase: bool = False) -> int:
-    """Returns the version. With `erase`, the value that it replaces is erased."""
+def put(cell: CellState, key: bytes, value: bytes, *, erase: bool = False, version: int = 0) -> int:
+    """Returns the version, by default the next. With `erase`, the value that it replaces is erased."""
     old_bytes = cell.run("SELECT length(value) FROM records WHERE key = ?", (key,)).get
     growth = len(value) + (ROW_BYTES + len(key) if old_bytes is None else -old_bytes)
     cell.require_room(growth)
     cell.spend(costs.ROW_WRITTEN + len(value) + (old_bytes or 0))
     header = cell.header
-    header.record_version += 1
+    if not version:
+        version = header.record_version = header.record_version + 1
     if old_bytes is None:
-        cell.run("INSERT INTO records VALUES (?, ?, ?)", (key, header.record_version, value))
+        cell.run("INSERT INTO records VALUES (?, ?, ?)", (key, version, value))
     else:
-        cell.run(
-            "UPDATE records SET version = ?, value = ? WHERE key = ?", (header.record_version, value, key)
-        )
+        cell.run("UPDATE records SET version = ?, value = ? WHERE key = ?", (version, value, key))
         if erase:
             header.erased_position = header.position
     cell.grow(growth)
-    return header.record_version
+    return version
 
 
 def delete(cell: CellState, span: Span, *, erase: bool = True) -> int:

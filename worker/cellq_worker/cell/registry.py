@@ -17,6 +17,7 @@ from typing import Any, TypeVar
 
 from msgspec import Struct
 
+from cellq_core.api.adoption import NotAdopted
 from cellq_core.api.base import Read, Write
 from cellq_worker.cell.state import CellState, Header
 
@@ -49,6 +50,7 @@ class Reader(Struct):
     handle: Callable[[CellState, Any], Result]
     needs_cell: bool
     scans: Callable[[Header, Any], int] | None
+    shows_thread: bool
 
 
 # Takes the cell, the repeated command if it is at hand, and the position and memo of the first.
@@ -76,12 +78,19 @@ def writes(
 
 
 def reads(
-    kind: type[R], *, needs_cell: bool = True, scans: Callable[[Header, R], int] | None = None
+    kind: type[R],
+    *,
+    needs_cell: bool = True,
+    scans: Callable[[Header, R], int] | None = None,
+    shows_thread: bool = False,
 ) -> Callable[[Callable[[CellState, R], Result]], Callable[[CellState, R], Result]]:
-    """`scans` estimates how many entries the read may pass over with little or nothing to show for them."""
+    """`scans` estimates how many entries the read may pass over with little or nothing to show for them.
+
+    One that `shows_thread` would give too little of a thread that has not been adopted.
+    """
 
     def register(handle: Callable[[CellState, R], Result]) -> Callable[[CellState, R], Result]:
-        READERS[kind] = Reader(handle, needs_cell, scans)
+        READERS[kind] = Reader(handle, needs_cell, scans, shows_thread)
         return handle
 
     return register
@@ -121,4 +130,6 @@ def read(cell: CellState, op: Read, now_ms: int) -> Result:
     reader = READERS[type(op)]
     if reader.needs_cell:
         cell.require()
+    if reader.shows_thread and cell.awaits_adoption and cell.exists:
+        raise NotAdopted("The thread has not been made readable yet; read it again.")
     return reader.handle(cell, op)

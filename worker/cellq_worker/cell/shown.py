@@ -1,6 +1,7 @@
 """Results that show the cell itself, and what their receipts keep of its name, metadata and summary."""
 
 from collections.abc import Callable
+from io import BytesIO
 
 import msgspec
 from msgspec import Raw, Struct
@@ -8,6 +9,7 @@ from msgspec.structs import replace
 
 from cellq_core.api import shapes
 from cellq_core.json import jsontext
+from cellq_core.json.jsonstream import JsonStream
 from cellq_worker.cell import quotes
 from cellq_worker.cell.chunks import encode
 from cellq_worker.cell.registry import Answer, repeats
@@ -61,6 +63,17 @@ def rewrite_metadata(cell: CellState, change: Callable[[bytes], bytes]) -> None:
         cell.description = replace(cell.description, metadata=metadata)
     quotes.rewrite(cell, "metadata", change)
     _rewrite_shown(cell, lambda shown: replace(shown, metadata=Raw(change(bytes(shown.metadata)))))
+
+
+def without_derived(metadata: bytes) -> bytes:
+    # The name may be spelled with escapes.
+    may_have = b'"derived"' in metadata or rb"\u00" in metadata
+    if may_have and (stream := JsonStream(BytesIO(metadata))).peek() == b"{":
+        members = [(name, stream.value()) for name in stream.keys()]  # noqa: SIM118
+        kept = [b"%b:%b" % (jsontext.dumps(name), value) for name, value in members if name != "derived"]
+        if len(kept) < len(members):
+            return b"{%b}" % b",".join(kept)
+    return metadata
 
 
 def forget_summary(cell: CellState) -> None:

@@ -14,7 +14,7 @@ import apsw
 import msgspec
 from msgspec import Raw, Struct
 
-from cellq_core import limits
+from cellq_core import limits, threads
 from cellq_core.api import shapes
 from cellq_core.errors import CellClosed, CellNotFound, Refused, SequenceConflict, TooLarge
 from cellq_core.identity import cell_name
@@ -39,6 +39,17 @@ SELECT (SELECT total({ROW_BYTES} + length(payload) + octet_length(event_type)
      + (SELECT total({ROW_BYTES} + octet_length(label)) FROM main.checkpoints)
      + (SELECT total({ROW_BYTES} + length(key) + length(value)) FROM main.records)
 """
+
+
+class Thread(Struct, frozen=True, omit_defaults=True, gc=False):
+    """An adopted LangGraph thread. See the package `thread`."""
+
+    # Where its conversation was last taken from: a checkpoint, a channel of that, and the channel's value.
+    checkpoint_version: int = 0
+    channel: str = ""
+    piece: bytes = b""
+    is_delta: bool = False
+    runs: bytes = b""
 
 
 class Header(Struct, omit_defaults=True, gc=False):
@@ -69,6 +80,7 @@ class Header(Struct, omit_defaults=True, gc=False):
     has_quotes: bool = False
     has_tails: bool = False
     tail: int | None = None
+    thread: Thread | None = None
 
 
 class Description(Struct, frozen=True, omit_defaults=True):
@@ -224,6 +236,11 @@ class CellState:
     @property
     def exists(self) -> bool:
         return self.header.incarnation != 0 and not self.expired
+
+    @property
+    def awaits_adoption(self) -> bool:
+        header = self.header
+        return self.description.kind == threads.KIND and header.record_version > 0 and header.thread is None
 
     def require(self) -> None:
         if not self.exists:

@@ -17,11 +17,13 @@ Moving the head costs as much as the two branches differ in runs, changes and la
 head comes back to from far away gets a *tail*, which makes the next return cheap: see `paths`.
 """
 
+import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from cellq_core import limits
-from cellq_core.api.branches import Point
+from cellq_core.api.branches import Point, undo_id
+from cellq_core.api.events import REWOUND
 from cellq_core.errors import CheckpointNotFound, EntryNotFound
 from cellq_worker.cell import costs, paths
 from cellq_worker.cell.paths import Place, Stretch, Track
@@ -31,6 +33,7 @@ SYSTEM_MESSAGE, COMPACTION = LANDMARKS = ("system_message", "compaction")
 
 # A move that brings more runs than this onto the active branch starts a tail.
 _LONG_ROUTE = 16
+_UNDO = re.compile(r"undo-([0-9]{1,18})-")
 
 
 class Run(NamedTuple):
@@ -87,10 +90,32 @@ def locate(cell: CellState, point: Point) -> Place:
         return place_at(cell, sequence)
     if point.checkpoint_id is not None:
         row = cell.run("SELECT sequence, version FROM checkpoints WHERE id = ?", (point.checkpoint_id,)).get
-        if row is None:
-            raise CheckpointNotFound("The cell has no checkpoint with this id.")
-        return Place(*row)
+        return Place(*row) if row else _left_by_restore(cell, point.checkpoint_id)
+    if point.branch_id is not None:
+        cell.spend(costs.ROW_READ * cell.run("SELECT count(*) FROM runs").get // 16)
+        found = cell.run("SELECT first, tip FROM runs WHERE branch_id = ?", (point.branch_id,)).get
+        if found is None:
+            raise EntryNotFound("The cell has no branch with this id.")
+        return head(cell) if found[1] is None else place_at(cell, found[1], later_changes=True)
     return head(cell)
+
+
+def _left_by_restore(cell: CellState, checkpoint_id: str) -> Place:
+    """The head is always the newest entry, so a restore left the one written just before its event."""
+    named = _UNDO.match(checkpoint_id)
+    sequence, origin = int(named[1]) if named else 0, cell.description.forked_from
+    event_id = cell.run(
+        "SELECT id FROM events WHERE sequence = ? AND event_type = ?", (sequence, REWOUND)
+    ).get
+    # A fork has the restores on its path, but not what they left.
+    if (
+        event_id is None
+        or checkpoint_id != undo_id(sequence, event_id)
+        or (origin and sequence <= origin.sequence)
+    ):
+        raise CheckpointNotFound("The cell has no checkpoint with this id.")
+    previous = cell.run("SELECT ifnull(max(sequence), 0) FROM events WHERE sequence < ?", (sequence,)).get
+    return place_at(cell, previous, later_changes=True)
 
 
 def plant(cell: CellState) -> None:

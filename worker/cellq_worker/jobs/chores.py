@@ -11,6 +11,7 @@ from functools import cache
 from importlib import import_module
 from typing import NamedTuple
 
+from cellq_core.api.adoption import Adopt
 from cellq_core.api.cells import Expire
 from cellq_core.errors import CellqError
 from cellq_core.identity import cell_name
@@ -78,3 +79,8 @@ async def _run(name: str, cells: list[tuple[str, str]]) -> None:
 @chore("expire")
 async def expire(sender: Sender, workspace: str, cell: str) -> None:
     await sender.send(workspace, cell, Expire())
+
+
+@chore("adopt")
+async def adopt(sender: Sender, workspace: str, cell: str) -> None:
+    await sender.send(workspace, cell, Adopt())

@@ -22,7 +22,7 @@ from cellq_worker.storage.listings import Listings
 CATALOG_VERSION = 2
 
 _UNCOVERED = "position > ifnull((SELECT position FROM {0}.cells WHERE cells.name = commands.name), -1)"
-_TABLES = "shard", "cells", "listed", "ancestors", "outlines", "doubts", "chores", "garbage"
+_TABLES = "shard", "cells", "listed", "ancestors", "runs", "outlines", "doubts", "chores", "garbage"
 _decode_entries = msgspec.json.Decoder(list[tuple[int, int]]).decode
 
 

@@ -53,6 +53,9 @@ CREATE INDEX IF NOT EXISTS listed_forks ON listed (workspace, forked_from, creat
 CREATE TABLE IF NOT EXISTS ancestors (name TEXT, ancestor TEXT, PRIMARY KEY (name, ancestor)) WITHOUT ROWID;
 CREATE INDEX IF NOT EXISTS ancestors_descendants ON ancestors (ancestor);
 
+-- The runs that each adopted LangGraph thread may have, as `cell.thread.runs` writes them.
+CREATE TABLE IF NOT EXISTS runs (name TEXT PRIMARY KEY, runs BLOB NOT NULL);
+
 -- Commands at or below the watermark. Those with no name are dead letters. One at or below its cell's position
 -- in `cells` is covered, and stays only until the next rewrite. Rows are added at the end and have no index, so
 -- that a round changes few pages.
@@ -82,6 +85,7 @@ CREATE TABLE IF NOT EXISTS chores (
     PRIMARY KEY (name, chore)
 ) WITHOUT ROWID;
 CREATE INDEX IF NOT EXISTS chores_due ON chores (chore, due_ms);
+INSERT OR IGNORE INTO chores SELECT name, 'adopt', created_ms FROM listed WHERE kind = 'langgraph';
 
 -- What jobs may delete. `erasures` counts the erasures that are complete once this item is gone.
 CREATE TABLE IF NOT EXISTS garbage (path TEXT PRIMARY KEY, erasures INTEGER NOT NULL DEFAULT 0) WITHOUT ROWID;

@@ -101,7 +101,7 @@ def _forget(db: apsw.Connection, changes: Changes) -> None:
     for name, position, prefix in list(gone):
         voided[name] = max(position, voided.get(name, 0))
         db.execute("INSERT OR IGNORE INTO garbage (path) VALUES (?)", (prefix,))
-    for table in ("listed", "chores", "ancestors"):
+    for table in ("listed", "chores", "ancestors", "runs"):
         db.execute(f"DELETE FROM {table} WHERE name IN {_NAMES}", names)
     if voided:
         db.execute(f"DELETE FROM outlines WHERE name IN {_NAMES}", _listed(voided))

@@ -3,6 +3,7 @@
 The catalog's `listed` table holds cells as of their last round. `recent`, a table in memory with the same
 columns, holds those changed since, and hides their older rows. `ancestors` and `recent_ancestors` have the
 cells that each fork's parent descends from, so that a fork is still found when those between are deleted.
+`runs` and `recent_runs` tell which LangGraph threads may have a run.
 """
 
 from collections.abc import Collection, Mapping
@@ -11,9 +12,11 @@ import apsw
 import msgspec
 from msgspec import Raw
 
+from cellq_core import threads
 from cellq_core.api.listing import ListCells, Listed, ListedPage
 from cellq_core.identity import INTERNAL_PREFIX, cell_name
 from cellq_worker.cell import Outline
+from cellq_worker.cell.thread import runs
 from cellq_worker.storage.tables import insert
 
 _PAGE_BYTES = 2**20
@@ -30,12 +33,14 @@ _CONDITIONS = {
         forked_from IN (SELECT value FROM json_each(:descends_from)) OR name IN (
           SELECT name FROM (SELECT * FROM ancestors UNION ALL SELECT * FROM recent_ancestors)
           WHERE ancestor IN (SELECT value FROM json_each(:ancestors))))""",
+    "run_id": "may_have_run((SELECT runs FROM {runs} WHERE {runs}.name = {table}.name), :run_key)",
 }
 _RECENT = """
 CREATE TEMP TABLE recent AS SELECT * FROM listed WHERE false;
 CREATE UNIQUE INDEX temp.recent_names ON recent (name);
 CREATE TEMP TABLE recent_ancestors (name TEXT, ancestor TEXT, PRIMARY KEY (name, ancestor)) WITHOUT ROWID;
 CREATE INDEX temp.recent_descendants ON recent_ancestors (ancestor);
+CREATE TEMP TABLE recent_runs (name TEXT PRIMARY KEY, runs BLOB);
 """
 # Most changes are appends, which leave the indexes alone.
 _STORE_RECENT = f"""
@@ -46,6 +51,8 @@ INSERT INTO listed SELECT * FROM recent WHERE workspace IS NOT NULL
   ON CONFLICT DO UPDATE SET cell = excluded.cell;
 DELETE FROM ancestors WHERE name IN (SELECT name FROM recent) AND (name, ancestor) NOT IN recent_ancestors;
 INSERT OR IGNORE INTO ancestors SELECT * FROM recent_ancestors;
+DELETE FROM runs WHERE name IN (SELECT name FROM recent) AND (name, runs) NOT IN recent_runs;
+INSERT OR IGNORE INTO runs SELECT * FROM recent_runs;
 """
 
 
@@ -58,6 +65,12 @@ def _columns(name: str, outline: Outline) -> "tuple[apsw.SQLiteValue, ...]":
     return name, workspace, about.created_ms, header.cell_id, *filtered, shown
 
 
+def _may_have_run(*given: "apsw.SQLiteValue") -> bool:
+    """Nothing is known of a cell that is no adopted thread."""
+    known, run_key = given
+    return not isinstance(known, bytes) or (isinstance(run_key, bytes) and runs.may_have(known, run_key))
+
+
 def write_listed(db: apsw.Connection, outlines: Mapping[str, Outline]) -> None:
     """Store these cells' rows, inside the catalog's transaction, on a connection that lists nothing."""
     Listings(db).note(outlines)
@@ -68,6 +81,7 @@ class Listings:
     def __init__(self, db: apsw.Connection) -> None:
         self._db = db
         db.execute(_RECENT)
+        db.create_scalar_function("may_have_run", _may_have_run, 2, deterministic=True)
 
     def note(self, outlines: Mapping[str, Outline]) -> None:
         """Show cells as they now are, ahead of their rows."""
@@ -75,10 +89,12 @@ class Listings:
         insert(self._db, "INSERT INTO recent", (_columns(*cell) for cell in outlines.items()))
         pairs = ((name, each) for name, cell in outlines.items() for each in cell.description.ancestors)
         insert(self._db, "INSERT OR IGNORE INTO recent_ancestors", pairs)
+        known = ((name, cell.header.thread.runs) for name, cell in outlines.items() if cell.header.thread)
+        insert(self._db, "INSERT INTO recent_runs", known)
 
     def caught_up(self, names: Collection[str]) -> None:
         listed = msgspec.json.encode(list(names)).decode()
-        for table in ("recent", "recent_ancestors") if names else ():
+        for table in ("recent", "recent_ancestors", "recent_runs") if names else ():
             self._db.execute(f"DELETE FROM {table} WHERE name IN (SELECT value FROM json_each(?))", (listed,))
 
     def count(self) -> int:
@@ -97,8 +113,10 @@ class Listings:
         if ids := wanted.descends_from:
             values["descends_from"] = msgspec.json.encode(ids).decode()
             values["ancestors"] = msgspec.json.encode([cell_name(workspace, each) for each in ids]).decode()
-        if wanted.kind != "*":
-            conditions.append("kind = :kind")
+        if wanted.run_id:
+            values["run_key"] = threads.run_key(wanted.run_id)
+        if "*" not in (wanted.kind, wanted.or_kind):
+            conditions.append("kind IN (:kind, :or_kind)")
         if wanted.open_only:
             conditions.append("outcome = 'open'")
         if request.after:
@@ -107,9 +125,10 @@ class Listings:
         where = " AND ".join(conditions)
         # A cell may take megabytes to show, so only the names are sorted.
         rows = self._db.execute(
-            f"SELECT created_ms, name, 'listed' FROM listed WHERE {where}"
+            f"SELECT created_ms, name, 'listed' FROM listed WHERE {where.format(table='listed', runs='runs')}"
             " AND name NOT IN (SELECT name FROM recent)"
-            f" UNION ALL SELECT created_ms, name, 'recent' FROM recent WHERE {where}"
+            " UNION ALL SELECT created_ms, name, 'recent' FROM recent"
+            f" WHERE {where.format(table='recent', runs='recent_runs')}"
             " ORDER BY 1 DESC, 2 DESC LIMIT :limit + 1",
             {**values, "limit": request.limit},
         )

@@ -7,6 +7,9 @@
 - Any other value is what the serializer makes of it, with each long string cut out into a piece of its own.
   So a message's text is stored once, though it comes as input, as a write and as state, with or without id.
 
+Only LangGraph's own msgpack is known to give for a list what it gives for each item. Under any other, and
+where that one falls back on pickle, a value is serialized whole. Cutting out strings changes no byte.
+
 Messages are mutable, so identity proves nothing. But `marshal` copies plain data exactly, at a tenth of a
 serializer's cost. Such a snapshot finds a message's piece without serializing it, and makes a new message
 of a piece without parsing it. Snapshots never leave the process.
@@ -14,17 +17,20 @@ of a piece without parsing it. Snapshots never leave the process.
 
 import marshal
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import msgspec
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, SystemMessage, ToolMessage
 from langgraph.checkpoint.serde.base import SerializerProtocol
+from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
+from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
+from langgraph.checkpoint.serde.types import _TranscriptRef
 from langgraph.types import Send
 
-from cellq.adapters.langgraph.pieces import Memo, Piece, Snapshot, pack
-
-# The first byte of a piece's data says what it is.
-_BYTES, _VALUE, _ITEMS, _CHUNKS, _DICT = b"b", b"v", b"i", b"c", b"d"
+from cellq.adapters.langgraph.pieces import Memo, Piece, Snapshot
+from cellq_core import threads
+from cellq_core.threads import BYTES, CHUNKS, DICT, ITEMS, POINTER, VALUE, Typed, pack
 
 _LONG_TEXT = 200
 _SIZEABLE_BYTES = 64
@@ -32,12 +38,13 @@ _MOST_PIECE_BYTES = 2**20
 _CHUNK_ITEMS, _MOST_CHUNK_ITEMS = 8, 64
 _DICT_LEVELS, _TEXT_LEVELS, _PLAIN_LEVELS = 3, 8, 32
 _MISSES = 4
+_SERDE_METHODS = "dumps_typed", "loads_typed"
 
 _MESSAGES = HumanMessage, AIMessage, SystemMessage, ToolMessage
 _SCALARS = frozenset({str, int, float, bool, type(None)})
 
 _set = object.__setattr__
-_unpack_value = msgspec.msgpack.Decoder(tuple[str, list[bytes]]).decode
+_unpack_ref = msgspec.msgpack.Decoder(_TranscriptRef).decode
 _unpack_indexes = msgspec.msgpack.Decoder(list[int]).decode
 
 
@@ -90,45 +97,79 @@ def _long_texts(value: Any, levels: int = _TEXT_LEVELS) -> Iterator[str]:
                 yield part
 
 
+def _works_as(serde: object, kind: type[SerializerProtocol]) -> bool:
+    methods = (
+        getattr(getattr(serde, name), "__func__", None) is getattr(kind, name) for name in _SERDE_METHODS
+    )
+    return isinstance(serde, kind) and all(methods)
+
+
+def _is_piecewise(serde: Any) -> bool:
+    return _works_as(serde.serde if _works_as(serde, EncryptedSerializer) else serde, JsonPlusSerializer)
+
+
+def _is_text(name: Any) -> bool:
+    """Only such keys are sure to come back from a serializer as many as they went in."""
+    return type(name) is str and (name.isascii() or name == name.encode(errors="replace").decode())
+
+
+def items_of(root: Piece) -> list[Piece]:
+    return (
+        list(root.links) if root.data == ITEMS else [item for link in root.links for item in items_of(link)]
+    )
+
+
+def ref_in(piece: Piece) -> _TranscriptRef | None:
+    return _unpack_ref(piece.data[1:]) if piece.data.startswith(POINTER) else None
+
+
+class _NotPiecewise(Exception):
+    """A part was serialized in a way that it would not be within the whole."""
+
+
 class Codec:
     def __init__(self, serde: SerializerProtocol, memo: Memo) -> None:
-        self._serde, self._memo = serde, memo
+        self._serde, self._memo, self._is_piecewise = serde, memo, _is_piecewise(serde)
 
-    def encode(self, value: Any, levels: int = _DICT_LEVELS) -> Piece:
+    def encode(self, value: Any) -> Piece:
+        with suppress(_NotPiecewise):
+            if self._is_piecewise:
+                return self._cut(value, _DICT_LEVELS)
+        return self._encode_whole(value, self._serde.dumps_typed(value))
+
+    def _cut(self, value: Any, levels: int) -> Piece:
         if self._is_long_list(value):
-            return self._encode_list(value)
+            return self.list_of([self._encode_item(item) for item in list(value)])
         if type(value) is dict and self._holds_lists(value, levels):
             rest = dict(value)
             indexes, links = [], []
             for index, (name, part) in enumerate(rest.items()):
                 if self._holds_lists(part, levels - 1):
                     indexes.append(index)
-                    links.append(self.encode(part, levels - 1))
+                    links.append(self._cut(part, levels - 1))
                     rest[name] = None
-            return self._memo.piece(_DICT + pack(indexes), [self._encode_whole(rest), *links])
-        return self._encode_item(value) if isinstance(value, BaseMessage) else self._encode_whole(value)
+            return self._memo.piece(DICT + pack(indexes), [self._encode_part(rest), *links])
+        return self._encode_item(value) if isinstance(value, BaseMessage) else self._encode_part(value)
 
     def encode_bytes(self, data: bytes) -> Piece:
-        return self._memo.piece(_BYTES + data)
+        return self._memo.piece(BYTES + data)
 
     def decode(self, piece: Piece) -> Any:
         """A new value each time, which the caller may change."""
         kind = piece.data[:1]
-        if kind == _ITEMS:
-            return [self._decode_item(link) for link in piece.links]
-        if kind == _CHUNKS:
+        if kind == ITEMS:
+            return [self.decode_item(link) for link in piece.links]
+        if kind == CHUNKS:
             return [item for link in piece.links for item in self.decode(link)]
-        if kind == _DICT:
+        if kind == DICT:
             value = self.decode(piece.links[0])
             names = list(value)
             for index, link in zip(_unpack_indexes(piece.data[1:]), piece.links[1:], strict=True):
                 value[names[index]] = self.decode(link)
             return value
-        type_name, literals = _unpack_value(piece.data[1:])
-        parts = [literals[0]]
-        for link, literal in zip(piece.links, literals[1:], strict=True):
-            parts += link.data[1:], literal
-        return self._serde.loads_typed((type_name, b"".join(parts)))
+        if kind == POINTER:
+            return ref_in(piece)
+        return self._serde.loads_typed(threads.joined(piece.data, [link.data for link in piece.links]))
 
     def _is_long_list(self, value: Any) -> bool:
         """Whether its items are worth a record each, going by those at its ends."""
@@ -143,14 +184,13 @@ class Codec:
     def _holds_lists(self, value: Any, levels: int) -> bool:
         if type(value) is not dict:
             return self._is_long_list(value)
-        # Only text keys are sure to come back from a serializer as many as they went in.
         parts = list(value.items()) if levels > 0 else []
-        return all(type(name) is str for name, _ in parts) and any(
+        return all(_is_text(name) for name, _ in parts) and any(
             self._holds_lists(part, levels - 1) for _, part in parts
         )
 
-    def _encode_list(self, items: list[Any]) -> Piece:
-        level, kind = [self._encode_item(item) for item in list(items)], _ITEMS
+    def list_of(self, items: list[Piece]) -> Piece:
+        level, kind = items, ITEMS
         while True:
             chunks, start = [], 0
             for end, piece in enumerate(level, 1):
@@ -162,35 +202,40 @@ class Codec:
                 chunks.append(self._memo.piece(kind, level[start:]))
             if len(chunks) == 1:
                 return chunks[0]
-            level, kind = chunks, _CHUNKS
+            level, kind = chunks, CHUNKS
 
     def _encode_item(self, value: Any) -> Piece:
         snapshot = _snapshot(value)
         if snapshot is None:
-            return self._encode_whole(value)
+            return self._encode_part(value)
         if piece := self._memo.by_snapshot.get(snapshot):
             return piece
         if not _is_plain(marshal.loads(snapshot)[1]):
-            return self._encode_whole(value)
+            return self._encode_part(value)
         # The graph runs on meanwhile, and may change the value, so it is the snapshot that is serialized.
-        piece = self._encode_whole(_revive(snapshot))
+        piece = self._encode_part(_revive(snapshot))
         self._memo.note_snapshot(snapshot, piece)
         return piece
 
-    def _decode_item(self, piece: Piece) -> Any:
+    def decode_item(self, piece: Piece) -> Any:
         if piece.snapshot:
             return _revive(piece.snapshot)
         value = self.decode(piece)
         # A dict may stand in for an object that this serializer would not build, and another would.
-        snapshot = _snapshot(value) if isinstance(value, BaseMessage) else None
+        snapshot = _snapshot(value) if self._is_piecewise and isinstance(value, BaseMessage) else None
         if snapshot and _is_plain(marshal.loads(snapshot)[1]):
             piece.snapshot = snapshot
             self._memo.note_snapshot(snapshot, piece)
         return value
 
-    def _encode_whole(self, value: Any) -> Piece:
-        type_name, data = self._serde.dumps_typed(value)
-        data = bytes(data)
+    def _encode_part(self, value: Any) -> Piece:
+        typed = self._serde.dumps_typed(value)
+        if typed[0].partition("+")[0] not in ("msgpack", "null") and type(value) is not bytes:
+            raise _NotPiecewise
+        return self._encode_whole(value, typed)
+
+    def _encode_whole(self, value: Any, typed: Typed) -> Piece:
+        type_name, data = typed[0], bytes(typed[1])
         literals, links = [b""], []
 
         def cut_out(part: bytes) -> None:
@@ -217,4 +262,4 @@ class Codec:
             elif (misses := misses + 1) == _MISSES:
                 break
         keep(data[at:])
-        return self._memo.piece(_VALUE + pack((type_name, literals)), links)
+        return self._memo.piece(VALUE + pack((type_name, literals)), links)

@@ -10,17 +10,14 @@ half a second to go over them. They can form no cycle, so they are made of what 
 import threading
 from collections import OrderedDict
 from collections.abc import Hashable, Iterable, Sequence
-from hashlib import blake2b
 
 import msgspec
 from msgspec import Struct
 
 from cellq_core.api.records import Node, PutRecord, Record
 from cellq_core.errors import KeyNotFound
+from cellq_core.threads import pack, piece_key
 
-PIECE = b"p"
-
-pack = msgspec.msgpack.Encoder().encode
 unpack_node = msgspec.msgpack.Decoder(Node).decode
 
 # What Python spends on a piece beside its bytes.
@@ -32,6 +29,8 @@ Snapshot = bytes
 
 
 class Piece(Struct, gc=False, eq=False):
+    """One with no data is only the name of a piece that the cell has."""
+
     data: bytes
     links: tuple["Piece", ...] = ()
     key: bytes = b""
@@ -39,7 +38,7 @@ class Piece(Struct, gc=False, eq=False):
     snapshot: Snapshot | None = None
 
     def __post_init__(self) -> None:
-        self.key = self.key or PIECE + blake2b(self.value(), digest_size=16).digest()
+        self.key = self.key or piece_key(self.value())
 
     def value(self) -> bytes:
         return pack(Node(self.data, [link.key for link in self.links]))
@@ -58,7 +57,9 @@ class Head(Struct, gc=False):
 class Memo:
     """What a saver remembers of one thread. Every change is a single step, so threads can share it."""
 
-    def __init__(self) -> None:
+    def __init__(self, serde: object = None) -> None:
+        # Snapshots hold only for the serializer that made them.
+        self.serde = serde
         # The pieces that the cell is believed to hold. With a piece come all that it leads to.
         self.stored: dict[bytes, Piece] = {}
         self.by_snapshot: dict[Snapshot, Piece] = {}
@@ -102,7 +103,7 @@ def unsent(roots: Iterable[Piece], stored: dict[bytes, Piece]) -> list[Piece]:
     found: dict[bytes, Piece] = {}
 
     def visit(piece: Piece) -> None:
-        if piece.key not in stored and piece.key not in found:
+        if piece.data and piece.key not in stored and piece.key not in found:
             for link in piece.links:
                 visit(link)
             found[piece.key] = piece
@@ -139,11 +140,11 @@ class Memos:
         self._size_bytes = 0
         self._lock = threading.Lock()
 
-    def get(self, thread: Hashable) -> Memo:
+    def get(self, thread: Hashable, serde: object = None) -> Memo:
         with self._lock:
             entry = self._memos.get(thread)
-            if entry is None:
-                entry = self._memos[thread] = Memo(), 0
+            if entry is None or entry[0].serde is not serde:
+                entry = self._memos[thread] = Memo(serde), entry[1] if entry else 0
             self._memos.move_to_end(thread)
             return entry[0]
 

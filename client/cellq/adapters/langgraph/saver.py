@@ -29,14 +29,17 @@ from langgraph.checkpoint.base import (
     get_checkpoint_metadata,
 )
 from langgraph.checkpoint.serde.base import SerializerProtocol
+from langgraph.checkpoint.serde.types import _Transcript, _TranscriptRef
 
 from cellq import background
 from cellq.adapters.base import Server, connect, escape, member, unescape
-from cellq.adapters.langgraph import listing, pruning
+from cellq.adapters.langgraph import copying, listing, pruning, transcripts
+from cellq.adapters.langgraph.copying import Blocking
 from cellq.adapters.langgraph.ledger import Ledger
 from cellq.adapters.langgraph.pieces import Memos
+from cellq.adapters.langgraph.putting import CheckpointPut, WritesPut
 from cellq.adapters.langgraph.thread import Thread
-from cellq_core import limits
+from cellq_core import limits, threads
 from cellq_core.errors import CellNotFound
 
 _PREFIX_BYTES = 40
@@ -45,6 +48,10 @@ _THREADS_AT_ONCE = 8
 
 def _namespace(config: RunnableConfig) -> str:
     return config["configurable"].get("checkpoint_ns") or ""
+
+
+def _key(config: RunnableConfig) -> bytes:
+    return threads.checkpoint_key(_namespace(config), config["configurable"]["checkpoint_id"])
 
 
 class CellqSaver(BaseCheckpointSaver[Any]):
@@ -90,20 +97,17 @@ class CellqSaver(BaseCheckpointSaver[Any]):
         before: RunnableConfig | None = None,
         limit: int | None = None,
     ) -> AsyncGenerator[CheckpointTuple, None]:
-        """A thread's checkpoints, newest first. With no thread, those of each thread in turn."""
+        """The checkpoints of a thread, or of every thread, newest first."""
         given = (config or {}).get("configurable", {})
-        before_id = get_checkpoint_id(before) if before else None
-        wanted = listing.Wanted(
-            given.get("checkpoint_ns"), given.get("checkpoint_id"), before_id, filter or {}
+        place = (
+            given.get("checkpoint_ns"),
+            given.get("checkpoint_id"),
+            get_checkpoint_id(before) if before else None,
         )
-        for thread_id in [given["thread_id"]] if "thread_id" in given else await self.athread_ids():
-            thread = self._thread(thread_id)
-            async for keys in listing.find(thread, wanted, limit):
-                async for found in thread.tuples(keys):
-                    yield found
-                    limit = None if limit is None else limit - 1
-            if limit is not None and limit <= 0:
-                return
+        wanted = listing.Wanted(*place, filter or {}, is_anywhere="thread_id" not in given)
+        async for thread, keys in self._find(given.get("thread_id"), wanted, limit):
+            async for found in thread.tuples(keys):
+                yield found
 
     async def aput(
         self,
@@ -112,18 +116,15 @@ class CellqSaver(BaseCheckpointSaver[Any]):
         metadata: CheckpointMetadata,
         new_versions: ChannelVersions,
     ) -> RunnableConfig:
-        metadata, parent_id = get_checkpoint_metadata(config, metadata), get_checkpoint_id(config)
-        return await self._thread_in(config).put(
-            _namespace(config), parent_id, checkpoint, metadata, new_versions
-        )
+        return await self._checkpoint_put(config, checkpoint, metadata, new_versions).store()
 
     async def aput_writes(
         self, config: RunnableConfig, writes: Sequence[tuple[str, Any]], task_id: str, task_path: str = ""
     ) -> None:
-        checkpoint_id = config["configurable"]["checkpoint_id"]
-        await self._thread_in(config).put_writes(
-            _namespace(config), checkpoint_id, writes, task_id, task_path
-        )
+        await WritesPut(self._thread_in(config), _key(config), writes, task_id, task_path).store()
+
+    async def aget_transcript(self, *, config: RunnableConfig, ref: _TranscriptRef) -> _Transcript:
+        return await transcripts.get(self._thread_in(config), _namespace(config), ref)
 
     async def aget_delta_channel_history(
         self, *, config: RunnableConfig, channels: Sequence[str]
@@ -138,10 +139,12 @@ class CellqSaver(BaseCheckpointSaver[Any]):
     async def adelete_for_runs(
         self, run_ids: Sequence[str], *, thread_ids: Sequence[str] | None = None
     ) -> None:
-        """Without `thread_ids`, this asks every thread whether it has one of the runs."""
-        if runs := set(map(str, _several(run_ids))):
-            threads = await self.athread_ids() if thread_ids is None else thread_ids
-            await self._each(threads, lambda thread: pruning.remove_runs(thread, runs))
+        """The server knows which threads may have a run, so no others are opened."""
+        runs = set(map(str, _several(run_ids)))
+        if thread_ids is None:
+            found = [await self._thread_ids(run if escape(run) == run else None) for run in runs]
+            thread_ids = list({thread_id for some in found for thread_id in some})
+        await self._each(thread_ids, lambda thread: pruning.remove_runs(thread, runs))
 
     async def acopy_thread(self, source_thread_id: str, target_thread_id: str) -> None:
         """Fork the thread's cell. Raises `CellExists` if the target is in use."""
@@ -153,34 +156,36 @@ class CellqSaver(BaseCheckpointSaver[Any]):
             await target.update(metadata=kept | {"thread_id": str(target_thread_id)})
 
     async def aprune(self, thread_ids: Sequence[str], *, strategy: str = "keep_latest") -> None:
-        if strategy not in ("keep_latest", "delete"):
+        """The Agent Server says `delete_all` where LangGraph says `delete`."""
+        if strategy not in ("keep_latest", "delete", "delete_all"):
             raise ValueError(f"The strategy is 'keep_latest' or 'delete', not {strategy!r}.")
-        await self._each(thread_ids, _delete if strategy == "delete" else pruning.keep_latest)
+        await self._each(thread_ids, pruning.keep_latest if strategy == "keep_latest" else _delete)
 
     async def athread_ids(self) -> builtins.list[str]:
         """Every thread's id, newest first."""
-        cells = await self._client.list_cells(kind="*", id_prefix=self._prefix)
-        return [unescape(c.id.removeprefix(self._prefix), member(c.metadata, "thread_id")) for c in cells]
+        return await self._thread_ids(None)
 
     async def acopy_from(
         self, source: BaseCheckpointSaver[Any], thread_ids: Iterable[str] | None = None
     ) -> int:
-        """`copy_from`, for a saver that is async only."""
-        count = 0
-        for config in _configs(thread_ids):
-            async for found in source.alist(config):
-                await self._adopt(found)
-                count += 1
-        return count
+        return await copying.copy_threads(source, self, thread_ids and _several(thread_ids))
+
+    async def acopy_to(
+        self, target: BaseCheckpointSaver[Any], thread_ids: Iterable[str] | None = None
+    ) -> int:
+        wanted = await self.athread_ids() if thread_ids is None else _several(thread_ids)
+        return await copying.copy_threads(self, target, wanted)
 
     def copy_from(self, source: BaseCheckpointSaver[Any], thread_ids: Iterable[str] | None = None) -> int:
         """Copy these threads, or all, from another saver, and count the checkpoints. It can be run again."""
-        count = 0
-        for config in _configs(thread_ids):
-            for found in source.list(config):
-                background.run(self._adopt(found))
-                count += 1
-        return count
+        return copying.finish(
+            copying.copy_threads(Blocking(source), Blocking(self), thread_ids and _several(thread_ids))
+        )
+
+    def copy_to(self, target: BaseCheckpointSaver[Any], thread_ids: Iterable[str] | None = None) -> int:
+        """The other way."""
+        wanted = self.thread_ids() if thread_ids is None else _several(thread_ids)
+        return copying.finish(copying.copy_threads(Blocking(self), Blocking(target), wanted))
 
     def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         return background.run(self.aget_tuple(config))
@@ -204,12 +209,15 @@ class CellqSaver(BaseCheckpointSaver[Any]):
         metadata: CheckpointMetadata,
         new_versions: ChannelVersions,
     ) -> RunnableConfig:
-        return background.run(self.aput(config, checkpoint, metadata, new_versions))
+        return background.run(self._checkpoint_put(config, checkpoint, metadata, new_versions).store())
 
     def put_writes(
         self, config: RunnableConfig, writes: Sequence[tuple[str, Any]], task_id: str, task_path: str = ""
     ) -> None:
-        background.run(self.aput_writes(config, writes, task_id, task_path))
+        background.run(WritesPut(self._thread_in(config), _key(config), writes, task_id, task_path).store())
+
+    def get_transcript(self, *, config: RunnableConfig, ref: _TranscriptRef) -> _Transcript:
+        return background.run(self.aget_transcript(config=config, ref=ref))
 
     def get_delta_channel_history(
         self, *, config: RunnableConfig, channels: Sequence[str]
@@ -272,22 +280,41 @@ class CellqSaver(BaseCheckpointSaver[Any]):
         if error := next(filter(None, outcomes), None):
             raise error
 
-    async def _adopt(self, found: CheckpointTuple) -> None:
-        thread, namespace, checkpoint = (
-            self._thread_in(found.config),
-            _namespace(found.config),
-            found.checkpoint,
-        )
-        # A copy goes from the newest checkpoint back, so it cannot rely on a parent being there.
-        thread.ledger = Ledger()
-        # A saver tells the order of its writes but not the paths that gave it, so numbers stand in for those.
-        for number, (task_id, writes) in enumerate(
-            groupby(found.pending_writes or (), lambda write: write[0])
-        ):
-            values = [(channel, value) for _, channel, value in writes]
-            await thread.put_writes(namespace, checkpoint["id"], values, task_id, f"{number:010}")
-        parent_id = get_checkpoint_id(found.parent_config) if found.parent_config else None
-        await thread.put(namespace, parent_id, checkpoint, found.metadata, checkpoint["channel_versions"])
+    def _checkpoint_put(
+        self,
+        config: RunnableConfig,
+        checkpoint: Checkpoint,
+        metadata: CheckpointMetadata,
+        new: ChannelVersions,
+    ) -> CheckpointPut:
+        place = self._thread_in(config), _namespace(config), get_checkpoint_id(config)
+        return CheckpointPut(*place, checkpoint, get_checkpoint_metadata(config, metadata), new)
+
+    async def _thread_ids(self, run_id: str | None) -> builtins.list[str]:
+        found = []
+        for info in await self._client.list_cells(kind="*", id_prefix=self._prefix, run_id=run_id):
+            thread_id = unescape(info.id.removeprefix(self._prefix), member(info.metadata, "thread_id"))
+            if info.kind == threads.KIND or await self._thread(thread_id).has_checkpoints():
+                found.append(thread_id)
+        return found
+
+    async def _find(
+        self, thread_id: Any, wanted: listing.Wanted, limit: int | None
+    ) -> AsyncIterator[tuple[Thread, builtins.list[bytes]]]:
+        if not wanted.is_anywhere:
+            thread = self._thread(thread_id)
+            async for keys in listing.find(thread, wanted, limit):
+                yield thread, keys
+            return
+        found: builtins.list[tuple[str, str, bytes]] = []
+
+        async def look_in(thread: Thread) -> None:
+            async for keys in listing.find(thread, wanted, limit):
+                found.extend((threads.address_in(key)[1], thread.id, key) for key in keys)
+
+        await self._each(await self.athread_ids(), look_in)
+        for each, run in groupby(sorted(found, reverse=True)[:limit], lambda one: one[1]):
+            yield self._thread(each), [key for _, _, key in run]
 
 
 def _several(ids: Iterable[str]) -> Iterable[str]:
@@ -295,15 +322,11 @@ def _several(ids: Iterable[str]) -> Iterable[str]:
     return [ids] if isinstance(ids, str) else ids
 
 
-def _configs(thread_ids: Iterable[str] | None) -> Iterable[RunnableConfig | None]:
-    return (
-        [None] if thread_ids is None else ({"configurable": {"thread_id": t}} for t in _several(thread_ids))
-    )
-
-
 async def _delete(thread: Thread) -> None:
     with suppress(CellNotFound):
-        await thread.cell.delete()
+        # Another adapter's cell may have this id. A thread's is of another kind if it was created by hand.
+        if (await thread.cell.info(raw=True)).kind == threads.KIND or await thread.has_checkpoints():
+            await thread.cell.delete()
     thread.forget()
     thread.ledger.forget(thread.cell.id)
 

@@ -6,8 +6,8 @@ LangGraph's stores, a batch's reads see none of its writes.
 
 import math
 import struct
-from collections.abc import Iterable, Sequence
-from datetime import datetime
+from collections.abc import Iterable, Mapping, Sequence
+from datetime import UTC, datetime
 from typing import Any
 
 import msgspec
@@ -30,6 +30,8 @@ from langgraph.store.base import (
 
 from cellq import background
 from cellq.adapters.base import Server, batches, connect, escape
+from cellq.adapters.langgraph import copying
+from cellq.adapters.langgraph.copying import Blocking
 from cellq.cell.documents import Documents
 from cellq_core.api.documents import (
     Document,
@@ -63,12 +65,18 @@ def _labels(namespace: Iterable[str]) -> list[bytes]:
     return list(map(_bytes, namespace))
 
 
-def _builtins(value: Any) -> Any:
-    """Times, UUIDs, dataclasses and the like become their JSON forms."""
-    try:
-        return msgspec.to_builtins(dict(value))
-    except (TypeError, RecursionError) as error:
-        raise InvalidRequest(f"The value cannot be written as JSON: {error}.") from None
+def _json(what: str, value: Mapping[str, Any]) -> bytes:
+    """Refuses what would come back as something else, such as bytes, a time or a tuple."""
+    text = jsontext.dumps(given := dict(value))
+    if jsontext.loads(text) != given:
+        raise InvalidRequest(
+            f"The {what} would not come back from JSON as it is: make each tuple a list, and each key text."
+        )
+    return text
+
+
+def _ms(moment: datetime) -> int:
+    return round(moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() * 1000)
 
 
 def _fields(document: Document) -> dict[str, Any]:
@@ -94,6 +102,29 @@ def _size_of(name: Name) -> int:
     return held + len(name.key) + sum(map(len, name.namespace))
 
 
+class _Copied(PutOp):
+    """A put that keeps the times of another store's item."""
+
+    item: Item
+
+
+def _put_of(item: Item, target: BaseStore) -> PutOp:
+    """No store tells how long an item has left, so it gets the target's default."""
+    ttl = (target.ttl_config or {}).get("default_ttl") if target.supports_ttl else None
+    op = _Copied(tuple(item.namespace), item.key, item.value, None, ttl)
+    op.item = item
+    return op if isinstance(target, CellqStore) else PutOp(*op)
+
+
+async def _copy(source: Any, target: BaseStore, writer: Any) -> int:
+    count = 0
+    async for items in copying.items_in(source):
+        for some in batches(items, lambda _: 0, _WRITE_AT_ONCE):
+            await writer.abatch([_put_of(item, target) for item in some])
+        count += len(items)
+    return count
+
+
 class _Batch:
     """A batch's ops, and the texts that have to be embedded before it can be sent."""
 
@@ -105,8 +136,8 @@ class _Batch:
         self.deletes = [
             Name(_labels(op.namespace), _bytes(op.key)) for op in last.values() if op.value is None
         ]
-        values = [(op, _builtins(op.value)) for op in last.values() if op.value is not None]
-        self._puts = [(op, jsontext.dumps(value), self._texts_in(op, value)) for op, value in values]
+        values = [(op, dict(op.value)) for op in last.values() if op.value is not None]
+        self._puts = [(op, _json("value", value), self._texts_in(op, value)) for op, value in values]
         self.texts = list(dict.fromkeys(text for _, _, texts in self._puts for text in texts))
         searches = [op for op in self.ops if isinstance(op, SearchOp)] if index else []
         self.questions = list(dict.fromkeys(op.query for op in searches if op.query))
@@ -120,6 +151,7 @@ class _Batch:
                 value,
                 [vectors[text] for text in texts],
                 None if op.ttl is None else math.ceil(op.ttl * 60_000),
+                *((_ms(op.item.created_at), _ms(op.item.updated_at)) if isinstance(op, _Copied) else ()),
             )
             for op, value, texts in self._puts
         ]
@@ -146,7 +178,7 @@ class _Batch:
         if isinstance(op, GetOp):
             return GetDocument(_labels(op.namespace), _bytes(op.key))
         if isinstance(op, SearchOp):
-            wanted, vector = jsontext.dumps(_builtins(op.filter or {})), vectors.get(op.query or "")
+            wanted, vector = _json("filter", op.filter or {}), vectors.get(op.query or "")
             return SearchDocuments(
                 _labels(op.namespace_prefix), wanted, vector, limit=op.limit, offset=op.offset
             )
@@ -188,6 +220,20 @@ class CellqStore(BaseStore):
         texts = await model.aembed_documents(batch.texts) if model and batch.texts else []
         questions = [await model.aembed_query(text) for text in batch.questions] if model else []
         return await self._run(batch, batch.queries(questions), batch.puts(texts))
+
+    def copy_from(self, source: BaseStore) -> int:
+        """Copy every item of another store, with its times, and count them. It can be run again."""
+        return copying.finish(_copy(Blocking(source), self, Blocking(self)))
+
+    def copy_to(self, target: BaseStore) -> int:
+        """The other way."""
+        return copying.finish(_copy(Blocking(self), target, Blocking(target)))
+
+    async def acopy_from(self, source: BaseStore) -> int:
+        return await _copy(source, self, self)
+
+    async def acopy_to(self, target: BaseStore) -> int:
+        return await _copy(self, target, target)
 
     async def _run(
         self, batch: _Batch, queries: list[DocumentQuery], puts: list[NewDocument]

@@ -17,6 +17,7 @@ from cellq_worker.cell import costs, events, tree
 from cellq_worker.cell.handlers.lifecycle import bring_to_life
 from cellq_worker.cell.registry import Answer, repeats, writes
 from cellq_worker.cell.state import CellState
+from cellq_worker.cell.thread import keeping
 
 
 class _Stamp(Struct, array_like=True, gc=False):
@@ -49,6 +50,15 @@ def _body(batch: bool, rendered: list[bytes]) -> bytes:
 
 @writes(Append, checks_first=True, metered=True)
 def append(cell: CellState, op: Append) -> Answer:
+    if op.parent_sequence is None or not cell.header.thread:
+        return _append(cell, op)
+    with cell.all_or_none():
+        answer = _append(cell, op)
+        keeping.follow_head(cell)
+    return answer
+
+
+def _append(cell: CellState, op: Append) -> Answer:
     cell.require_open()
     cell.require_sequence(op.expected_sequence)
     fresh: list[NewEvent] = []

@@ -13,6 +13,7 @@ from cellq_worker.cell import costs, events, records, registry
 from cellq_worker.cell.handlers.lifecycle import DONE, bring_to_life
 from cellq_worker.cell.registry import REPEATERS, Answer, repeats, writes
 from cellq_worker.cell.state import CellState
+from cellq_worker.cell.thread import conversation, keeping, marks
 
 # What became of an op: a record's version; or a result; or a form and its memo, to render a result from.
 _Kept = int | bytes | tuple[str, bytes]
@@ -27,45 +28,76 @@ def _require_version(found: int, expected: int | None) -> None:
         raise VersionConflict(f"The record is {state}, and expected_version is {expected}.")
 
 
-def _put(cell: CellState, op: PutRecord) -> int:
-    cell.require_open()
-    version = records.version_of(cell, op.key)
-    _require_version(version, op.expected_version)
-    if version and op.if_absent:
-        return version
-    if op.linked:
-        node = records.node_in(op.value)
-        if node is None:
-            raise InvalidRequest("A linked record's value is the msgpack array [data, links, named, parent].")
-        if not all(records.version_of(cell, key) for key in records.links_of(node)):
-            raise KeyNotFound("The record links to one that the cell does not have.")
-    if not cell.header.incarnation:
-        bring_to_life(cell)
-    return records.put(cell, op.key, op.value, erase=op.erase)
+class _Ops:
+    """One commit's ops. In a thread, it notes what they do to the records that follow the history."""
 
+    def __init__(self, cell: CellState, is_thread: bool) -> None:
+        self._cell, self._is_thread = cell, is_thread
+        self._marked = cell.header.record_version
+        self._tracked: dict[bytes, bytes] = {}
+        self._has_deleted = self._has_collected = False
 
-def _delete(cell: CellState, op: DeleteRecords) -> int:
-    if op.key is not None:
-        _require_version(records.version_of(cell, op.key), op.expected_version)
-    return records.delete(cell, records.span_of(op))
+    def apply(self, op: CommitOp) -> tuple[bytes, _Kept]:
+        cell = self._cell
+        if isinstance(op, PutRecord):
+            version = self._put(op)
+            return _VERSION % version, version
+        if isinstance(op, Redact) and cell.appended and max(op.sequences, default=0) >= cell.appended[0][0]:
+            # Its result and its live events would still show the payload.
+            raise InvalidRequest("A commit cannot redact an event that it appends.")
+        if isinstance(op, Write):
+            answer = registry.write(cell, op)
+            # A patch alone answers with the cell, which the receipt would then have to keep.
+            if isinstance(op, Patch):
+                return DONE, DONE
+            return answer.body, (answer.form, answer.memo) if answer.form else answer.body
+        self._has_collected |= isinstance(op, CollectRecords)
+        count = records.collect(cell, op.prefix) if isinstance(op, CollectRecords) else self._delete(op)
+        result = b'{"deleted":%d}' % count
+        return result, result
 
+    def finish(self) -> None:
+        cell = self._cell
+        if not self._is_thread or not cell.header.incarnation:
+            return
+        if not cell.header.thread:
+            keeping.adopt(cell)
+        elif self._tracked or self._has_deleted:
+            keeping.after_commit(cell, self._marked, self._tracked)
+        if self._has_collected and (sequences := conversation.collected(cell)):
+            registry.write(cell, Redact(sequences))
 
-def _apply(cell: CellState, op: CommitOp) -> tuple[bytes, _Kept]:
-    if isinstance(op, PutRecord):
-        version = _put(cell, op)
-        return _VERSION % version, version
-    if isinstance(op, Redact) and cell.appended and max(op.sequences, default=0) >= cell.appended[0][0]:
-        # Its result and its live events would still show the payload.
-        raise InvalidRequest("A commit cannot redact an event that it appends.")
-    if isinstance(op, Write):
-        answer = registry.write(cell, op)
-        # A patch alone answers with the cell, which the receipt would then have to keep.
-        if isinstance(op, Patch):
-            return DONE, DONE
-        return answer.body, (answer.form, answer.memo) if answer.form else answer.body
-    count = records.collect(cell, op.prefix) if isinstance(op, CollectRecords) else _delete(cell, op)
-    result = b'{"deleted":%d}' % count
-    return result, result
+    def _put(self, op: PutRecord) -> int:
+        cell = self._cell
+        cell.require_open()
+        version = records.version_of(cell, op.key)
+        _require_version(version, op.expected_version)
+        if version and op.if_absent:
+            return version
+        if op.linked:
+            node = records.node_in(op.value)
+            if node is None:
+                raise InvalidRequest(
+                    "A linked record's value is the msgpack array [data, links, named, parent]."
+                )
+            if not all(records.version_of(cell, key) for key in records.links_of(node)):
+                raise KeyNotFound("The record links to one that the cell does not have.")
+        if not cell.header.incarnation:
+            bring_to_life(cell)
+        if cell.header.thread and op.key.startswith(marks.TRACKED):
+            self._tracked[op.key] = op.value
+            if version:
+                return marks.replace(cell, op.key, op.value, self._marked, op.erase)
+        return records.put(cell, op.key, op.value, erase=op.erase)
+
+    def _delete(self, op: DeleteRecords) -> int:
+        cell, span = self._cell, records.span_of(op)
+        if op.key is not None:
+            _require_version(records.version_of(cell, op.key), op.expected_version)
+        if cell.header.thread and (op.key is None or op.key.startswith(marks.TRACKED)):
+            self._has_deleted = True
+            records.delete(cell, marks.shelf_span(span))
+        return records.delete(cell, span)
 
 
 def _body(results: list[bytes], sequence: int) -> bytes:
@@ -83,14 +115,15 @@ def commit(cell: CellState, op: Commit) -> Answer:
     if op.create and not cell.header.incarnation:
         registry.write(cell, op.create)
     cell.spend(costs.ROW_WRITTEN * len(op.ops))
-    answers = []
+    answers, ops = [], _Ops(cell, op.thread or cell.header.thread is not None)
     for index, each in enumerate(op.ops):
         try:
-            answers.append(_apply(cell, each))
+            answers.append(ops.apply(each))
         except Refused as refusal:
             raise type(refusal)(
                 f"{refusal} The commit stopped at ops[{index}] and changed nothing."
             ) from None
+    ops.finish()
     sequence = cell.header.event_sequence
     memo = msgspec.msgpack.encode((sequence, [kept for _, kept in answers]))
     return Answer(_body([result for result, _ in answers], sequence), "commit", memo)

@@ -13,6 +13,7 @@ from cellq_worker.cell.chunks import encode, joined
 from cellq_worker.cell.handlers import branches, kv, messages
 from cellq_worker.cell.registry import reads
 from cellq_worker.cell.state import CellState
+from cellq_worker.cell.thread.marks import MARK
 
 _EVENT_COLUMNS = f"{events.COLUMNS}, key, (SELECT parent_version FROM runs WHERE runs.first = sequence)"
 
@@ -63,9 +64,10 @@ def _checkpoints(cell: CellState, *, active: bool) -> Iterator[bytes]:
         )
 
 
-def _kv_history(cell: CellState) -> Iterator[bytes]:
+def _changes(cell: CellState, kind: str) -> Iterator[bytes]:
     rows = cell.db.execute(
-        "SELECT version, sequence, key, created_at, value FROM changes WHERE kind = ? ORDER BY version", (KV,)
+        "SELECT version, sequence, key, created_at, value FROM changes WHERE kind = ? ORDER BY version",
+        (kind,),
     )
     for version, sequence, key, created_at, value in rows:
         change = ExportedChange(version, sequence, key, created_at)
@@ -81,7 +83,8 @@ def _records(cell: CellState) -> Iterator[bytes]:
 
 @reads(Export)
 def export(cell: CellState, op: Export) -> Iterator[bytes]:
-    yield b'{"export":{"meta":%b,"format_version":%d' % (encode(cell.shape()), exports.FORMAT_VERSION)
+    version = exports.THREAD_FORMAT_VERSION if cell.header.thread else exports.FORMAT_VERSION
+    yield b'{"export":{"meta":%b,"format_version":%d' % (encode(cell.shape()), version)
     yield from joined(b',"events":[', _events(cell, active=True), b"]")
     yield from joined(b',"messages":[', messages.messages(cell), b"]")
     yield from joined(b',"kv":{', kv.members(cell), b"}")
@@ -89,6 +92,8 @@ def export(cell: CellState, op: Export) -> Iterator[bytes]:
     yield from joined(b',"other_events":[', _events(cell, active=False), b"]")
     yield from joined(b',"other_checkpoints":[', _checkpoints(cell, active=False), b"]")
     yield from joined(b',"branches":[', branches.branches(cell), b"]")
-    yield from joined(b',"kv_history":[', _kv_history(cell), b"]")
+    yield from joined(b',"kv_history":[', _changes(cell, KV), b"]")
+    if cell.header.thread:
+        yield from joined(b',"record_marks":[', _changes(cell, MARK), b"]")
     yield from joined(b',"records":[', _records(cell), b"]")
     yield b',"record_version":%d}}' % cell.header.record_version

@@ -15,7 +15,8 @@ from cellq_worker.cell.registry import Answer, reads, writes
 from cellq_worker.cell.schema import BadCellFile
 from cellq_worker.cell.seed_files import finish_seed, seed_file
 from cellq_worker.cell.shown import answer_with_cell
-from cellq_worker.cell.state import CellState, Description, Header, read_header
+from cellq_worker.cell.state import CellState, Description, Header, Thread, read_header
+from cellq_worker.cell.thread import keeping
 
 # A redaction finds the forks of its forks by their ancestors, across this many deleted ones in a row.
 _MOST_ANCESTORS = 64
@@ -43,7 +44,7 @@ CREATE TABLE seed.records AS SELECT * FROM main.records ORDER BY key;
 """
 
 
-@reads(ReadForkSeed)
+@reads(ReadForkSeed, shows_thread=True)
 def read_fork_seed(cell: CellState, op: ReadForkSeed) -> Iterator[bytes]:
     place, about = tree.locate(cell, op.point), cell.description
     counters = Header(
@@ -51,6 +52,7 @@ def read_fork_seed(cell: CellState, op: ReadForkSeed) -> Iterator[bytes]:
         cell.id,
         event_sequence=place.sequence,
         record_version=cell.header.record_version,
+        thread=cell.header.thread and Thread(),
     )
     parent = (cell_name(cell.header.workspace, about.forked_from.cell_id),) if about.forked_from else ()
     ancestors = (*parent, *about.ancestors)[:_MOST_ANCESTORS]
@@ -92,4 +94,6 @@ def fork(cell: CellState, op: Fork) -> Answer:
     cell.header.last_checkpoint = cell.run("SELECT ifnull(max(number), 0) FROM main.checkpoints").get
     cell.header.record_version = counters.record_version
     cell.measure()
+    if counters.thread:
+        keeping.follow_head(cell, is_fork=True)
     return answer_with_cell(cell)

@@ -5,14 +5,14 @@ from typing import Any
 from msgspec import UNSET
 from msgspec.structs import replace
 
-from cellq_core.api.cells import Close, Create, Delete, Expire, GetCell, Patch, Reopen
+from cellq_core.api.cells import Clear, Close, Create, Delete, Expire, GetCell, Patch, Reopen
 from cellq_core.api.delivery import FindReceipt
 from cellq_core.api.shapes import CellResult, Done
 from cellq_core.errors import CellClosed, CellExists
 from cellq_worker.cell import receipts, schema, tree
 from cellq_worker.cell.chunks import encode
 from cellq_worker.cell.registry import Answer, chore, reads, writes
-from cellq_worker.cell.shown import answer_with_cell
+from cellq_worker.cell.shown import answer_with_cell, without_derived
 from cellq_worker.cell.state import CellState, Description, Header
 
 DONE = encode(Done("ok"))
@@ -119,6 +119,16 @@ def delete(cell: CellState, op: Delete) -> Answer:
     cell.require()
     erase(cell)
     return Answer(DONE)
+
+
+@writes(Clear, checks_first=True)
+def clear(cell: CellState, op: Clear) -> Answer:
+    cell.require()
+    about = cell.description
+    erase(cell)
+    kept = {name: getattr(about, name) for name in ("name", "kind", "caller_id", "expires_ms")}
+    bring_to_life(cell, metadata=without_derived(about.metadata), **kept)
+    return answer_with_cell(cell)
 
 
 @writes(Expire, checks_first=True, metered=True)

@@ -1,33 +1,41 @@
-"""Messages: the active branch's user, agent and system events, in the form that a chat shows."""
+"""Messages: what the user, the agent and the system said, in the form that a chat shows."""
 
 from collections.abc import Iterator
 
-from msgspec import Raw
-
+from cellq_core import transcript
 from cellq_core.api.events import ReadMessages
-from cellq_core.api.shapes import Message
-from cellq_worker.cell import events
-from cellq_worker.cell.chunks import encode, joined
-from cellq_worker.cell.payloads import ROLES, fields_of, text_of
+from cellq_core.json.values import Value, fields, string
+from cellq_core.transcript.reading import MESSAGE_ROLES
+from cellq_core.transcript.turn import text_of
+from cellq_worker.cell import costs, spoken
+from cellq_worker.cell.chunks import joined
 from cellq_worker.cell.registry import reads
 from cellq_worker.cell.state import CellState
 
-_NO_CONTENT = Raw(b'""')
-
 
 def messages(cell: CellState) -> Iterator[bytes]:
-    rows = events.scan(cell, "id, event_type, created_at, payload", where=events.of_types(*ROLES))
-    for event_id, event_type, created_at, payload in rows:
-        cell.spend(len(payload))
-        fields = fields_of(payload)
-        content, name, call_id = (
-            fields.content or _NO_CONTENT,
-            text_of(fields.name),
-            text_of(fields.tool_call_id),
-        )
-        yield encode(Message(event_id, ROLES[event_type], content, created_at, name, call_id))
+    rows = spoken.Spoken(cell).scan("sequence, id, event_type, created_at, payload", spoken.MESSAGES)
+    for _, sequence, event_id, event_type, created_at, payload in rows:
+        cell.spend(costs.ROW_READ + len(payload))
+        given, role = Value(payload.strip()), MESSAGE_ROLES.get(event_type)
+        content = given["content"].source if role else b""
+        if not content:
+            cell.spend(costs.of_turn(payload))
+            turn = transcript.read(event_type, payload)
+            role = role or (turn.role if turn.role in ("user", "assistant") and turn.content else None)
+            content = string(text_of(turn.content))
+        if role:
+            yield fields(
+                id=event_id,
+                role=role,
+                content=content,
+                created_at=created_at,
+                sequence=b"%d" % sequence,
+                name=given["name"].text,
+                tool_call_id=given["tool_call_id"].text,
+            )
 
 
-@reads(ReadMessages, scans=lambda header, op: header.event_sequence)
+@reads(ReadMessages, scans=lambda header, op: header.event_sequence, shows_thread=True)
 def read_messages(cell: CellState, op: ReadMessages) -> Iterator[bytes]:
     return joined(b'{"messages":[', messages(cell), b"]}")

@@ -1,12 +1,12 @@
-"""Reading a page of events."""
+"""Reading a page of events, as they are or as turns."""
 
 from collections.abc import Iterator
 from itertools import islice
 from operator import itemgetter
 
-from cellq_core import limits
+from cellq_core import limits, transcript
 from cellq_core.api.events import ReadEvents
-from cellq_worker.cell import events
+from cellq_worker.cell import costs, events
 from cellq_worker.cell.chunks import joined
 from cellq_worker.cell.registry import reads
 from cellq_worker.cell.state import CellState, Header
@@ -22,11 +22,17 @@ def _scanned(header: Header, op: ReadEvents) -> int:
     return header.event_sequence - op.since if _is_filtered(op) else 0
 
 
-@reads(ReadEvents, scans=_scanned)
+def _turn(cell: CellState, sequence: int, event_id: str, event_type: str, payload: bytes) -> bytes:
+    cell.spend(costs.of_turn(payload))
+    return transcript.read(event_type, payload).as_json(sequence, event_id)
+
+
+@reads(ReadEvents, scans=_scanned, shows_thread=True)
 def read_events(cell: CellState, op: ReadEvents) -> Iterator[bytes]:
     rows = events.scan(
         cell,
-        events.RENDERED,
+        # The cell's id is bound either way.
+        "sequence, id, event_type, payload, ?3" if op.as_turns else events.RENDERED,
         first=min(max(op.since, 0), cell.header.event_sequence) + 1,
         last=limits.INTEGER if op.before is None else op.before - 1,
         where=_FILTERS if _is_filtered(op) else "1",
@@ -34,6 +40,9 @@ def read_events(cell: CellState, op: ReadEvents) -> Iterator[bytes]:
         descending=op.descending,
         all_branches=op.all_branches,
     )
-    page = map(itemgetter(0), islice(rows, None if op.limit < 0 else op.limit))
-    yield from joined(b'{"events":[', page, b'],"has_more":')
+    page = islice(rows, None if op.limit < 0 else op.limit)
+    if op.as_turns:
+        yield from joined(b'{"turns":[', (_turn(cell, *row[:4]) for row in page), b'],"has_more":')
+    else:
+        yield from joined(b'{"events":[', map(itemgetter(0), page), b'],"has_more":')
     yield b"true}" if next(rows, None) else b"false}"

@@ -5,27 +5,30 @@ A client that keeps something worked out from the history in the cell's metadata
 show the cell. So does a summary that a model wrote.
 """
 
-from io import BytesIO
-
 from cellq_core.api.cells import Redact
-from cellq_core.errors import EntryNotFound, KeyNotFound
-from cellq_core.json import jsontext
-from cellq_core.json.jsonstream import JsonStream
+from cellq_core.errors import Conflict, EntryNotFound, KeyNotFound
 from cellq_worker.cell import costs
 from cellq_worker.cell.changes import KV
 from cellq_worker.cell.handlers.lifecycle import DONE
 from cellq_worker.cell.registry import Answer, writes
-from cellq_worker.cell.shown import REDACTED, forget_summary, rewrite_metadata
+from cellq_worker.cell.shown import REDACTED, forget_summary, rewrite_metadata, without_derived
 from cellq_worker.cell.state import CellState
+from cellq_worker.cell.thread import conversation
 
 
 @writes(Redact)
 def redact(cell: CellState, op: Redact) -> Answer:
     cell.require()
     cell.spend(costs.ROW_WRITTEN * (len(op.sequences) + len(op.keys)))
+    stored = conversation.stored(cell, op.sequences) if cell.header.thread else ()
     for sequence in op.sequences:
         if not cell.run("SELECT 1 FROM events WHERE sequence = ?", (sequence,)).get:
             raise EntryNotFound(f"The cell has no event with sequence {sequence}; nothing was redacted.")
+        if sequence in stored:
+            raise Conflict(
+                f"Event {sequence} is a message that the thread's checkpoints hold too; nothing was redacted."
+                " Remove it from the state and prune the thread, which erases it from both."
+            )
         _blank(cell, "events", "payload", "sequence = ?2", (sequence,))
     if op.keys:
         # Numbering these parameters would make the statement take quadratic time to prepare.
@@ -42,7 +45,7 @@ def redact(cell: CellState, op: Redact) -> Answer:
                 )
         _blank(cell, "changes", "value", named, (KV, *op.keys))
     if cell.header.erased_position == cell.header.position:
-        rewrite_metadata(cell, _without_derived)
+        rewrite_metadata(cell, without_derived)
         if op.sequences and cell.header.summary_generated:
             _ask_for_a_new_summary(cell)
     return Answer(DONE)
@@ -53,17 +56,6 @@ def _ask_for_a_new_summary(cell: CellState) -> None:
     forget_summary(cell)
     header.summary_generated, header.summary_changed = False, header.position
     header.summary_wanted = 0 if cell.description.outcome == "open" else header.position
-
-
-def _without_derived(metadata: bytes) -> bytes:
-    # The name may be spelled with escapes.
-    may_have = b'"derived"' in metadata or rb"\u00" in metadata
-    if may_have and (stream := JsonStream(BytesIO(metadata))).peek() == b"{":
-        members = [(name, stream.value()) for name in stream.keys()]  # noqa: SIM118
-        kept = [b"%b:%b" % (jsontext.dumps(name), value) for name, value in members if name != "derived"]
-        if len(kept) < len(members):
-            return b"{%b}" % b",".join(kept)
-    return metadata
 
 
 def _blank(cell: CellState, table: str, column: str, where: str, values: tuple[int | str, ...]) -> None:

@@ -33,7 +33,7 @@ def _describe_since(cell: CellState, since: int, lost_ms: int, page: StreamPage)
         )
 
 
-@reads(ReadStream, needs_cell=False)
+@reads(ReadStream, needs_cell=False, shows_thread=True)
 def read_stream(cell: CellState, op: ReadStream) -> bytes:
     header = cell.header
     page = StreamPage(

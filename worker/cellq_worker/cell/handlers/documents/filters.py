@@ -6,6 +6,8 @@ into objects, unless there is a member of that very name. `$and` and `$or` join 
 """
 
 import operator
+from contextlib import suppress
+from decimal import Decimal, InvalidOperation
 from typing import Any
 
 from cellq_core import limits
@@ -33,14 +35,31 @@ def _fits(value: Any, wanted: Any) -> bool:
         return passes(value, wanted)
     if isinstance(wanted, list):
         return isinstance(value, list) and len(value) == len(wanted) and all(map(_fits, value, wanted))
-    return bool(value == wanted)
+    return _equal(value, wanted)
+
+
+def _equal(value: Any, other: Any) -> bool:
+    """As in JSON, where true is not 1."""
+    if isinstance(value, dict) and isinstance(other, dict):
+        return value.keys() == other.keys() and all(_equal(part, other[name]) for name, part in value.items())
+    if isinstance(value, list) and isinstance(other, list):
+        return len(value) == len(other) and all(map(_equal, value, other))
+    return bool(value == other) and isinstance(value, bool) == isinstance(other, bool)
+
+
+def _number(value: Any) -> Decimal | None:
+    """A number, or text that is one, with all its digits."""
+    if isinstance(value, str | int | float | Decimal) and not isinstance(value, bool):
+        with suppress(InvalidOperation):
+            if (number := Decimal(str(value))).is_finite() or not isinstance(value, str):
+                return number
+    return None
 
 
 def _compare(value: Any, name: str, operand: Any) -> bool:
     if name not in _ORDERINGS:
-        return bool(value == operand) == (name == "$eq")
-    try:
-        return bool(_ORDERINGS[name](float(value), float(operand)))
-    except (TypeError, ValueError, OverflowError):
-        # Text that is no number, such as a date, is ordered as text. Nothing else has an order.
-        return isinstance(value, str) and isinstance(operand, str) and _ORDERINGS[name](value, operand)
+        return _equal(value, operand) == (name == "$eq")
+    if (left := _number(value)) is not None and (right := _number(operand)) is not None:
+        return bool(_ORDERINGS[name](left, right))
+    # Text that is no number, such as a date, is ordered as text. Nothing else has an order.
+    return isinstance(value, str) and isinstance(operand, str) and _ORDERINGS[name](value, operand)

@@ -8,17 +8,22 @@ anything, so one that does not parse counts as absent.
 |----------------------------|----------------------------------------------|
 | DOCUMENT, name             | `Stored`                                     |
 | VECTORS, name              | the document's vectors                       |
-| ORDER, path, NUL, ordinal  | the name                                     |
-| NAMESPACE, path            | nothing; its version orders the namespaces   |
+| ORDER, path, NUL, stamp    | the name                                     |
+| NAMESPACE, path            | nothing                                      |
 | EXPIRY, time, name         | nothing                                      |
+
+A *stamp* sorts by the last put: a byte 1, its time and its ordinal. Format 1 has only the first's ordinal.
 """
 
 from collections.abc import Iterator, Sequence
+from heapq import merge
+from itertools import chain, islice, repeat
 from typing import Annotated, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
 
+from cellq_core.api.documents import LATEST_MS
 from cellq_worker.cell import records
 from cellq_worker.cell.state import CellState
 
@@ -26,7 +31,9 @@ T = TypeVar("T")
 
 DOCUMENT, VECTORS, ORDER, NAMESPACE, EXPIRY = (b"\xff" + kind for kind in (b"d", b"v", b"o", b"n", b"x"))
 
-_Ms = Annotated[int, Meta(ge=0, lt=2**47)]
+_NAMES_AT_ONCE = 32
+
+_Ms = Annotated[int, Meta(ge=0, le=LATEST_MS)]
 
 
 class Stored(Struct, array_like=True, gc=False):
@@ -63,8 +70,14 @@ def split_name(name: bytes) -> tuple[bytes, bytes]:
     return (path + b"\0")[1:], key
 
 
-def order_key(name: bytes, ordinal: int) -> bytes:
-    return ORDER + split_name(name)[0] + b"\0" + ordinal.to_bytes(8)
+def _stamp(stored: Stored) -> bytes:
+    return b"\1" + stored.updated_ms.to_bytes(6) + stored.ordinal.to_bytes(8)
+
+
+def order_keys(name: bytes, stored: Stored) -> tuple[bytes, bytes]:
+    """The document's key in its namespace's order, and the one that it has if it was last put in format 1."""
+    start = ORDER + split_name(name)[0] + b"\0"
+    return start + _stamp(stored), start + stored.ordinal.to_bytes(8)
 
 
 def expiry_key(name: bytes, ms: int) -> bytes:
@@ -97,8 +110,25 @@ def in_namespace(path: bytes) -> records.Span:
     return records.with_prefix(ORDER + path + b"\0")
 
 
-def live_in(cell: CellState, path: bytes) -> Iterator[tuple[bytes, Stored]]:
-    """The documents of this very namespace that have not expired, oldest first, with their names."""
-    for _, _, name in records.scan(cell, in_namespace(path)):
-        if (stored := load(cell, name)) and stored.is_live(cell.ms):
-            yield name, stored
+def _stamped(cell: CellState, span: records.Span) -> Iterator[tuple[bytes, bytes]]:
+    """A search may go through thousands of namespaces at once, so none keeps a cursor open."""
+    start, end = span
+    for limit in chain([1], repeat(_NAMES_AT_ONCE)):
+        rows = list(islice(records.scan(cell, (start + b"\1", end), descending=True), limit))
+        yield from ((key[len(start) :], name) for key, _, name in rows)
+        if len(rows) < limit:
+            return
+        end = rows[-1][0]
+
+
+def newest_first(cell: CellState, path: bytes) -> Iterator[tuple[bytes, bytes]]:
+    """The stamp and name of each document in this very namespace."""
+    start, _ = span = in_namespace(path)
+    unstamped = (name for _, _, name in records.scan(cell, (start, start + b"\1")))
+    stamps = [(_stamp(stored), name) for name in unstamped if (stored := load(cell, name))]
+    return merge(_stamped(cell, span), sorted(stamps, reverse=True), reverse=True)
+
+
+def live(cell: CellState, name: bytes) -> Stored | None:
+    stored = load(cell, name)
+    return stored if stored and stored.is_live(cell.ms) else None

@@ -40,15 +40,17 @@ def _render(name: bytes, stored: Stored, score: float | None = None) -> bytes:
 
 
 def _passing(cell: CellState, query: SearchDocuments) -> Iterator[bytes]:
-    """The names of the documents that pass, by the age of their namespaces and then by their own."""
+    """The names of the documents that pass, from the one that was put last."""
     cell.spend(cost := costs.of_json(query.filter))
     wanted = jsontext.loads(query.filter)
     namespaces = records.scan(cell, records.with_prefix(NAMESPACE + layout.path_of(query.namespace)))
-    for key, _, _ in sorted(namespaces, key=lambda row: row[1]):
-        for name, stored in layout.live_in(cell, key.removeprefix(NAMESPACE)):
-            cell.spend(cost)
-            if not wanted or filters.passes(jsontext.loads(stored.value), wanted):
-                yield name
+    each = [layout.newest_first(cell, key.removeprefix(NAMESPACE)) for key, _, _ in namespaces]
+    for _, name in heapq.merge(*each, reverse=True):
+        cell.spend(cost)
+        if (stored := layout.live(cell, name)) and (
+            not wanted or filters.passes(jsontext.loads(stored.value), wanted)
+        ):
+            yield name
 
 
 def _scored(cell: CellState, names: Iterator[bytes], query: bytes) -> Iterator[_Ranked]:
@@ -105,7 +107,7 @@ def _namespaces(cell: CellState, query: ListNamespaces) -> Iterator[list[bytes]]
         if (
             all(_starts_like(labels, pattern) for pattern in query.prefixes)
             and all(_starts_like(labels[::-1], pattern[::-1]) for pattern in query.suffixes)
-            and next(layout.live_in(cell, path), None)
+            and any(layout.live(cell, row[2]) for row in records.scan(cell, layout.in_namespace(path)))
         ):
             yield labels[: query.depth]
 
@@ -118,10 +120,8 @@ def _answer(cell: CellState, query: DocumentQuery) -> Iterator[bytes]:
     if isinstance(query, SearchDocuments):
         return joined(b'{"documents":[', _search(cell, query), b"]}")
     name = layout.name_of(query.namespace, query.key)
-    stored = layout.load(cell, name)
-    return joined(
-        b'{"documents":[', [_render(name, stored)] if stored and stored.is_live(cell.ms) else [], b"]}"
-    )
+    stored = layout.live(cell, name)
+    return joined(b'{"documents":[', [_render(name, stored)] if stored else [], b"]}")
 
 
 def _scanned(header: Header, op: ReadDocuments) -> int:

@@ -28,7 +28,7 @@ def _save(cell: CellState, name: bytes, stored: Stored) -> None:
 
 
 def _remove(cell: CellState, name: bytes, stored: Stored) -> None:
-    for key in (DOCUMENT + name, VECTORS + name, layout.order_key(name, stored.ordinal)):
+    for key in (DOCUMENT + name, VECTORS + name, *layout.order_keys(name, stored)):
         records.delete_key(cell, key)
     if stored.expires_ms is not None:
         records.delete_key(cell, layout.expiry_key(name, stored.expires_ms))
@@ -47,9 +47,14 @@ def _put(cell: CellState, new: NewDocument) -> None:
         namespace = NAMESPACE + layout.path_of(new.namespace)
         if not records.version_of(cell, namespace):
             records.put(cell, namespace, b"")
-        stored = Stored(cell.header.record_version, cell.ms, cell.ms, None, None, b"")
-        records.put(cell, layout.order_key(name, stored.ordinal), name)
-    stored.updated_ms, stored.ttl_ms, stored.value = cell.ms, new.ttl_ms, new.value
+        stored = Stored(0, cell.ms, cell.ms, None, None, b"")
+    else:
+        for key in layout.order_keys(name, stored):
+            records.delete_key(cell, key, erase=False)
+    stored.created_ms = stored.created_ms if new.created_ms is None else new.created_ms
+    stored.updated_ms = cell.ms if new.updated_ms is None else new.updated_ms
+    stored.ordinal, stored.ttl_ms, stored.value = cell.header.record_version, new.ttl_ms, new.value
+    records.put(cell, layout.order_keys(name, stored)[0], name)
     _save(cell, name, stored)
     if new.vectors:
         records.put(cell, VECTORS + name, msgspec.msgpack.encode(new.vectors))

@@ -6,6 +6,7 @@ is wrong must end as a refusal, since any other exception would park the cell.
 """
 
 from cellq_core.api.transfer import Import
+from cellq_core.errors import InvalidRequest
 from cellq_core.json.jsonstream import JsonStream
 from cellq_worker.cell.handlers.importing import linking
 from cellq_worker.cell.handlers.importing.entries import Loader
@@ -13,6 +14,7 @@ from cellq_worker.cell.handlers.lifecycle import bring_to_life
 from cellq_worker.cell.registry import Answer, writes
 from cellq_worker.cell.shown import answer_with_cell
 from cellq_worker.cell.state import CellState
+from cellq_worker.cell.thread import keeping
 
 _SCRATCH = """
 CREATE TEMP TABLE shown_kv (key TEXT PRIMARY KEY, value BLOB);
@@ -28,8 +30,12 @@ def import_cell(cell: CellState, op: Import) -> Answer:
     with cell.seed.open("rb") as file:
         loader = Loader(cell, JsonStream(file))
         loader.load()
+    if "record_marks" in loader.seen and "kv_history" not in loader.seen:
+        raise InvalidRequest("The export cannot be imported: a thread's needs its kv_history.")
     linking.link(cell, has_kv_history="kv_history" in loader.seen, event_sequence=loader.event_sequence)
     cell.run("DROP TABLE temp.shown_kv; DROP TABLE temp.shown_branches")
     cell.measure()
+    if "record_marks" in loader.seen:
+        keeping.follow_head(cell, may_be_pruned=True)
     cell.require_room(0)
     return answer_with_cell(cell)

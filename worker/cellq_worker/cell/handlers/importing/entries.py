@@ -10,6 +10,7 @@ from typing import Annotated, Any
 import apsw
 import msgspec
 from msgspec import UNSET, Raw
+from msgspec.structs import replace
 
 from cellq_core import exports, limits
 from cellq_core.api.base import check_count
@@ -25,6 +26,7 @@ from cellq_core.json import jsontext
 from cellq_core.json.jsonstream import JsonStream, minify
 from cellq_worker.cell import changes, events
 from cellq_worker.cell.state import ROW_BYTES, CellState, Description
+from cellq_worker.cell.thread.marks import MARK
 
 # The cell goes on counting from these, and JavaScript's numbers are exact no further.
 _MOST_COUNTED = 2**53
@@ -107,6 +109,7 @@ class Loader:
             "branches": lambda: self._each(name, Branch, self._branch),
             "kv": self._kv,
             "kv_history": lambda: self._each(name, ExportedChange, self._change),
+            "record_marks": lambda: self._each(name, ExportedChange, self._mark),
             "records": lambda: self._each(name, ExportedRecord, self._record),
             "record_version": lambda: self._count_record(jsontext.decode(_INTEGER, self._stream.value())),
             # Messages are a view of the events.
@@ -145,8 +148,10 @@ class Loader:
 
     def _format_version(self) -> None:
         version = jsontext.decode(_INTEGER, self._stream.value())
-        if version > exports.FORMAT_VERSION:
-            raise InvalidRequest(f"It is {version}, and this cellq reads up to {exports.FORMAT_VERSION}.")
+        if version > exports.THREAD_FORMAT_VERSION:
+            raise InvalidRequest(
+                f"It is {version}, and this cellq reads up to {exports.THREAD_FORMAT_VERSION}."
+            )
 
     def _meta(self) -> None:
         cell = self._cell
@@ -238,15 +243,19 @@ class Loader:
                 self._cell.require_room(size_bytes)
             self._cell.run("INSERT INTO shown_kv VALUES (?, ?)", (key, value))
 
-    def _change(self, change: ExportedChange) -> None:
+    def _mark(self, mark: ExportedChange) -> None:
+        self._change(replace(mark, key=""), MARK)
+
+    def _change(self, change: ExportedChange, kind: str = changes.KV) -> None:
         _check_number("version", change.version, 1)
         _check_number("sequence", change.sequence)
-        GetKv(change.key).check()
+        if kind == changes.KV:
+            GetKv(change.key).check()
         value = self._json(change.value) if change.value else None
         self._count(changes.size_of(change.key, value))
         self._cell.run(
             "INSERT INTO changes VALUES (?, ?, ?, ?, ?, ?)",
-            (change.version, change.sequence, changes.KV, change.key, _in_utc(change.created_at), value),
+            (change.version, change.sequence, kind, change.key, _in_utc(change.created_at), value),
         )
 
     def _record(self, record: ExportedRecord) -> None:

@@ -1,0 +1,105 @@
+"""How a LangGraph thread lies in a cell's records. The saver writes them, and the cell reads them too.
+
+| Key | Node |
+|---|---|
+| CHECKPOINT, namespace, id | `Saved`; a link to its run; a named link for each channel; its parent |
+| WRITE, a checkpoint's key, task, index | `Written`; one named link, to the value |
+| DIGEST, a checkpoint's key | what delta channels need of its ancestors, once they are gone |
+| TRANSCRIPT, namespace, id, number | a link to a `TranscriptChannel`'s list after the write from that entry |
+| PIECE, the hash of the node | a part of a value; the first byte of its data says which kind |
+| SHELF, another record's key, version | that record as it is on another branch, or was earlier |
+
+A digest stands as its checkpoint's parent, with the channels' last stored values and the writes since.
+"""
+
+from hashlib import blake2b
+
+import msgspec
+from msgspec import Struct
+
+from cellq_core.api.records import Node
+
+KIND = "langgraph"
+
+CHECKPOINT, WRITE, DIGEST, TRANSCRIPT, PIECE, SHELF = b"c", b"w", b"d", b"t", b"p", b"\xfes"
+
+# A `VALUE` is what a serializer made, with `BYTES` cut out of it. A list is `ITEMS`, or `CHUNKS` of lists. A
+# `DICT` is the rest of a dict, and the lists that it holds. A transcript's `POINTER` links to a list, each of
+# whose items is an `ENTRY`: a message's id, and a link to the message.
+BYTES, VALUE, ITEMS, CHUNKS, DICT, POINTER, ENTRY = b"b", b"v", b"i", b"c", b"d", b"t", b"e"
+
+# What a serializer makes of a value.
+Typed = tuple[str, bytes]
+
+
+class Saved(Struct, array_like=True, gc=False):
+    parent_id: str | None
+    # Without its channels' values.
+    checkpoint: Typed
+    metadata: Typed
+
+
+class Written(Struct, array_like=True, omit_defaults=True, gc=False):
+    """These sort as LangGraph applies them."""
+
+    task_path: str
+    task_id: str
+    number: int
+    # If a task wrote very many values, those for one channel are one list, and these are their numbers.
+    numbers: list[int] = []
+
+
+pack = msgspec.msgpack.Encoder().encode
+unpack_saved = msgspec.msgpack.Decoder(Saved).decode
+unpack_written = msgspec.msgpack.Decoder(Written).decode
+_unpack_value = msgspec.msgpack.Decoder(tuple[str, list[bytes]]).decode
+
+
+def key_part(text: str) -> bytes:
+    """Parts keep the order of their texts, and none is the start of another."""
+    return text.encode(errors="surrogatepass").replace(b"\0", b"\0\1") + b"\0\0"
+
+
+def namespace_key(namespace: str) -> bytes:
+    return CHECKPOINT + key_part(namespace)
+
+
+def checkpoint_key(namespace: str, checkpoint_id: str) -> bytes:
+    return namespace_key(namespace) + key_part(checkpoint_id)
+
+
+def address_in(key: bytes) -> tuple[str, str]:
+    """The namespace and the id in a checkpoint's key, or in a transcript's."""
+    parts = key[1:].split(b"\0\0", 2)[:2]
+    namespace, name = (part.replace(b"\0\1", b"\0").decode(errors="surrogatepass") for part in parts)
+    return namespace, name
+
+
+def shelf_key(key: bytes, version: int) -> bytes:
+    return SHELF + key + version.to_bytes(8)
+
+
+def shelved_in(key: bytes) -> bytes:
+    return key[len(SHELF) : -8]
+
+
+def piece_key(node: bytes) -> bytes:
+    return PIECE + blake2b(node, digest_size=16).digest()
+
+
+def run_mark(run_id: object) -> bytes:
+    """The data of a piece that a run's checkpoints link to."""
+    return b"r" + str(run_id).encode(errors="surrogatepass")
+
+
+def run_key(run_id: object) -> bytes:
+    return piece_key(pack(Node(run_mark(run_id))))
+
+
+def joined(data: bytes, cut_out: list[bytes]) -> Typed:
+    """A serializer's bytes, from the data of a `VALUE` and of its links."""
+    type_name, literals = _unpack_value(data[1:])
+    parts = [literals[0]]
+    for link, literal in zip(cut_out, literals[1:], strict=True):
+        parts += link[1:], literal
+    return type_name, b"".join(parts)

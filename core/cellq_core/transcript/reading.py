@@ -1,0 +1,167 @@
+"""Any event as a turn. The event's type says what kind of thing it is, and the payload how it is spelled."""
+
+from collections.abc import Callable
+
+from cellq_core.errors import Refused
+from cellq_core.json import jsontext
+from cellq_core.json.jsonstream import minify
+from cellq_core.json.values import NOTHING, Value, fields
+from cellq_core.transcript import content
+from cellq_core.transcript.content import call, id_in
+from cellq_core.transcript.messages import read_message
+from cellq_core.transcript.turn import Link, Result, Role, Text, Turn, Unread
+
+# The starts of the types of a Responses item that is no message, and of one of Claude's entries.
+ITEM, ENTRY = "item.", "entry."
+TOOL_CALL, TOOL_RESULT, COMPACTION, REMOVED = "tool_call", "tool_result", "compaction", "messages_removed"
+MESSAGE_ROLES: dict[str, Role] = {
+    "user_message": "user",
+    "agent_message": "assistant",
+    "system_message": "system",
+}
+# Replies that are stored as several events, and have no id.
+OWN_CALLS, RESPONSE = "tool_call events", "Responses items"
+
+_EVENT_TYPES = {
+    **dict.fromkeys(("system", "developer"), "system_message"),
+    **dict.fromkeys(("user", "human"), "user_message"),
+    **dict.fromkeys(("assistant", "ai", "model", "gpt", "chatgpt", "bing", "bard"), "agent_message"),
+    **dict.fromkeys(("aimessagechunk", "function_call", "tool_call"), "agent_message"),
+    **dict.fromkeys(("tool", "function", "ipython", "observation", "function_response"), TOOL_RESULT),
+}
+_ITEM_OWN_FIELDS = {"type": None, "id": None, "call_id": None, "status": None}
+
+
+def role_in(message: Value) -> str | None:
+    """Who a message says that it is from, in its own words."""
+    if "lc" in message and (path := message["id"].elements):
+        return path[-1].as_text().removesuffix("Chunk").removesuffix("Message")
+    return (message.first("role", "from") or message["author"]["role"] or message["type"]).text
+
+
+def event_type_for(payload: Value) -> str | None:
+    """The type of event that should hold a message or a Responses item. None if it is neither."""
+    message = payload["payload"] if payload["type"].text == "response_item" else payload
+    kind = message["type"].text
+    if kind and "role" not in message and _is_item(message, kind):
+        return ITEM + kind
+    return _EVENT_TYPES.get((role_in(message) or "").lower())
+
+
+def _is_item(item: Value, kind: str) -> bool:
+    return "call_id" in item or kind.endswith(("_call", "_output")) or kind in ("reasoning", COMPACTION)
+
+
+def _unwrapped(payload: Value) -> Value:
+    """Codex and LangChain's dumps put a message inside an object of their own."""
+    if "content" in payload:
+        return payload
+    if payload["type"].text in ("response_item", "compacted"):
+        return payload["payload"]
+    inner = payload["kwargs"] if "lc" in payload else payload["data"] if "type" in payload else NOTHING
+    return inner if "content" in inner else payload
+
+
+def _message(payload: Value, role: Role) -> Turn:
+    message = _unwrapped(payload)
+    turn = read_message(message, role)
+    if message is not payload:
+        turn.source = NOTHING
+    if role == "assistant" and message["type"].text == "message":
+        turn.reply = RESPONSE
+    return turn
+
+
+def _tool_call(payload: Value) -> Turn | None:
+    if not payload["tool"].text:
+        return None
+    made = call(NOTHING, id_in(payload, "call_id"), payload["tool"], NOTHING)
+    made.arguments = payload["args"].as_text() if payload["args"] else "{}"
+    return Turn("assistant", [made], reply=OWN_CALLS)
+
+
+def _arguments(item: Value) -> Value:
+    if "arguments" in item:
+        text = item["arguments"].as_text().encode(errors="backslashreplace")
+        try:
+            jsontext.canonical(text)
+        except Refused:
+            return item["arguments"]
+        return Value(minify(text)) if text.lstrip().startswith(b"{") else item["arguments"]
+    if "input" in item:
+        return Value(fields(input=item["input"].source))
+    return Value(item.patched(**_ITEM_OWN_FIELDS))
+
+
+def _item(kind: str, item: Value) -> Turn | None:
+    if "__enc__" in item:
+        return Turn("note", [Text("This item is encrypted, so cellq cannot read it.")])
+    if kind == "reasoning":
+        return Turn("assistant", content.parts(Value(b"[%b]" % item.source)), reply=RESPONSE)
+    if kind.endswith("_output"):
+        given = item["output"]
+        parts = content.output(Value(b"[%b]" % given.source) if given["type"].text else given)
+        failed = item["status"].text in ("failed", "errored")
+        return Turn("tool", [Result(id_in(item, "call_id", "id"), None, parts, failed)])
+    if "call_id" in item:
+        name = item["name"] or Value(jsontext.dumps(kind.removesuffix("_call")))
+        return Turn(
+            "assistant", [call(NOTHING, id_in(item, "call_id"), name, _arguments(item))], reply=RESPONSE
+        )
+    if kind == "image_generation_call" and item["result"].text:
+        return Turn("assistant", [content.attachment("image", data=item["result"])], reply=RESPONSE)
+    # The provider ran this tool itself, so the item is all there is of it.
+    return Turn("assistant", [Unread(item)]) if kind.endswith("_call") else None
+
+
+def _entry(kind: str, entry: Value) -> Turn:
+    message, turn = entry["message"], Turn("other", [Unread(entry)])
+    if kind in ("user", "assistant") and message.is_object:
+        turn = read_message(message, "user" if kind == "user" else "assistant")
+        turn.source, turn.cuts = NOTHING, entry["isCompactSummary"].is_true
+        turn.reply = message["id"].text if kind == "assistant" else None
+    if "uuid" in entry:
+        turn.link = Link(entry["uuid"].text, entry["parentUuid"].text, entry["isSidechain"].is_true)
+    return turn
+
+
+def _compaction(payload: Value) -> Turn | None:
+    turn = Turn("summary", content.parts(payload["summary"] or _unwrapped(payload)["message"]))
+    return turn if turn.content else None
+
+
+def _rewound(payload: Value) -> Turn:
+    target = payload["target_sequence"].as_text()
+    return Turn(
+        "note", [Text("Went back to the start." if target == "0" else f"Went back to event #{target}.")]
+    )
+
+
+def _removed(payload: Value) -> Turn | None:
+    numbers = ", ".join(f"#{each.as_text()}" for each in payload["sequences"].elements)
+    return Turn("note", [Text(f"No longer in the conversation: {numbers}.")]) if numbers else None
+
+
+_READERS: dict[str, Callable[[Value], Turn | None]] = {
+    TOOL_CALL: _tool_call,
+    TOOL_RESULT: lambda payload: _message(payload, "tool"),
+    COMPACTION: _compaction,
+    REMOVED: _removed,
+    "rewound": _rewound,
+}
+
+
+def read(event_type: str, payload: bytes) -> Turn:
+    """`payload` is valid JSON. This never fails, and leaves nothing out that is not empty."""
+    value = Value(payload.strip())
+    if len(value.members) == 1 and value["redacted"].is_true:
+        return Turn("redacted")
+    if role := MESSAGE_ROLES.get(event_type):
+        return _message(value, role)
+    if event_type.startswith(ENTRY):
+        return _entry(event_type.removeprefix(ENTRY), value)
+    if event_type.startswith(ITEM):
+        turn = _item(event_type.removeprefix(ITEM), _unwrapped(value))
+    else:
+        turn = _READERS[event_type](value) if event_type in _READERS else None
+    return turn or Turn("other", [Unread(value)])

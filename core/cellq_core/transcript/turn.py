@@ -1,0 +1,142 @@
+"""What an event says, whichever way it is spelled. A part's `source` is the JSON that it was read from."""
+
+from collections.abc import Iterable
+from typing import Literal, TypeVar
+
+from msgspec import Struct
+
+from cellq_core.json.values import NOTHING, Value, array, fields
+
+# A `summary` stands for what came before it, and a `note` tells of a change to the history. An event that
+# means nothing to cellq is `other`.
+Role = Literal["system", "user", "assistant", "tool", "summary", "note", "redacted", "other"]
+
+P = TypeVar("P")
+
+
+class Text(Struct):
+    text: str
+    source: Value = NOTHING
+
+
+class Reasoning(Struct):
+    text: str
+    source: Value = NOTHING
+
+
+class Unread(Struct):
+    """What the reader does not know. It is shown as JSON."""
+
+    source: Value
+
+    @property
+    def text(self) -> str:
+        return self.source.as_text()
+
+
+class Attachment(Struct):
+    kind: str
+    media_type: str | None = None
+    # In base64.
+    data: str | None = None
+    url: str | None = None
+    name: str | None = None
+    source: Value = NOTHING
+
+    @property
+    def text(self) -> str:
+        """What stands for it where it cannot be shown."""
+        about = self.name or self.url or self.media_type
+        return f"[{self.kind}: {about}]" if about else f"[{self.kind}]"
+
+
+Content = Text | Attachment | Unread
+
+
+class Call(Struct):
+    id: str | None
+    name: str
+    # Mostly JSON, though a model can write anything.
+    arguments: str
+    source: Value = NOTHING
+
+
+class Result(Struct):
+    id: str | None
+    name: str | None
+    parts: list[Content]
+    failed: bool = False
+    source: Value = NOTHING
+
+    @property
+    def text(self) -> str:
+        return text_of(self.parts)
+
+
+Part = Content | Reasoning | Call | Result
+
+
+class Link(Struct, frozen=True):
+    """Where one of Claude's entries hangs in the tree that they form."""
+
+    id: str | None
+    parent_id: str | None
+    is_side_chain: bool
+
+
+class Turn(Struct):
+    role: Role
+    parts: list[Part] = []
+    name: str | None = None
+    # The payload, if it is one of OpenAI's chat messages.
+    source: Value = NOTHING
+    # Some frameworks store one reply as several events, which then have the same.
+    reply: str | None = None
+    # Whether it takes the place of all before it.
+    cuts: bool = False
+    link: Link | None = None
+
+    def of(self, kind: type[P]) -> list[P]:
+        return [part for part in self.parts if isinstance(part, kind)]
+
+    @property
+    def content(self) -> list[Content]:
+        return [part for part in self.parts if isinstance(part, Content) and part.text]
+
+    @property
+    def text(self) -> str:
+        return text_of(part for part in self.content if not isinstance(part, Attachment))
+
+    @property
+    def reasoning(self) -> str:
+        return text_of(self.of(Reasoning))
+
+    def as_json(self, sequence: int, event_id: str) -> bytes:
+        """A `shapes.Turn`."""
+        calls = (fields(id=c.id or b"null", name=c.name, arguments=c.arguments) for c in self.of(Call))
+        results = (
+            fields(id=r.id or b"null", name=r.name or b"null", text=r.text, failed=_BOOLEANS[r.failed])
+            for r in self.of(Result)
+        )
+        attachments = (
+            fields(kind=a.kind, media_type=a.media_type or b"null", name=a.name or a.url or b"null")
+            for a in self.of(Attachment)
+        )
+        return fields(
+            sequence=b"%d" % sequence,
+            event_id=event_id,
+            role=self.role,
+            name=self.name or b"null",
+            text=self.text,
+            reasoning=self.reasoning,
+            calls=array(calls),
+            results=array(results),
+            attachments=array(attachments),
+        )
+
+
+_BOOLEANS = b"false", b"true"
+
+
+def text_of(parts: Iterable[Content | Reasoning]) -> str:
+    return "\n".join(filter(None, (part.text for part in parts)))

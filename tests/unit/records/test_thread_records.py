@@ -1,0 +1,163 @@
+"""A thread's records can be anything that a commit has set, and no such thing may park its cell."""
+
+import random
+from uuid import UUID
+
+import pytest
+from langchain_core.messages import HumanMessage
+from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
+
+from cellq.adapters.langgraph.codec import Codec
+from cellq.adapters.langgraph.pieces import Memo, Piece, unsent
+from cellq_core import threads
+from cellq_core.api.adoption import Adopt, NotAdopted
+from cellq_core.api.branches import MakeCheckpoint, Point, Restore
+from cellq_core.api.cells import Create
+from cellq_core.api.records import Commit, Node, PutRecord
+from cellq_core.threads import CHUNKS, ITEMS, Saved, Written, pack
+from cellq_worker.cell import content_digest
+from cellq_worker.cell.thread import runs
+from tests.unit.cell.harness import Driver
+
+SERDE = JsonPlusSerializer()
+DELTA = {"counters_since_delta_snapshot": {"messages": (1, 1)}}
+
+
+def key(number):
+    return threads.checkpoint_key("", f"{number:05}")
+
+
+def checkpoint(number, value=None, metadata=None, own_key=None):
+    saved = Saved(None, SERDE.dumps_typed({}), SERDE.dumps_typed(metadata or {}))
+    node = Node(pack(saved), named={"messages": value.key} if value else {}, parent=key(number - 1))
+    return [
+        *(piece.put() for piece in unsent([value] if value else [], {})),
+        PutRecord(own_key or key(number), pack(node)),
+    ]
+
+
+def write(number, value):
+    node = Node(pack(Written("", "task", 0)), named={"messages": value.key})
+    return [
+        *(piece.put() for piece in unsent([value], {})),
+        PutRecord(threads.WRITE + key(number) + b"t", pack(node)),
+    ]
+
+
+def encode(value):
+    return Codec(SERDE, Memo()).encode(value)
+
+
+def chat(count):
+    return [HumanMessage(str(n), id=str(n)) for n in range(count)]
+
+
+def commit(cell, ops):
+    return cell.apply(Commit(ops, create=Create(kind=threads.KIND), thread=True))
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_damaged_records_are_shown_as_unreadable_at_worst(world, seed):
+    chance = random.Random(seed)
+    values = [
+        chat(3),
+        ("user", "hi"),
+        [[1], {}],
+        {"value": 1},
+        None,
+        {(1, 2): b"x"},
+        [{"type": [], "id": 1}],
+        7,
+    ]
+    for _ in range(25):
+        cell = world.cell()
+        for number in range(4):
+            value = encode(chance.choice(values))
+            ops = chance.choice(
+                [checkpoint(number, value), [*write(number - 1, value), *checkpoint(number, None, DELTA)]]
+            )
+            damaged = chance.choice(ops)
+            data, at = bytearray(damaged.value), chance.randrange(len(damaged.value))
+            data[at : at + chance.randrange(2)] = chance.randbytes(chance.randrange(2))
+            damaged.value, damaged.linked = bytes(data), False
+            assert commit(cell, ops).code in ("", "key_not_found")
+        commit(cell, checkpoint(9, encode(chat(5)[3:])))
+        assert [message["content"] for message in cell.context()] == ["3", "4"]
+        assert cell.apply(Restore(Point(1))).code == ""
+
+
+def test_pieces_that_link_to_billions_of_messages_are_not_unfolded(cell):
+    piece = Piece(ITEMS, (encode(chat(1)[0]),) * 64)
+    for _ in range(6):
+        piece = Piece(CHUNKS, (piece,) * 64)
+    commit(cell, checkpoint(0, piece))
+    (notice,) = cell.context()
+    assert "cannot read" in notice["content"]
+
+
+def test_one_long_message_that_is_listed_again_and_again_does_not_fill_the_cell(cell):
+    commit(cell, checkpoint(0, Piece(ITEMS, (encode(HumanMessage("x" * 10**6)),) * 10_000)))
+    assert cell.meta()["size_bytes"] < 200 * 2**20
+
+
+def test_adding_to_a_long_conversation_is_a_quick_command(cell):
+    codec, messages = Codec(SERDE, memo := Memo()), chat(3000)
+    for number in range(6):
+        value = codec.encode(messages[: 2995 + number])
+        new = unsent([value], memo.stored)
+        memo.note_stored(new)
+        commit(cell, [*(piece.put() for piece in new), checkpoint(number, value)[-1]])
+    assert (cell.costly, cell.meta()["event_sequence"]) == (1, 3000)
+
+
+def made_now(world):
+    """A checkpoint's key, with the time in its id as LangGraph puts it there."""
+    ticks = (world.now_ms + 12_219_292_800_000) * 10_000
+    return threads.checkpoint_key(
+        "", str(UUID(int=(ticks >> 12 << 16 | 0x6000 | ticks & 0xFFF) << 64 | 1 << 63))
+    )
+
+
+def test_commands_from_before_adoption_replay_unchanged_and_their_checkpoints_then_find_their_place(
+    world, cell
+):
+    points = []
+    for count in (1, 2):
+        ops = checkpoint(count, encode(chat(count)), own_key=made_now(world))
+        assert cell.write(Commit(ops, create=Create(kind=threads.KIND)))["event_sequence"] == 0
+        world.wait(1)
+        points.append(cell.write(MakeCheckpoint())["checkpoint"])
+        world.wait(1)
+    assert [point["sequence"] for point in points] == [0, 0]
+    with pytest.raises(NotAdopted):
+        cell.context()
+    cell.write(Adopt())
+    assert [
+        event["created_at"] < point["created_at"] for event, point in zip(cell.events(), points, strict=True)
+    ] == [True] * 2
+    for count, point in enumerate(points, 1):
+        cell.write(Restore(Point(checkpoint_id=point["id"])))
+        assert len(cell.context()) == count
+
+
+def test_a_replay_gives_the_same_thread(world):
+    digests, start = [], world.position
+    for _ in range(2):
+        world.position, cell = start, Driver(world, "same")
+        for number, messages in enumerate([chat(2), chat(5)[1:], chat(1)]):
+            commit(cell, checkpoint(number, encode(messages)))
+            if digests:
+                cell.reopen()
+        cell.write(Restore(Point(4)))
+        digests.append(content_digest(cell.vacuumed()))
+        cell.file.close()
+    assert digests[0] == digests[1]
+
+
+@pytest.mark.parametrize("count", [1, 64, 65, 500])
+def test_the_filter_of_runs_has_every_run_and_few_others(count):
+    known = runs.with_runs(b"", map(threads.run_key, range(count)))
+    assert all(runs.may_have(known, threads.run_key(run)) for run in range(count))
+    assert sum(runs.may_have(known, threads.run_key(-run)) for run in range(1, 2000)) <= (
+        count // 25 if count > 64 else 0
+    )

@@ -1,0 +1,125 @@
+"""A thread's records, tied to its history.
+
+A commit that changes them leaves a *mark*: an entry of the history that names the record versions it used. A
+record belongs to the active branch if a mark on that branch has its version. Those that do are under their
+own keys, so reading a thread needs no knowledge of branches. All others wait on the *shelf*.
+
+Pieces and digests belong to every branch. Neither can be reached except from a checkpoint.
+"""
+
+from bisect import bisect_left
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import NamedTuple
+
+import msgspec
+
+from cellq_core import threads
+from cellq_core.threads import CHECKPOINT, DIGEST, SHELF, TRANSCRIPT, WRITE
+from cellq_worker.cell import changes, records
+from cellq_worker.cell.chunks import encode
+from cellq_worker.cell.records import RecordRow, Span
+from cellq_worker.cell.state import CellState
+
+MARK = "mark"
+TRACKED = CHECKPOINT, WRITE + CHECKPOINT, TRANSCRIPT
+ROOT = threads.namespace_key("")
+
+
+class Mark(NamedTuple):
+    """It has the versions above `after`, up to `last`. `latest` is that of the latest checkpoint by then."""
+
+    after: int
+    last: int
+    latest: int
+
+
+_MARK = msgspec.json.Decoder(Mark)
+
+
+def latest_checkpoint(cell: CellState) -> tuple[bytes, int]:
+    """The key and version of the one that a run would go on from."""
+    start, end = records.with_prefix(ROOT)
+    found = cell.run(
+        "SELECT key, version FROM records WHERE key >= ? AND key < ? ORDER BY key DESC LIMIT 1", (start, end)
+    ).get
+    return (found[0], found[1]) if found else (b"", 0)
+
+
+def add(cell: CellState, mark: Mark) -> None:
+    changes.put(cell, MARK, "", encode(mark))
+
+
+def mark_early_writes(cell: CellState, checkpoint: bytes, version: int) -> None:
+    """A quick task's writes can overtake their checkpoint. They belong after its events, so that a restore to
+    one of those runs the task again.
+    """
+    header, after = cell.header, cell.header.record_version
+    for key, written, _ in list(records.scan(cell, records.with_prefix(WRITE + checkpoint), values=False)):
+        if written < version:
+            header.record_version += 1
+            cell.run("UPDATE records SET version = ? WHERE key = ?", (header.record_version, key))
+    if header.record_version > after:
+        add(cell, Mark(after, header.record_version, version))
+
+
+def replace(cell: CellState, key: bytes, value: bytes, marked: int, erase: bool) -> int:
+    """Put a tracked record over another, and return its version. Earlier commits had up to `marked`."""
+    old = records.get(cell, key)
+    assert old
+    if old[2] == value:
+        return old[1]
+    # A checkpoint is only ever rewritten to stand without its ancestors, which holds on every branch.
+    everywhere = erase or key.startswith(CHECKPOINT)
+    for shelved, version, _ in list(_shelved(cell, key)) if everywhere else ():
+        records.put(cell, shelved, value, erase=erase, version=version)
+    if old[1] <= marked:
+        records.put(cell, threads.shelf_key(key, old[1]), value if everywhere else old[2], version=old[1])
+    return records.put(cell, key, value, erase=erase)
+
+
+def _shelved(cell: CellState, key: bytes = b"") -> Iterator[RecordRow]:
+    return records.scan(cell, records.with_prefix(SHELF + key), values=False)
+
+
+def shelf_span(span: Span) -> Span:
+    """Where the shelf has these keys. No tracked key is the start of another."""
+    start, end = span
+    if end == start + b"\0":
+        return records.with_prefix(SHELF + start)
+    return SHELF + start, records.with_prefix(SHELF)[1] if end is None else SHELF + end
+
+
+def _on_branch(cell: CellState) -> Iterator[Mark]:
+    for value in changes.history(cell, MARK):
+        with suppress(ValueError):
+            yield _MARK.decode(value)
+
+
+def settle(cell: CellState, *, drop_others: bool) -> bool:
+    """Put the active branch's records in place. Returns whether its latest checkpoint is still there."""
+    history = list(_on_branch(cell))
+    marks = sorted(mark for mark in history if mark.after < mark.last)
+    ends = [mark.last for mark in marks]
+    found = [
+        (key, key, version)
+        for prefix in TRACKED
+        for key, version, _ in records.scan(cell, records.with_prefix(prefix), values=False)
+    ]
+    found += ((key, threads.shelved_in(key), version) for key, version, _ in _shelved(cell))
+    on_branch = {v for _, _, v in found if (at := bisect_left(ends, v)) < len(ends) and marks[at].after < v}
+    newest: dict[bytes, int] = {}
+    for _, key, version in found:
+        if version in on_branch:
+            newest[key] = max(version, newest.get(key, 0))
+    # Those in place come first, and so have left before another takes their key.
+    for place, key, version in found:
+        wanted = key if newest.get(key) == version else threads.shelf_key(key, version)
+        if drop_others and version not in on_branch:
+            records.delete_key(cell, place)
+            for start in (DIGEST, WRITE + DIGEST) if key.startswith(CHECKPOINT) and key not in newest else ():
+                records.delete(cell, records.with_prefix(start + key))
+        elif wanted != place:
+            cell.run("UPDATE OR REPLACE records SET key = ? WHERE key = ?", (wanted, place))
+    cell.measure()
+    return latest_checkpoint(cell)[1] == (history[-1].latest if history else 0)
