@@ -15,6 +15,7 @@ from cellq_core.transcript.turn import Attachment, Call, Content, Part, Reasonin
 
 _NOT_IN_AN_ID = re.compile(r"[^a-zA-Z0-9_-]")
 _IMAGE_TYPES = "image/jpeg", "image/png", "image/gif", "image/webp"
+_MEDIA_TYPES = {"image": _IMAGE_TYPES, "document": ("application/pdf", "text/plain")}
 
 
 def _cached(part: Part) -> bytes | None:
@@ -29,7 +30,9 @@ def _is_native(part: Content, role: str) -> bool:
         return kind in ("server_tool_use", "mcp_tool_use") or kind.endswith("_tool_result")
     if isinstance(part, Unread):
         return kind == "search_result" and "source" in part.source
-    return kind in ("image", "document") and part.source["source"].is_object and role != "system"
+    source = part.source["source"]
+    fits = source["media_type"].text in (None, *_MEDIA_TYPES.get(kind, ()))
+    return kind in _MEDIA_TYPES and source.is_object and fits and role != "system"
 
 
 def _attachment(part: Attachment) -> bytes | None:

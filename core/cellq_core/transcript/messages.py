@@ -115,9 +115,10 @@ def _written_calls(value: Value) -> list[Call]:
 def _chatgpt(message: Value, role: Role) -> Turn:
     """A message of ChatGPT's export. One that is addressed to a tool is a call, and its text the input."""
     body, recipient = message["content"], message["recipient"]
-    if body["content_type"].text in ("thoughts", "reasoning_recap"):
-        thoughts = [each["content"] for each in body["thoughts"].elements] or [body["content"]]
-        return Turn(role, [Reasoning(each.as_text()) for each in thoughts])
+    if body["content_type"].text in ("thoughts", "reasoning_recap", "model_editable_context"):
+        thoughts = [each["content"] for each in body["thoughts"].elements]
+        thoughts += body["content"], body["model_set_context"]
+        return Turn(role, [Reasoning(each.as_text()) for each in thoughts if each])
     parts: list[Content] = list(map(_chatgpt_part, body["parts"].elements))
     if "parts" not in body:
         texts = (body[name].text for name in ("text", "result", "user_profile", "user_instructions"))

@@ -13,7 +13,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from cellq_core.transcript.reading import OWN_CALLS, RESPONSE
-from cellq_core.transcript.turn import Call, Part, Result, Turn
+from cellq_core.transcript.turn import Call, Part, Result, Text, Turn
 
 Numbered = tuple[int, Turn]
 # A turn's number, and the index of one of its parts.
@@ -25,6 +25,8 @@ class Step(Struct, array_like=True, gc=False):
 
     numbers: list[int]
     pairs: list[tuple[Spot, Spot]] = []
+    # Or else the index of a result that has no id and no call. Nothing shows it to be stale, so it is told.
+    lone_result: int | None = None
 
 
 class Exchange(NamedTuple):
@@ -57,26 +59,27 @@ class _Planner:
         self._message: list[Numbered] = []
         self._has_content = False
 
-    def take(self, number: int, turn: Turn) -> Step | None:
-        step = None if self._continues(turn) else self.finish()
+    def take(self, number: int, turn: Turn) -> Iterator[Step]:
         results = [(index, part) for index, part in enumerate(turn.parts) if isinstance(part, Result)]
+        has_content = bool(turn.content)
+        if not (results or has_content or turn.of(Call) or turn.reply):
+            return
+        if self._message and not self._continues(turn):
+            yield from self.finish()
         for index, result in reversed(results):
             self._waiting[result.id].append(_Found((number, index), result.name))
-        if turn.role == "user" and not results:
-            self._waiting.pop(None, None)
         if turn.role in ("user", "assistant"):
             self._message.append((number, turn))
-            self._has_content |= bool(turn.content)
-        return step
+            self._has_content |= has_content
 
     def _continues(self, earlier: Turn) -> bool:
-        reply = self._message[0][1].reply if self._message else None
+        reply = self._message[0][1].reply
         if reply in (OWN_CALLS, RESPONSE):
             return earlier.reply == reply and not (self._has_content and earlier.content)
         # Claude may run a reply's first tool before it has written the second call.
         return reply is not None and (earlier.reply == reply or earlier.role == "tool")
 
-    def finish(self) -> Step | None:
+    def finish(self) -> Iterator[Step]:
         turns, has_content = self._message[::-1], self._has_content
         self._message, self._has_content = [], False
         by_id: defaultdict[str | None, list[_Found]] = defaultdict(list)
@@ -87,24 +90,28 @@ class _Planner:
         pairs: dict[Spot, Spot] = {}
         for call_id in filter(None, by_id):
             pairs |= _match(by_id[call_id], self._waiting.pop(call_id, [])[::-1])
-        if by_id and (unnamed := self._waiting.pop(None, None)):
+        # A result with no id can only answer the message just before it.
+        if not (turns and turns[0][1].role == "user" and turns[0][1].of(Result)):
+            without_id = self._waiting.pop(None, [])
             unanswered = sorted(call for calls in by_id.values() for call in calls if call.spot not in pairs)
-            pairs |= _match(unanswered, unnamed[::-1])
+            pairs |= _match(unanswered, without_id[::-1]) if without_id else {}
             taken = set(pairs.values())
-            self._waiting[None] = [result for result in unnamed if result.spot not in taken]
-        return Step([number for number, _ in turns], sorted(pairs.items())) if pairs or has_content else None
+            yield from (Step([spot[0]], lone_result=spot[1]) for spot, _ in without_id if spot not in taken)
+        if pairs or has_content:
+            yield Step([number for number, _ in turns], sorted(pairs.items()))
 
 
 def plan(newest_first: Iterable[Numbered]) -> Iterator[Step]:
     """The steps, newest first. System messages are the caller's to put between them."""
     planner = _Planner()
     for number, turn in _on_the_last_branch(iter(newest_first)):
-        if turn.role in ("system", "user", "assistant", "tool") and (step := planner.take(number, turn)):
-            yield step
+        if turn.role in ("system", "user", "assistant", "tool"):
+            yield from planner.take(number, turn)
         if turn.cuts:
             break
-    if step := planner.finish():
-        yield step
+    # The first message may itself hold results.
+    for _ in range(2):
+        yield from planner.finish()
 
 
 def _on_the_last_branch(newest_first: Iterator[Numbered]) -> Iterator[Numbered]:
@@ -139,7 +146,15 @@ def unique(name: str, used: dict[str, int]) -> str:
     return made
 
 
+def _told(result: Part) -> Exchange:
+    assert isinstance(result, Result)
+    text = f"Result of {result.name or 'a tool'}: {result.text}"
+    return Exchange(Turn("user", [Text(text)]), [])
+
+
 def exchange(step: Step, load: Callable[[int], Turn]) -> Exchange:
+    if step.lone_result is not None:
+        return _told(load(step.numbers[0]).parts[step.lone_result])
     turns = {number: load(number) for number in {*step.numbers, *(result[0] for _, result in step.pairs)}}
     answers, used = dict(step.pairs), dict[str, int]()
     parts: list[Part] = []

@@ -130,7 +130,9 @@ def _chatgpt(found: Conversation) -> None:
     }
     shown: set[str] = set()
     at = Value(bytes(found.rest.get("current_node", b""))).text
-    while at is not None and at in nodes and at not in shown:
+    if at is not None and at not in nodes:
+        raise InvalidRequest("Its current_node is not in its mapping.")
+    while at is not None and at not in shown:
         shown.add(at)
         at = parents[at]
     ranks = {

@@ -78,6 +78,17 @@ def test_calls_with_no_ids_get_their_results_by_name_or_in_order(world):
     assert "function_call" not in legacy.context()[0]
 
 
+def test_a_result_with_no_id_and_no_call_is_told(cell):
+    results = [{"role": "tool", "name": "draw", "content": text} for text in ("an image", "shown")]
+    store(cell, {"role": "tool", "content": "first"}, calling(("a", "draw", "{}")), *results, user("Thanks"))
+    assert said(cell.context()) == [
+        ("user", "Result of a tool: first", []),
+        ("assistant", None, [("draw", {}, "an image")]),
+        ("user", "Result of draw: shown", []),
+        ("user", "Thanks", []),
+    ]
+
+
 @pytest.mark.parametrize(
     "results",
     [[tool("a", "12"), tool("a", "3")], [tool("a", "3", name="stock"), tool("a", "12", name="price")]],

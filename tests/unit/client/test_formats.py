@@ -131,6 +131,7 @@ def zipped():
         (FILES["a ChatGPT export"].replace('"parent": "root"', '"parent": "out"'), "circle.* ChatGPT"),
         (lines({"instruction": "Add", "input": "2, 2", "output": "4"}), "A transcript is"),
         (lines(CHAT[0], {"messages": CHAT}), "Line 2: Message 2 has no role"),
+        (json.dumps(CHATGPT | {"current_node": "gone"}), "current_node is not.* ChatGPT"),
         (zipped(), "import conversations.json"),
     ],
     ids=lambda value: str(value)[-20:],
