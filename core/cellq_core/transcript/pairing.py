@@ -61,8 +61,8 @@ class _Planner:
 
     def take(self, number: int, turn: Turn) -> Iterator[Step]:
         results = [(index, part) for index, part in enumerate(turn.parts) if isinstance(part, Result)]
-        has_content = bool(turn.content)
-        if not (results or has_content or turn.of(Call) or turn.reply):
+        has_content, has_calls = bool(turn.content), bool(turn.of(Call))
+        if not (results or has_content or has_calls or turn.reply):
             return
         if self._message and not self._continues(turn):
             yield from self.finish()
@@ -91,7 +91,7 @@ class _Planner:
         for call_id in filter(None, by_id):
             pairs |= _match(by_id[call_id], self._waiting.pop(call_id, [])[::-1])
         # A result with no id can only answer the message just before it.
-        if not (turns and turns[0][1].role == "user" and turns[0][1].of(Result)):
+        if not any(turn.role == "user" and turn.of(Result) for _, turn in turns[:1]):
             without_id = self._waiting.pop(None, [])
             unanswered = sorted(call for calls in by_id.values() for call in calls if call.spot not in pairs)
             pairs |= _match(unanswered, without_id[::-1]) if without_id else {}

@@ -5,6 +5,7 @@ import operator
 import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 from typing import Annotated, TypedDict
 
 import pytest
@@ -13,10 +14,11 @@ from langgraph.checkpoint.base import BaseCheckpointSaver, TranscriptConflictErr
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.checkpoint.serde.types import _TranscriptEntry, _TranscriptRef, _TranscriptWrite
 from langgraph.graph import START, StateGraph
-from langgraph.types import Send
+from langgraph.types import Send, interrupt
 
 from cellq import background
 from cellq.adapters.langgraph import CellqSaver
+from cellq.adapters.langgraph.putting import CheckpointPut
 from cellq.transports.connection import Connection
 from tests.integration.adapters.graphs import chat, deltas, on, story
 
@@ -55,6 +57,77 @@ def test_values_are_taken_before_a_put_waits_for_anything(saver, monkeypatch):
     saver.put_writes(config, [("items", items)], "task")
     found = saver.get_tuple(config)
     assert (len(found.checkpoint["channel_values"]["items"]), len(found.pending_writes[0][2])) == (1, 2)
+
+
+@pytest.fixture
+def gate(monkeypatch):
+    """Holds up each checkpoint's commit until it is opened, and then fails it if it has an error."""
+    gate, commit = SimpleNamespace(is_open=False, error=None, begun=0), CheckpointPut._commit
+
+    async def held(self):
+        gate.begun += 1
+        while not gate.is_open:
+            await asyncio.sleep(0.005)
+        if gate.error:
+            raise gate.error
+        await commit(self)
+
+    monkeypatch.setattr(CheckpointPut, "_commit", held)
+    return gate
+
+
+@pytest.mark.parametrize("way", ["sync", "async"])
+def test_a_slow_put_lets_no_change_in_place_into_the_next_checkpoint(stack, name, gate, way):
+    shown = threading.Semaphore(0)
+
+    class Watched(CellqSaver):
+        def _checkpoint_put(self, *given):
+            put = super()._checkpoint_put(*given)
+            shown.release()
+            return put
+
+    def meddle(state):
+        was_shown = all(shown.acquire(timeout=20) for _ in range(2))
+        state["items"].append("in place")
+        gate.is_open = True
+        interrupt(was_shown)
+
+    saver = Watched(stack.redis_url, prefix=name)
+    graph = StateGraph(Lists).add_node(meddle).add_edge(START, "meddle").compile(saver)
+    asked = {"items": ["given"]}, on("t")
+    graph.invoke(*asked) if way == "sync" else asyncio.run(graph.ainvoke(*asked))
+    state = graph.get_state(on("t"))
+    assert (state.values["items"], state.interrupts[0].value) == (["given"], True)
+    assert not saver._relay._legs
+
+
+@pytest.mark.parametrize("error", [None, OSError("refused")])
+@pytest.mark.parametrize("writes_first", [False, True])
+def test_writes_that_take_over_a_puts_wait_end_only_with_it(saver, gate, error, writes_first):
+    async def run():
+        first, second = empty_checkpoint(), empty_checkpoint()
+        config = on("t")
+        config["configurable"]["checkpoint_id"] = first["id"]
+        calls = [saver.aput(on("t"), first, {}, {}), saver.aput_writes(config, [("a", 1)], "task")]
+        tasks = {call: asyncio.create_task(call) for call in (calls[::-1] if writes_first else calls)}
+        await tasks[calls[0]]
+        waiting = tasks[calls[1]], asyncio.create_task(saver.aput(config, second, {}, {}))
+        done, _ = await asyncio.wait(waiting, timeout=0.3)
+        assert (done, gate.begun) == (set(), 1)
+        gate.error, gate.is_open = error, True
+        return await asyncio.gather(*waiting, return_exceptions=True)
+
+    outcomes = asyncio.run(run())
+    assert [each is error for each in outcomes] == [True, bool(error)]
+    assert (len(list(saver.list(on("t")))), gate.begun) == ((0, 1) if error else (2, 2))
+
+
+def test_with_sync_durability_a_node_runs_only_after_its_checkpoint_is_stored(saver):
+    def count(state):
+        return {"items": [len(list(saver.list(on("t"))))]}
+
+    builder = StateGraph(Lists).add_sequence([("a", count), ("b", count)]).add_edge(START, "a")
+    assert builder.compile(saver).invoke({"items": []}, on("t"), durability="sync")["items"] == [2, 3]
 
 
 def test_one_node_may_send_more_than_a_commit_holds(saver):

@@ -273,3 +273,45 @@ def test_an_empty_filter_or_redaction_is_refused(client, cell):
         cell.redact()
     with pytest.raises(cellq.InvalidRequest, match="names nothing"):
         cell.commit([cellq.ops.redact()])
+
+
+def test_turns_say_what_events_of_any_spelling_say(cell):
+    use = {"type": "tool_use", "id": "c", "name": "price", "input": {"of": "tea"}}
+    cell.append("agent_message", {"content": [{"type": "thinking", "thinking": "Hm"}, use]})
+    cell.append("item.function_call_output", {"call_id": "c", "output": "3"})
+    cell.append("custom", [1])
+    asked, answered, other = cell.turns()
+    assert (asked.role, asked.reasoning, asked.calls[0].name) == ("assistant", "Hm", "price")
+    assert (answered.role, answered.results[0].id, answered.results[0].text) == ("tool", "c", "3")
+    assert (other.sequence, other.event_id, other.role, other.text) == (
+        3,
+        cell.events()[2].id,
+        "other",
+        "[1]",
+    )
+    cell.restore(sequence=1)
+    assert [turn.sequence for turn in cell.turns(order="desc")] == [4, 1]
+    assert cell.turns(since=1, limit=1, branch="all") == [answered]
+
+
+def test_a_cleared_cell_keeps_only_its_description(client, name):
+    cell = client.create(name, name="Trip", metadata={"a": 1, "derived": 2}, caller_id="ada", ttl_seconds=999)
+    say(cell, "secret")
+    cell.set("k", 1)
+    cell.checkpoint()
+    cell.commit([cellq.ops.put_record(b"r", b"v")])
+    before = cell.close("success", "a summary")
+    after = cell.clear()
+    assert (after.name, after.metadata, after.caller_id) == ("Trip", {"a": 1}, "ada")
+    assert (after.expires_at, after.outcome, after.summary) == (before.expires_at, "open", None)
+    assert (cell.events(branch="all"), cell.kv(), cell.checkpoints()) == ([], {}, [])
+    assert cell.read([cellq.RecordQuery(prefix=b"")]).results[0].records == []
+    assert say(cell, "again")[0].sequence == 1
+    with pytest.raises(cellq.CellNotFound):
+        client.cell(name + "-missing").clear()
+
+
+def test_a_listing_takes_a_second_kind(client, name):
+    for kind in ("session", "job", "other"):
+        client.create(f"{name}/{kind}", kind=kind)
+    assert {info.kind for info in client.list_cells(id_prefix=name, or_kind="job")} == {"session", "job"}

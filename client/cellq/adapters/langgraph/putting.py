@@ -22,6 +22,7 @@ from cellq.adapters.langgraph import layout, transcripts
 from cellq.adapters.langgraph.layout import Write
 from cellq.adapters.langgraph.ledger import delta_channels
 from cellq.adapters.langgraph.pieces import Head, Piece
+from cellq.adapters.langgraph.relay import Relay
 from cellq.adapters.langgraph.thread import Thread
 from cellq_core import threads
 from cellq_core.api.records import Node, PutRecord, RecordQuery
@@ -61,19 +62,25 @@ class CheckpointPut:
         self._saved = pack(
             Saved(parent_id, thread.serde.dumps_typed(rest), thread.serde.dumps_typed(metadata))
         )
-        self._parent = thread.memo.heads.get((namespace, parent_id)) if parent_id else _NO_PARENT
+        self._parent_id = parent_id
 
-    async def store(self) -> RunnableConfig:
-        thread, parent = self._thread, self._parent
+    async def store(self, relay: Relay) -> RunnableConfig:
+        place, parent = ((self._thread.cell.id, key) for key in (self._key, self._parent_key))
+        # LangGraph answers a transcript's conflict only if the put itself raises it.
+        await relay.put(place, parent, self._commit, may_pass=not self._transcripts.channels)
+        return self._thread.config(self._namespace, self._id)
+
+    async def _commit(self) -> None:
+        thread, parent_id = self._thread, self._parent_id
+        parent = thread.memo.heads.get((self._namespace, parent_id)) if parent_id else _NO_PARENT
         if await self._transcripts.check(self._key, self._parent_key, parent):
             if parent is None and self._old:
                 # What the cell holds is known only by name, and cannot be sent again if it has gone.
                 with suppress(KeyNotFound):
                     await self._store(await self._read_parent())
-                    return thread.config(self._namespace, self._id)
+                    return
             channels = await self._store(parent or _NO_PARENT)
             thread.memo.note_head(self._namespace, self._id, Head(self._versions, channels))
-        return thread.config(self._namespace, self._id)
 
     def _encode(self, but: Sequence[str]) -> dict[str, Piece]:
         skipped = {*but, *self._transcripts.channels}
@@ -129,7 +136,10 @@ class WritesPut:
             self._roots.append(thread.codec.list_of([each[2] for each in group]) if numbers else piece)
             self._writes.append(Write(path, task_id, number, numbers, channel, self._roots[-1].key))
 
-    async def store(self) -> None:
+    async def store(self, relay: Relay) -> None:
+        await relay.put_writes((self._thread.cell.id, self._owner), self._commit)
+
+    async def _commit(self) -> None:
         thread, records = self._thread, [layout.put_write(self._owner, write) for write in self._writes]
         await thread.store(self._roots, records)
         channels = {record.key: write.channel for record, write in zip(records, self._writes, strict=True)}

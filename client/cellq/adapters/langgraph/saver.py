@@ -38,6 +38,7 @@ from cellq.adapters.langgraph.copying import Blocking
 from cellq.adapters.langgraph.ledger import Ledger
 from cellq.adapters.langgraph.pieces import Memos
 from cellq.adapters.langgraph.putting import CheckpointPut, WritesPut
+from cellq.adapters.langgraph.relay import Relay
 from cellq.adapters.langgraph.thread import Thread
 from cellq_core import limits, threads
 from cellq_core.errors import CellNotFound
@@ -76,6 +77,7 @@ class CellqSaver(BaseCheckpointSaver[Any]):
         self._prefix = escape(prefix, _PREFIX_BYTES, slashes=False) + "/"
         self._memos = Memos(cache_bytes)
         self._ledger = Ledger()
+        self._relay = Relay()
 
     def cell_id(self, thread_id: Any) -> str:
         return self._prefix + escape(str(thread_id), limits.ID_BYTES - _PREFIX_BYTES - 1)
@@ -116,12 +118,12 @@ class CellqSaver(BaseCheckpointSaver[Any]):
         metadata: CheckpointMetadata,
         new_versions: ChannelVersions,
     ) -> RunnableConfig:
-        return await self._checkpoint_put(config, checkpoint, metadata, new_versions).store()
+        return await self._checkpoint_put(config, checkpoint, metadata, new_versions).store(self._relay)
 
     async def aput_writes(
         self, config: RunnableConfig, writes: Sequence[tuple[str, Any]], task_id: str, task_path: str = ""
     ) -> None:
-        await WritesPut(self._thread_in(config), _key(config), writes, task_id, task_path).store()
+        await WritesPut(self._thread_in(config), _key(config), writes, task_id, task_path).store(self._relay)
 
     async def aget_transcript(self, *, config: RunnableConfig, ref: _TranscriptRef) -> _Transcript:
         return await transcripts.get(self._thread_in(config), _namespace(config), ref)
@@ -209,12 +211,16 @@ class CellqSaver(BaseCheckpointSaver[Any]):
         metadata: CheckpointMetadata,
         new_versions: ChannelVersions,
     ) -> RunnableConfig:
-        return background.run(self._checkpoint_put(config, checkpoint, metadata, new_versions).store())
+        return background.run(
+            self._checkpoint_put(config, checkpoint, metadata, new_versions).store(self._relay)
+        )
 
     def put_writes(
         self, config: RunnableConfig, writes: Sequence[tuple[str, Any]], task_id: str, task_path: str = ""
     ) -> None:
-        background.run(WritesPut(self._thread_in(config), _key(config), writes, task_id, task_path).store())
+        background.run(
+            WritesPut(self._thread_in(config), _key(config), writes, task_id, task_path).store(self._relay)
+        )
 
     def get_transcript(self, *, config: RunnableConfig, ref: _TranscriptRef) -> _Transcript:
         return background.run(self.aget_transcript(config=config, ref=ref))
