@@ -1,6 +1,7 @@
 """`CellqSessionStore` against the Claude Agent SDK's own suite, and what that leaves unchecked."""
 
 import asyncio
+import json
 from uuid import uuid4
 
 import claude_agent_sdk as sdk
@@ -36,6 +37,15 @@ async def test_the_sdks_suite_passes_with_no_optional_contract_skipped(url):
         vars(CellqSessionStore)
     )
     await run_session_store_conformance(lambda: CellqSessionStore(url, prefix=uuid4().hex))
+
+
+async def test_the_sdk_moves_a_local_session_in(store, tmp_path, monkeypatch):
+    monkeypatch.setenv("CLAUDE_CONFIG_DIR", str(tmp_path))
+    key, entries = {**KEY, "session_id": str(uuid4())}, [prompt("a"), prompt("b", parentUuid="a")]
+    (folder := tmp_path / "projects" / "project").mkdir(parents=True)
+    (folder / f"{key['session_id']}.jsonl").write_text("".join(json.dumps(each) + "\n" for each in entries))
+    await sdk.import_session_to_store(key["session_id"], store)
+    await assert_holds(store, entries, key)
 
 
 async def test_a_retried_entry_is_stored_and_summarised_once(store):
