@@ -9,9 +9,13 @@ import asyncio
 from contextlib import suppress
 
 import msgspec
+from langchain_core.messages import HumanMessage
 
-from cellq_core import cluster, limits
+from cellq.adapters.langgraph.codec import Codec
+from cellq.adapters.langgraph.pieces import Memo, unsent
+from cellq_core import cluster, limits, threads
 from cellq_core.api import (
+    adoption,
     branches,
     cells,
     delivery,
@@ -35,6 +39,7 @@ from cellq_core.api.records import Commit, PutRecord, ReadRecords, RecordQuery
 from cellq_core.errors import Refused, TooLarge
 from cellq_core.identity import cell_name, shard_of
 from tests.support.steps import run_steps
+from tests.unit.records.test_thread_records import SERDE, checkpoint
 
 MIB = 2**20
 # What is left of a request beside its other fields.
@@ -106,6 +111,19 @@ async def a_long_history(run, cell):
         await run.send(cell, op)
     await run_steps(run.sender, cell, branches.ForkCell(id=f"{cell}-fork", name=LONG_TEXT))
     await run.send(cell, cells.Delete())
+
+
+@story
+async def a_long_thread_that_was_never_adopted(run, cell):
+    codec, sent, messages, puts = Codec(SERDE, Memo()), {}, [], []
+    for number in range(200 * run.scale):
+        messages.append(HumanMessage(f"{number} " * 2000, id=str(number)))
+        new = list(unsent([value := codec.encode(messages)], sent))
+        sent |= {piece.key: piece for piece in new}
+        puts += [*(piece.put() for piece in new), checkpoint(number, value)[-1]]
+    await run.send(cell, Commit(puts, create=cells.Create(kind=threads.KIND)))
+    for op in (adoption.Adopt(), branches.Restore(branches.Point(1)), events.ReadContext(), cells.Clear()):
+        await run.send(cell, op)
 
 
 @story

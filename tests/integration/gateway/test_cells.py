@@ -27,6 +27,7 @@ def test_a_cellz_clients_whole_life(client, cell):
         "role": "user",
         "content": "Refactor this",
         "created_at": first["created_at"],
+        "sequence": 1,
     }
 
     assert ok(cell.post("/kv", key="plan", value=["a", "b"]))["status"] == "ok"
