@@ -6,6 +6,7 @@ from cellq.cell.records import CommitResult
 from cellq.cell.streams import AsyncStream, Stream
 from cellq.checkpointer import AgentState, AsyncCheckpointer, Checkpointer, InMemoryCheckpointer, Todo
 from cellq.client import AsyncClient, Client
+from cellq.feed import Feed
 from cellq.memory import (
     AsyncMemory,
     BranchExists,
@@ -20,6 +21,8 @@ from cellq.models import (
     Branch,
     CellInfo,
     CellList,
+    Change,
+    ChangeList,
     Checkpoint,
     Event,
     EventList,
@@ -30,6 +33,7 @@ from cellq.models import (
     Turn,
 )
 from cellq_core import __version__
+from cellq_core.api.changes import CursorExpired
 from cellq_core.api.records import Node, Record, RecordQuery
 from cellq_core.api.streams import EventsLost
 from cellq_core.errors import (
@@ -74,16 +78,20 @@ __all__ = [
     "CellList",
     "CellNotFound",
     "CellqError",
+    "Change",
+    "ChangeList",
     "Checkpoint",
     "CheckpointNotFound",
     "Checkpointer",
     "Client",
     "CommitResult",
     "Conflict",
+    "CursorExpired",
     "EntryNotFound",
     "Event",
     "EventList",
     "EventsLost",
+    "Feed",
     "Forbidden",
     "IdempotencyMismatch",
     "InMemoryCheckpointer",

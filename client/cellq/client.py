@@ -3,24 +3,37 @@
 import io
 import os
 from collections.abc import Mapping, Sequence
-from datetime import datetime
-from typing import Any, Self
+from functools import partial
+from typing import Any, Self, Unpack
 
 import httpx
 
 from cellq.cell import AsyncCell, Cell, Operations, cell_task, transfer
+from cellq.feed import Feed
+from cellq.filters import Filters, as_fields
 from cellq.memory import AsyncMemory, Memory
 from cellq.memory.session import Session, revoke_all
 from cellq.methods import Awaiting, Blocking, Bound, operation, task
-from cellq.models import CellInfo, CellList, RawCellInfo, nothing, page_reader, to_json, to_metadata
+from cellq.models import (
+    CellInfo,
+    CellList,
+    Change,
+    ChangeList,
+    RawCellInfo,
+    RawChange,
+    nothing,
+    page_reader,
+    to_json,
+    to_metadata,
+)
 from cellq.transports.base import Target
 from cellq.transports.call import Call, key_for
 from cellq.transports.connection import Connection
 from cellq_core.api.cells import CreateCell
-from cellq_core.api.listing import FindCells
+from cellq_core.api.changes import GetChanges
+from cellq_core.api.listing import FindCells, Order
 from cellq_core.api.memory.names import TRUNK_NAME, agent_id
-from cellq_core.api.shapes import Outcome
-from cellq_core.errors import InvalidRequest, SetupError
+from cellq_core.errors import SetupError
 from cellq_core.identity import DEFAULT_WORKSPACE, check_workspace, default_cell_id
 from cellq_core.redis.address import is_redis_url, parse_address
 
@@ -28,6 +41,9 @@ DEFAULT_URL = "http://127.0.0.1:8080"
 
 _CELL_PAGE = page_reader(CellList, "cells", CellInfo, "next_cursor")
 _RAW_CELL_PAGE = page_reader(CellList, "cells", RawCellInfo, "next_cursor", raw=True)
+_CHANGES = page_reader(ChangeList, "changes", Change, "cursor")
+_RAW_CHANGES = page_reader(ChangeList, "changes", RawChange, "cursor", raw=True)
+_FEED_PAGE = 100
 
 
 def _check_http(url: str, api_key: str | None, workspace: str | None) -> None:
@@ -46,10 +62,9 @@ def _check_http(url: str, api_key: str | None, workspace: str | None) -> None:
         raise SetupError("Over HTTP the API key decides the workspace; `workspace` is for Redis URLs.")
 
 
-def _time(what: str, time: datetime | None) -> str | None:
-    if time and time.utcoffset() is None:
-        raise InvalidRequest(f"`{what}` needs a time zone, as in datetime.now(UTC).")
-    return time.isoformat() if time else None
+def _changes(filters: Filters, limit: int, raw: bool, cursor: str, wait_seconds: float) -> Call[ChangeList]:
+    request = GetChanges(**as_fields(filters), cursor=cursor, limit=limit, wait_seconds=wait_seconds)
+    return Call("", request, _RAW_CHANGES if raw else _CHANGES)
 
 
 class ClientOperations(Bound):
@@ -116,26 +131,36 @@ class ClientOperations(Bound):
     def list_cells(
         self,
         *,
-        kind: str = "session",
-        id_prefix: str | None = None,
-        caller_id: str | None = None,
-        outcome: Outcome | None = None,
-        open_only: bool = False,
-        since: datetime | None = None,
-        until: datetime | None = None,
-        forked_from: str | None = None,
-        or_kind: str | None = None,
-        run_id: str | None = None,
+        order: Order = "created",
         limit: int | None = None,
         cursor: str | None = None,
         raw: bool = False,
+        **filters: Unpack[Filters],
     ) -> Call[CellList]:
-        """Cells, newest first; kind `*` is every kind. With `raw`, metadata stays JSON."""
-        page = _time("since", since), _time("until", until), limit, cursor or ""
-        request = FindCells(
-            kind, id_prefix, caller_id, outcome, open_only, forked_from, or_kind, run_id, *page
-        )
+        """Cells, by default sessions, from the latest. With `raw`, metadata stays JSON."""
+        request = FindCells(**as_fields(filters), limit=limit, cursor=cursor or "", order=order)
         return Call("", request, _RAW_CELL_PAGE if raw else _CELL_PAGE)
+
+    @operation
+    def changes(
+        self,
+        cursor: str | None = None,
+        *,
+        limit: int = 100,
+        wait_seconds: float = 0,
+        raw: bool = False,
+        **filters: Unpack[Filters],
+    ) -> Call[ChangeList]:
+        """A page of the cells that changed after the cursor: all without one, and none from "now"."""
+        return _changes(filters, limit, raw, cursor or "", wait_seconds)
+
+    @task
+    async def feed(
+        self, cursor: str | None = None, *, follow: bool = True, raw: bool = False, **filters: Unpack[Filters]
+    ) -> Feed:
+        """Those changes one by one: through any outage until the client closes, or else until caught up."""
+        ask = partial(_changes, filters, _FEED_PAGE, raw)
+        return await Feed(self._connection, ask, cursor or "", follow).open()
 
     @cell_task
     async def import_cell(

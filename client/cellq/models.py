@@ -12,7 +12,7 @@ import msgspec
 from msgspec import Raw, Struct
 
 from cellq_core.api.shapes import Branch as Branch
-from cellq_core.api.shapes import CellFields, CheckpointFields, EventFields, MessageFields
+from cellq_core.api.shapes import CellFields, ChangeFields, CheckpointFields, EventFields, MessageFields
 from cellq_core.api.shapes import Turn as Turn
 from cellq_core.json import jsontext
 
@@ -24,6 +24,10 @@ _decode = msgspec.json.Decoder().decode
 
 class CellInfo(CellFields[datetime, Any]):
     pass
+
+
+class Change(ChangeFields[CellInfo]):
+    """A cell as it now is, or its deletion."""
 
 
 class NewEvent(Struct):
@@ -70,6 +74,10 @@ class RawCellInfo(CellInfo):
     metadata: Raw
 
 
+class RawChange(Change):
+    cell: RawCellInfo | None
+
+
 class RawEvent(Event):
     payload: Raw
 
@@ -84,6 +92,12 @@ class CellList(list[CellInfo]):
     """Cells, and the cursor of the next page if `limit` left some out."""
 
     next_cursor: str | None = None
+
+
+class ChangeList(list[Change]):
+    """Changes, and the cursor after them."""
+
+    cursor: str = ""
 
 
 def to_json(value: Any) -> bytes:

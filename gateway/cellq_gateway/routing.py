@@ -125,6 +125,7 @@ def serves(kind: type[Request], **options: Any) -> Callable[[Handler], Handler]:
         "query" if operation.in_query else "body": operation.form,
         "answers": operation.answers,
         "status": operation.status,
+        "media_type": operation.media_type,
         "also_answers": {202: Queued} if operation.queueable else {},
         "headers": (IDEMPOTENT if operation.keyed else {}) | (_PREFER if operation.queueable else {}),
     }

@@ -18,6 +18,7 @@ from cellq_core.api import (
     adoption,
     branches,
     cells,
+    changes,
     delivery,
     documents,
     events,
@@ -107,7 +108,12 @@ async def a_long_history(run, cell):
         Append([NewEvent("t", b"0")], parent_sequence=MOST - n % 2) for n in range(MOST // 10 * run.scale)
     ]
     await run.send(cell, Commit(turns[:MOST]))
-    for op in (events.ReadEvents(limit=-1), branches.ReadCheckpoints(), branches.ReadBranches()):
+    for op in (
+        events.ReadEvents(limit=-1),
+        branches.ReadCheckpoints(),
+        branches.ReadBranches(),
+        transfer.ReadFile(),
+    ):
         await run.send(cell, op)
     await run_steps(run.sender, cell, branches.ForkCell(id=f"{cell}-fork", name=LONG_TEXT))
     await run.send(cell, cells.Delete())
@@ -149,6 +155,7 @@ async def a_large_description(run, cell):
     await run.send(cell, cells.GetCell())
     for number in range(await run.sender.shards()):
         await run.sender.ask(number, "w", listing.ListCells(listing.CellFilter("*"), limits.INTEGER - 1))
+        await run.sender.ask(number, "w", changes.ListChanges(listing.CellFilter("*"), changes.MOST_CHANGES))
     await run.send(cell, Commit([kv.SetKv("k", b"1"), cells.Redact(keys=["k"] * MOST)]))
     await run.send(cell, cells.Patch(ttl_seconds=1))
     await run.send(cell, cells.Expire())

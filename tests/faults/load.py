@@ -30,8 +30,8 @@ def to_event(body):
 class Caller:
     """One thread's connections, a gateway to each."""
 
-    def __init__(self, ports, seed):
-        self.random = random.Random(seed)
+    def __init__(self, ports, seed, root="/api/v1/cells"):
+        self.random, self._root = random.Random(seed), root
         self._connections = [HTTPConnection("127.0.0.1", port, timeout=60) for port in ports]
         self._used_at = {}
 
@@ -48,7 +48,7 @@ class Caller:
         try:
             headers = {"Content-Type": "application/json", **(headers or {})}
             data = None if body is None else json.dumps(body).encode()
-            connection.request(method, f"/api/v1/cells{path}", data, headers)
+            connection.request(method, self._root + path, data, headers)
             response = connection.getresponse()
             status, text = response.status, response.read()
         except (OSError, HTTPException) as error:
@@ -57,13 +57,13 @@ class Caller:
         self._used_at[connection] = time.monotonic()
         return status, json.loads(text or "{}")
 
-    def insist(self, method, path, body=None, headers=None):
-        """Repeat a request until it gets a definite answer, which must be a success."""
+    def insist(self, method, path, body=None, headers=None, allowed=()):
+        """Repeat a request until it gets a definite answer, which must be a success or `allowed`."""
 
         def attempt():
             status, answer = self.request(method, path, body, headers)
-            assert status in (0, 429, 503) or status < 300, (path, status, answer)
-            return 0 < status < 300 and [answer]
+            assert status in (0, 429, 503, *allowed) or status < 300, (path, status, answer)
+            return status not in (0, 429, 503) and [answer]
 
         return wait_until(attempt, f"an answer to {method} {path}", _RETRY_SECONDS)[0]
 

@@ -4,8 +4,10 @@ import random
 
 import pytest
 
+from cellq import Client
 from tests.faults.faults import FAULTS, Trial, check_the_bucket_alone, full_fleet, spread_cells
 from tests.faults.load import Load
+from tests.faults.mirror import Mirror
 
 
 @pytest.fixture(scope="module")
@@ -33,13 +35,23 @@ def final():
 
 @pytest.mark.parametrize("fault", FAULTS, ids=lambda fault: fault.__name__)
 def test_clients_see_one_history_through(fault, fleet, final):
-    with Load(fleet.ports, spread_cells(fault.__name__, per_shard=2)) as load:
+    with (
+        Mirror(fleet.ports, f"mirrored-{fault.__name__}-") as mirror,
+        Load(fleet.ports, spread_cells(fault.__name__, per_shard=2)) as load,
+    ):
         Trial(fleet, load, random.Random(fault.__name__)).strike(fault)
     assert {"acknowledged", "reads", "streamed"} <= load.totals().keys()
+    assert mirror.deletions > 0 < len(mirror.known)
     final.update(load.final)
 
 
 def test_a_new_cluster_given_only_the_bucket_serves_every_cell(fleet, final):
     with Load(fleet.ports, spread_cells("last", per_shard=1)) as load:
         fleet.wait_for(load.progress(), "every cell to take a write")
+    with Client(fleet.url) as client:
+        cursor, cells = client.changes("now").cursor, {info.id for info in client.list_cells()}
+        client.cell(cells.pop()).update(name="renamed")
     check_the_bucket_alone(fleet, final | load.final)
+    with Client(fleet.url) as client:
+        assert [change.cell.name for change in client.feed(cursor, follow=False)] == ["renamed"]
+        assert cells < {change.cell_id for change in client.feed(follow=False)}

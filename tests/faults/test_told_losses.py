@@ -6,8 +6,10 @@ import shutil
 from datetime import UTC, datetime
 
 import httpx
+import pytest
 from playwright.sync_api import expect
 
+from cellq import Client, CursorExpired
 from tests.acceptance.console.browser import chromium
 from tests.faults.test_one_bucket import SETTINGS, back_up, payloads, status_of, write
 from tests.support.buckets import FileBucket
@@ -33,6 +35,8 @@ def test_a_double_loss_is_told_until_it_is_acknowledged(tmp_path):
         kept_at = datetime.now(UTC)
         write(fleet, "a", "lost")
         lost_at = datetime.now(UTC)
+        with Client(fleet.url) as client:
+            cursor = client.changes().cursor
         worker.kill_with_disk()
         redis.wipe()
         redis.start()
@@ -40,6 +44,10 @@ def test_a_double_loss_is_told_until_it_is_acknowledged(tmp_path):
         worker.start()
         fleet.wait_ready()
         assert payloads(fleet, "a") == ["kept"]
+        with Client(fleet.url) as client:
+            with pytest.raises(CursorExpired, match="may have been lost"):
+                client.changes(cursor)
+            assert [change.cell.event_sequence for change in client.changes()] == [1]
 
         status = status_of(fleet)
         assert not status["healthy"]

@@ -75,6 +75,11 @@ def assert_whole(frozen, fleet):
             # From the frozen outline and the receipts behind it, before a read makes the cell's file.
             assert client.cell("carried/plain").append("note", 1, key="carried-1").sequence == 2
         assert as_stored(observe(client)) == as_stored(expected["seen"])
+        cells = client.list_cells(kind="*", order="updated")
+        assert [info.updated_at for info in cells] == sorted(
+            (info.updated_at for info in cells), reverse=True
+        )
+        assert {c.cell_id: c.cell for c in client.feed(follow=False)} == {info.id: info for info in cells}
         for part in ("replicated", "queued"):
             assert_is_a_real_cell(client, part)
             assert client.cell(f"{part}/child").append("note", "still writable").sequence == 7

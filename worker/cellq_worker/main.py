@@ -129,6 +129,7 @@ async def _serve(
     services: Services = Services(
         worker=name,
         settings=settings,
+        cluster_id=record.id,
         shards=record.shards,
         backlog_bytes=backlog_bytes // record.shards,
         directory=cache,

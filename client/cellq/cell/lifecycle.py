@@ -103,6 +103,12 @@ class Lifecycle(Handle):
         return self._call(Export(), jsontext.loads)
 
     @task
-    async def export_to(self, file: transfer.File, *, progress: transfer.Progress | None = None) -> int:
-        """Write the export document to a path or a binary file, in bounded memory. Returns its size."""
-        return await transfer.export_to(self._connection, self.id, file, progress)
+    async def export_to(
+        self,
+        file: transfer.File,
+        *,
+        format: Literal["json", "sqlite"] = "json",
+        progress: transfer.Progress | None = None,
+    ) -> int:
+        """Write the export document, or the cell's own file, in bounded memory. Returns its size."""
+        return await transfer.export_to(self._connection, self.id, file, format, progress)

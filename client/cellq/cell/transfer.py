@@ -13,7 +13,7 @@ from typing import IO
 from cellq.models import field_reader, nothing
 from cellq.transports.call import Call
 from cellq.transports.connection import Connection
-from cellq_core.api.transfer import FinishImport, UploadPart
+from cellq_core.api.transfer import Export, FinishImport, ReadFile, UploadPart
 from cellq_core.errors import InvalidRequest
 from cellq_core.exports import exported_id
 from cellq_core.identity import check_id
@@ -24,6 +24,7 @@ Progress = Callable[[int], object]
 
 PART_BYTES = 4 * 2**20
 
+_READS = {"json": Export(), "sqlite": ReadFile()}
 _PART = field_reader("part", str)
 
 
@@ -48,12 +49,16 @@ def _writing(file: File) -> Iterator[IO[bytes]]:
             Path(draft).unlink(missing_ok=True)
 
 
-async def export_to(connection: Connection, cell: str, file: File, progress: Progress | None) -> int:
+async def export_to(
+    connection: Connection, cell: str, file: File, format: str, progress: Progress | None
+) -> int:
+    if format not in _READS:
+        raise InvalidRequest(f"The format is 'json' or 'sqlite', not {format!r}.")
     channel = connection.channel()
     await channel.queue.settle(cell)
     size_bytes = 0
     with _writing(file) as output:
-        async with aclosing(channel.transport.export(cell)) as pieces:
+        async with aclosing(channel.transport.export(cell, _READS[format])) as pieces:
             async for piece in pieces:
                 await asyncio.to_thread(output.write, piece)
                 size_bytes += len(piece)

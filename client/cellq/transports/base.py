@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from cellq.transports.call import Call
+from cellq_core.api.base import Read
 from cellq_core.api.streams import Bookmark
 from cellq_core.errors import CellqError, OutcomeUnknown
 
@@ -46,8 +47,8 @@ class Transport(Protocol):
 
     async def run(self, call: Call[Any]) -> bytes: ...
 
-    def export(self, cell: str) -> AsyncGenerator[bytes, None]:
-        """Yield the export document in pieces."""
+    def export(self, cell: str, read: Read) -> AsyncGenerator[bytes, None]:
+        """Yield a slow read's result in pieces."""
 
     def follow(self, cell: str, start: Bookmark) -> AsyncGenerator[Page, None]:
         """Yield a page at once, then more. Ends when the cell is deleted; raises `Unavailable` if cut."""

@@ -105,11 +105,11 @@ class Connection:
         self._channels: dict[asyncio.AbstractEventLoop, Channel] = {}
         # By process, since what was enqueued stays with the parent of a fork.
         self._failures: dict[int, dict[str, Exception]] = {}
-        self._closed = False
+        self.is_closed = False
         weakref.finalize(self, _close_soon, self._channels).atexit = False
 
     def channel(self) -> Channel:
-        if self._closed:
+        if self.is_closed:
             raise Unavailable("The client is closed.")
         loop = asyncio.get_running_loop()
         channel = self._channels.get(loop)
@@ -134,9 +134,9 @@ class Connection:
     async def close(self) -> None:
         """Store what is enqueued, raising if that fails, and let go of everything."""
         channel = self._channels.get(asyncio.get_running_loop())
-        if not self._closed and self._failures.get(os.getpid()):
+        if not self.is_closed and self._failures.get(os.getpid()):
             channel = self.channel()
-        self._closed = True
+        self.is_closed = True
         try:
             if channel:
                 await channel.queue.flush()

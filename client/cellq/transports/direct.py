@@ -7,10 +7,9 @@ from typing import Any
 
 from cellq.transports.base import SLOW_FACTOR, Attempts, Page, Target
 from cellq.transports.call import Call, HttpRequest, check_types
-from cellq_core.api.base import Asked, GatewayRequest, Request, Steps
+from cellq_core.api.base import Asked, GatewayRequest, Read, Request, Steps
 from cellq_core.api.events import AppendEvent, AppendEvents
 from cellq_core.api.streams import Bookmark
-from cellq_core.api.transfer import Export
 from cellq_core.errors import BacklogFull, InvalidRequest
 from cellq_core.redis.follow import follow
 from cellq_core.redis.sender import Sender
@@ -59,12 +58,13 @@ class DirectTransport:
 
     def _attempt(self, call: Call[Any], request: Request, seconds: float) -> Awaitable[bytes]:
         if isinstance(request, Steps):
+            request.check()
             return _joined(request.run(Asked(self._sender, self._workspace, call.cell, call.key)))
         return self._sender.send(self._workspace, call.cell, request.command(), call.key, seconds)
 
-    async def export(self, cell: str) -> AsyncGenerator[bytes, None]:
+    async def export(self, cell: str, read: Read) -> AsyncGenerator[bytes, None]:
         await self._reach()
-        async for piece in self._sender.stream(self._workspace, cell, Export()):
+        async for piece in self._sender.stream(self._workspace, cell, read):
             yield piece
 
     async def follow(self, cell: str, start: Bookmark) -> AsyncGenerator[Page, None]:

@@ -18,9 +18,8 @@ from cellq.transports import sse
 from cellq.transports.base import SLOW_FACTOR, Attempts, Page, Target
 from cellq.transports.call import Call, HttpRequest, over_http, segment
 from cellq_core import __version__, errors, limits, tracing
-from cellq_core.api.base import CELLS
+from cellq_core.api.base import CELLS, Read
 from cellq_core.api.streams import Bookmark
-from cellq_core.api.transfer import Export
 from cellq_core.errors import CellqError, OutcomeUnknown, Unavailable
 from cellq_core.json import jsontext
 
@@ -106,9 +105,9 @@ class GatewayTransport:
             finally:
                 self._idle.append(line)
 
-    async def export(self, cell: str) -> AsyncGenerator[bytes, None]:
+    async def export(self, cell: str, read: Read) -> AsyncGenerator[bytes, None]:
         seconds = SLOW_FACTOR * self._target.timeout_seconds
-        async with self._open(over_http(cell, Export()), seconds) as chunks:
+        async with self._open(over_http(cell, read), seconds) as chunks:
             async for chunk in chunks:
                 yield chunk
 

@@ -11,7 +11,8 @@ A command's tag and fields are a stored format. One with a field that a worker d
 half understood. So a field with a default can be added freely, since it travels only when set.
 """
 
-from collections.abc import AsyncIterator, Callable
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
 from hashlib import sha256
 from typing import Any, ClassVar, Literal, NamedTuple, Protocol, Self, TypeVar
@@ -52,6 +53,7 @@ class Operation:
     queueable: bool
     in_query: bool
     form: Form
+    media_type: str
 
 
 def declare(
@@ -65,6 +67,7 @@ def declare(
     keyed: bool = True,
     slow: bool = False,
     queueable: bool = False,
+    media_type: str = "application/json",
 ) -> Callable[[R], R]:
     """Make a request an operation of the API. The first line of its docstring is its summary in OpenAPI.
 
@@ -79,7 +82,7 @@ def declare(
         in_query = method in ("GET", "DELETE")
         in_path = tuple(part[1:-1] for part in path.removeprefix(CELL).split("/") if part.startswith("{"))
         how = role, keyed and role == "write", slow, queueable, in_query, form_of(kind, in_query, in_path)
-        kind.operation = Operation(name, method, path, answers, status if answers else 204, *how)
+        kind.operation = Operation(name, method, path, answers, status if answers else 204, *how, media_type)
         return kind
 
     return add
@@ -154,6 +157,10 @@ class Sends(Protocol):
     async def ask(self, shard: int, workspace: str, op: ShardOp) -> bytes: ...
 
 
+async def _sleep(seconds: float) -> bool:
+    return await asyncio.sleep(seconds, True)
+
+
 class Asked(NamedTuple):
     """Where a request runs. `cell` is the one in its path, if any, and `key` its idempotency key."""
 
@@ -161,6 +168,8 @@ class Asked(NamedTuple):
     workspace: str
     cell: str
     key: str | None
+    # For a long poll: waits so many seconds, and says whether to go on.
+    pause: Callable[[float], Awaitable[bool]] = _sleep
 
 
 class Steps(Request):

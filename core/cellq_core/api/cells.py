@@ -164,7 +164,7 @@ class Redact(Write, Steps, tag="redact"):
 
     async def run(self, asked: Asked) -> AsyncIterator[bytes]:
         """The command alone answers `Done`."""
-        sender, workspace, cell, key = asked
+        sender, workspace, cell, key, _ = asked
         key = new_key() if key is None else key
         await sender.send(workspace, cell, self, key)
         try:

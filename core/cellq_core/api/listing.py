@@ -1,4 +1,4 @@
-"""Listings: each shard gives its newest cells below a cursor, and the pages are merged here."""
+"""Listings: each shard gives its latest cells below a cursor, and the pages are merged here."""
 
 import asyncio
 import re
@@ -8,6 +8,7 @@ from typing import Literal
 
 import msgspec
 from msgspec import Raw, Struct
+from msgspec.structs import replace
 
 from cellq_core.api.base import (
     CELLS,
@@ -26,9 +27,13 @@ from cellq_core.errors import InvalidRequest
 from cellq_core.json import jsontext
 
 _EPOCH = datetime.fromtimestamp(0, UTC)
-_CURSOR = re.compile(r"([0-9a-f]{1,16})\.([0-9a-f]{32})")
+_CURSOR = re.compile(r"(u?)([0-9a-f]{1,16})\.([0-9a-f]{32})")
+_CURSOR_MARKS = {"created": "", "updated": "u"}
 _CELLS_A_STEP = 1000
 _PARENTS_A_STEP = 200
+
+
+Order = Literal["created", "updated"]
 
 
 class _Filters(Struct, omit_defaults=True):
@@ -51,14 +56,29 @@ class _Filters(Struct, omit_defaults=True):
 class CellFilter(_Filters):
     since_ms: int | None = None
     until_ms: int | None = None
+    updated_since_ms: int | None = None
     # Forks of these cells, and forks that know one of them as an earlier ancestor.
     descends_from: list[str] = []
+
+
+class Filters(_Filters):
+    """Which cells a request is about, as its caller says it."""
+
+    since: str | None = None
+    until: str | None = None
+    updated_since: str | None = None
+
+    def for_shards(self) -> CellFilter:
+        times = "since", "until", "updated_since"
+        return recast(
+            self, CellFilter, **{f"{name}_ms": _bound_ms(name, getattr(self, name)) for name in times}
+        )
 
 
 class Listed(Struct, array_like=True, gc=False):
     """A cell in a listing, behind the two fields that order it."""
 
-    created: int
+    ms: int
     name: str
     cell: Raw
 
@@ -74,6 +94,7 @@ class ListCells(ShardOp, tag="list_cells"):
     filter: CellFilter
     limit: int
     after: tuple[int, str] | None = None
+    order: Order = "created"
 
     def check(self) -> None:
         self.filter.check()
@@ -81,31 +102,30 @@ class ListCells(ShardOp, tag="list_cells"):
 
 
 @declare("get_cells", "GET", CELLS, CellPage)
-class FindCells(_Filters, Steps):
-    """List cells, newest first."""
+class FindCells(Filters, Steps):
+    """List cells, from the one that was created last, or updated last."""
 
-    since: str | None = None
-    until: str | None = None
     limit: int | None = None
     cursor: MayBeEmpty = ""
+    order: Order = "created"
 
     def check(self) -> None:
         super().check()
         check_count("limit", self.limit, 1)
-        if self.cursor and not _CURSOR.fullmatch(self.cursor):
-            raise InvalidRequest("The cursor is not one that a listing gave.")
+        match = _CURSOR.fullmatch(self.cursor)
+        if self.cursor and not (match and match[1] == _CURSOR_MARKS[self.order]):
+            raise InvalidRequest("The cursor is not one that a listing in this order gave.")
 
     def run(self, asked: Asked) -> AsyncIterator[bytes]:
-        bounds = {"since_ms": _bound_ms("since", self.since), "until_ms": _bound_ms("until", self.until)}
-        filters = recast(self, CellFilter, **bounds)
-        return _list_cells(asked.sender, asked.workspace, filters, self.limit, self.cursor)
+        page = self.limit, self.cursor, self.order
+        return _list_cells(asked.sender, asked.workspace, self.for_shards(), *page)
 
 
 _PAGE = msgspec.json.Decoder(ListedPage)
 _CELLS = msgspec.json.Decoder(CellPage)
 
 
-def _bound_ms(name: Literal["since", "until"], text: str | None) -> int | None:
+def _bound_ms(name: str, text: str | None) -> int | None:
     if text is None:
         return None
     try:
@@ -115,21 +135,23 @@ def _bound_ms(name: Literal["since", "until"], text: str | None) -> int | None:
             f"The {name} is not a time such as 2030-01-31T12:00:00Z; in a query, '+' is written %2B."
         ) from None
     ms, rest = divmod(moment.replace(tzinfo=moment.tzinfo or UTC) - _EPOCH, timedelta(milliseconds=1))
-    # Cells are created on whole milliseconds, and both bounds are inclusive.
-    return ms + 1 if rest and name == "since" else ms
+    # Cells change on whole milliseconds, and all bounds are inclusive.
+    return ms + 1 if rest and name != "until" else ms
 
 
 def _order(cell: Listed) -> tuple[int, str]:
-    return cell.created, cell.name
+    return cell.ms, cell.name
 
 
-async def _step(
-    sender: Sends, workspace: str, filters: CellFilter, after: tuple[int, str] | None, limit: int
-) -> ListedPage:
-    shards = await sender.shards()
-    # Cells spread evenly, so a shard seldom has more than twice its part of a page. If it does, the page is
-    # cut where that shard stopped, and the next step goes on from there.
-    request = ListCells(filters, min(limit, 2 * limit // shards + 8), after)
+def part_of(limit: int, shards: int) -> int:
+    """How many cells to ask one shard for. They spread evenly, so it seldom has over twice its part."""
+    return min(limit, 2 * limit // shards + 8)
+
+
+async def _step(sender: Sends, workspace: str, whole: ListCells) -> ListedPage:
+    """If a shard has more, the page is cut where that shard stopped, and the next step goes on from there."""
+    shards, limit = await sender.shards(), whole.limit
+    request = replace(whole, limit=part_of(limit, shards))
     answers = await asyncio.gather(*(sender.ask(shard, workspace, request) for shard in range(shards)))
     pages = [jsontext.decode(_PAGE, answer) for answer in answers]
     floor = max((_order(page.cells[-1]) for page in pages if page.has_more), default=None)
@@ -139,15 +161,20 @@ async def _step(
 
 
 async def _list_cells(
-    sender: Sends, workspace: str, filters: CellFilter, limit: int | None, cursor: str | None
+    sender: Sends,
+    workspace: str,
+    filters: CellFilter,
+    limit: int | None,
+    cursor: str | None,
+    order: Order = "created",
 ) -> AsyncIterator[bytes]:
     """Yield the JSON of a `CellPage` in pieces, newest first. A refusal comes before the first piece."""
     match = _CURSOR.fullmatch(cursor or "")
-    after = (int(match[1], 16), match[2]) if match else None
+    after = (int(match[2], 16), match[3]) if match else None
     opening, listed = b'{"cells":[', 0
     while True:
         wanted = _CELLS_A_STEP if limit is None else min(limit - listed, _CELLS_A_STEP)
-        page = await _step(sender, workspace, filters, after, wanted)
+        page = await _step(sender, workspace, ListCells(filters, wanted, after, order))
         piece = opening + b",".join(cell.cell for cell in page.cells) if page.cells or not listed else b""
         opening, listed = b",", listed + len(page.cells)
         if not page.has_more:
@@ -155,7 +182,7 @@ async def _list_cells(
             return
         after = _order(page.cells[-1])
         if listed == limit:
-            yield piece + f'],"next_cursor":"{after[0]:x}.{after[1]}"}}'.encode()
+            yield piece + f'],"next_cursor":"{_CURSOR_MARKS[order]}{after[0]:x}.{after[1]}"}}'.encode()
             return
         yield piece
 

@@ -132,6 +132,21 @@ class CellResult(Struct):
     cell: Cell
 
 
+class ChangeFields(Struct, Generic[Value]):
+    cell_id: str
+    deleted: bool
+    cell: Value | None
+
+
+class Change(ChangeFields[Cell]):
+    pass
+
+
+class ChangePage(Struct):
+    changes: list[Change]
+    cursor: str
+
+
 class CellPage(Struct):
     cells: list[Cell]
     next_cursor: str | None

@@ -28,6 +28,13 @@ class Export(Read, tag="export"):
     slow: ClassVar[bool] = True
 
 
+@declare("export_file", "GET", f"{CELL}/file", bytes, slow=True, media_type="application/vnd.sqlite3")
+class ReadFile(Read, tag="read_file"):
+    """Give a copy of the cell's SQLite file."""
+
+    slow: ClassVar[bool] = True
+
+
 class StagePart(ShardOp, tag="stage_part"):
     """Stores part of a seed for the cell `target`. Answers the part's name, as plain text."""
 
@@ -50,6 +57,8 @@ class Import(SeededWrite, tag="import"):
 
     audit = "import"
     digest: bytes
+    # Whether a cell that had only its id for a name gets its new id for one.
+    renames: bool = False
 
     def request(self) -> object:
         return "import", self.digest
@@ -72,8 +81,8 @@ async def finish(asked: Asked, parts: list[str]) -> bytes:
     pieces = [piece for part in parts for piece in part.split(_JOINER)]
     # A piece's name ends in the hash of its bytes, so the same document staged again is the same request.
     digest = blake2b(jsontext.dumps([piece.rpartition("-")[2] for piece in pieces]), digest_size=16).digest()
-    sender, workspace, cell, key = asked
-    write, seal = Import(digest, seed=NO_SEED), SealSeed(cell, pieces)
+    sender, workspace, cell, key, _ = asked
+    write, seal = Import(digest, True, seed=NO_SEED), SealSeed(cell, pieces)
     return await send_seeded(sender, workspace, cell, write, key, lambda: _ask(asked, seal))
 
 

@@ -1,7 +1,9 @@
 """The routes of the operations that `cellq_core.api` declares."""
 
+import asyncio
 import re
 from collections.abc import Awaitable
+from functools import partial
 
 import msgspec
 
@@ -14,9 +16,18 @@ from cellq_gateway.routing import serves
 _RESPOND_ASYNC = re.compile(rb"(?:^|,)\s*respond-async\s*(?:$|[,;])", re.IGNORECASE)
 
 
+async def _pause(call: Call, seconds: float) -> bool:
+    """A long poll ends when its key is revoked, and holds up no gateway that is stopping."""
+    await asyncio.sleep(seconds)
+    await call.gateway.guard.confirm(call.caller)
+    return not call.gateway.stopping.is_set()
+
+
 async def _run_steps(call: Call, request: Steps) -> object:
     request.check()
-    return request.run(Asked(call.gateway.sender, call.workspace, call.cell, call.idempotency_key))
+    return request.run(
+        Asked(call.gateway.sender, call.workspace, call.cell, call.idempotency_key, partial(_pause, call))
+    )
 
 
 async def _read(call: Call, command: Read) -> object:

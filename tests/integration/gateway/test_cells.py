@@ -36,6 +36,7 @@ def test_a_cellz_clients_whole_life(client, cell):
     assert (checkpoint["sequence"], checkpoint["label"]) == (3, "before")
     assert ok(cell.post_text("/backup", b"")) == {"status": "backed_up"}
     restored = ok(cell.post("/restore", checkpoint_id=checkpoint["id"]))
+    assert restored.pop("undo_checkpoint_id")
     assert restored == {"status": "restored", "target_sequence": 3}
     assert ok(cell.post_text("/evict", b"")) == {"status": "evicted"}
     assert ok(cell.get())["cell"]["event_sequence"] == 4

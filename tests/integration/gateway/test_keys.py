@@ -3,6 +3,7 @@
 import json
 import shutil
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from types import SimpleNamespace
 from uuid import uuid4
@@ -93,7 +94,9 @@ def attempt(client, route, cell_id="success", **options):
     body = json.dumps(example(msgspec.inspect.type_info(route.body.shape))) if route.body else None
     with client.stream(route.method, path, content=body, **options) as response:
         endless = response.headers.get("content-type", "").startswith("text/event-stream")
-        return response.status_code, next(response.iter_text()) if endless else response.read().decode()
+        return response.status_code, next(response.iter_text()) if endless else response.read().decode(
+            errors="replace"
+        )
 
 
 def test_the_first_key_closes_the_gateway_and_what_was_open(keyed):
@@ -163,7 +166,18 @@ def test_workspaces_with_one_cell_id_see_nothing_of_each_other(keyed, blue_has_o
         assert status not in (401, 500), (route.method, route.path)
         assert marker not in text, (route.method, route.path)
     assert marker not in keyed.blue.get(CELLS, params={"kind": "*"}).text
+    assert marker not in json.dumps(ok(keyed.blue.get("/api/v1/changes", params={"limit": 1000})))
+    assert marker in keyed.reader.get("/api/v1/changes", params={"id_prefix": cell_id}).text
     assert red.get("/export").content == before
+
+
+def test_a_long_poll_ends_when_its_key_is_revoked(keyed):
+    key = new_key(keyed.stack, "--workspace", "quiet")
+    with http(keyed.stack.url, key) as client, ThreadPoolExecutor(1) as pool:
+        ok(client.get("/api/v1/changes"))
+        waiting = pool.submit(client.get, "/api/v1/changes", params={"wait_seconds": 50})
+        keyed.stack.cli("keys", "revoke", key)
+        refused(waiting.result(), 401, "unauthorized")
 
 
 def test_workspaces_share_no_idempotency_keys_forks_or_live_events(keyed):

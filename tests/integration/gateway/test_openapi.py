@@ -21,7 +21,7 @@ def test_generated_requests_get_no_5xx_and_answers_that_fit_the_document(new_sta
         session = memory_session(client)["x-claw-session"]
     # Most requests go to one cell, which they create, close and delete, so that they get past a 404.
     (tmp_path / "schemathesis.toml").write_text(
-        '[parameters]\n"path.id" = "fuzzed"\n"query.semantic" = "false"\n'
+        '[parameters]\n"path.id" = "fuzzed"\n"query.semantic" = "false"\n"query.wait_seconds" = "0"\n'
     )
     options = {
         "--checks": "not_a_server_error,response_schema_conformance,content_type_conformance",

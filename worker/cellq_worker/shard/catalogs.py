@@ -46,7 +46,10 @@ class Catalogs:
             outline, state = slot.outline(), slot.state
             self._review(slot, outline)
             if outline and state.may_store_outline and state.note(outline.position):
-                self.changes.outlines[slot.name] = outline, self.due.get(slot.name)
+                self.changes.outlines[slot.name] = (
+                    self._shard.listing.entry(slot, outline),
+                    self.due.get(slot.name),
+                )
             if state.outlined < state.answered and state.covered < state.answered:
                 self._shard.mark_changed(slot)
 
@@ -89,7 +92,7 @@ class Catalogs:
             # A later outline may stand in the catalog, and may be too early to stay beside this row.
             self._shard.mark_changed(slot)
         if slot.state.note(outline.position):
-            changes.outlines[slot.name] = outline, None
+            changes.outlines[slot.name] = self._shard.listing.entry(slot, outline), None
 
     def has_news(self) -> bool:
         """New replicas alone are worth a round only after a while, unless they are a step of an erasure."""
@@ -144,7 +147,7 @@ class Catalogs:
         self._command_bytes += sum(len(message) for held in round.carried.values() for _, message in held)
         self.changes.swept -= changes.swept
         self._written |= {name: row for name, (row, _) in changes.rows.items()}
-        shard.outlines_written({name: outline.position for name, (outline, _) in changes.outlines.items()})
+        shard.listing.written({name: entry for name, (entry, _) in changes.outlines.items()})
 
     async def _sync(self) -> None:
         if (registration := self._registration) is None:

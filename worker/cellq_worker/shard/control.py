@@ -82,8 +82,7 @@ async def _status(owner: Owner) -> ShardStatus:
     status.carried_cells = len(shard.ledger.accounts) - (DEAD_LETTERS in shard.ledger.accounts)
     status.problems += [_FULL] if shard.pacing.is_full else []
     status.last_confirm_at = rfc3339(owner.confirmed_ms) if owner.confirmed_ms else None
-    shard.update_listings()
-    status.cells = shard.catalog.listings.count()
+    status.cells = shard.listing.current().count()
     status.dead_letters = shard.ledger.count_above(DEAD_LETTERS, -1)
     status.pending_erasures = owner.upkeep.pending_erasures()
     status.parked = [

@@ -24,6 +24,7 @@ from cellq_worker.protocol.pacing import Pacing
 from cellq_worker.protocol.slot import Work
 from cellq_worker.protocol.tenure import Tenure, World
 from cellq_worker.runners.work import LIVE_BYTES, write_in
+from cellq_worker.shard.listing import Listing
 from cellq_worker.shard.services import Services
 from cellq_worker.shard.slot import Slot
 from cellq_worker.storage.catalog import Catalog, Outlined
@@ -51,13 +52,13 @@ class Shard:
         # The cells that are catching up, and those that have failed to.
         self.behind: dict[str, Slot] = {}
         self.parked: dict[str, Slot] = {}
-        # The cells changed since the last round, and since the last listing.
+        # The cells changed since the last round.
         self.changed: dict[str, Slot] = {}
-        self._unlisted: dict[str, Slot] = {}
+        self.listing = Listing(epoch)
         # What has been read since the last round took its watermark.
         self.unconfirmed_bytes = 0
-        # The log's time of the shard's first possible loss of writes, or 0.
-        self.lost_ms = 0
+        # The log's time of the shard's first possible loss of writes, or 0; and how many there have been.
+        self.lost_ms = self.losses = 0
         # The last command that may have killed a worker. See `apart`.
         self.doubted_to = 0
         # Whether the last owner is known to have died, and whether what the log holds now is doubted too.
@@ -65,7 +66,6 @@ class Shard:
         self._doubts_log = not lease.released
         # The last command read while no results went out. Its sender sends it again when they do.
         self._unanswered_to = 0
-        self._listed_ahead: dict[str, Slot] = {}
         # For each cell with a stream, the senders that follow it, and until when.
         self._watchers: dict[str, dict[str, float]] = {}
         self._envelope: Envelope | None = None
@@ -166,7 +166,7 @@ class Shard:
         name = slot.name
         settled = slot.row is slot.confirmed_row and name not in self.changed and not self.ledger.last(name)
         if settled and self.slots.get(name) is slot:
-            for slots in (self.slots, self.parked, self._unlisted):
+            for slots in (self.slots, self.parked, self.listing.marked):
                 slots.pop(name, None)
 
     def size_of(self, name: str) -> int:
@@ -200,7 +200,7 @@ class Shard:
                     yield at, op
 
     def mark_changed(self, slot: Slot) -> None:
-        self.changed[slot.name] = self._unlisted[slot.name] = slot
+        self.changed[slot.name] = self.listing.marked[slot.name] = slot
 
     def take_changed(self) -> list[Slot]:
         slots, self.changed = list(self.changed.values()), {}
@@ -223,22 +223,6 @@ class Shard:
             if (left := {sender: until for sender, until in watchers.items() if until > now})
         }
 
-    def update_listings(self) -> None:
-        slots, self._unlisted = self._unlisted, {}
-        outlines = {name: outline for name, slot in slots.items() if (outline := slot.outline())}
-        self.catalog.listings.note(outlines)
-        self._listed_ahead |= {name: slots[name] for name in outlines}
-
     def use_catalog(self, catalog: Catalog) -> None:
         self.catalog = catalog
-        self._unlisted |= self._listed_ahead
-
-    def outlines_written(self, positions: Mapping[str, int]) -> None:
-        """Let listings go by the catalog's rows for these cells, unless they have changed again."""
-        slots = self.slots
-        level = [
-            n for n, position in positions.items() if n not in slots or slots[n].state.answered == position
-        ]
-        self.catalog.listings.caught_up([name for name in level if self._listed_ahead.pop(name, None)])
-        for name in level:
-            self._unlisted.pop(name, None)
+        self.listing.use(catalog.listings)

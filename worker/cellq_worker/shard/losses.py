@@ -31,6 +31,7 @@ class _Span(NamedTuple):
 class Losses:
     def __init__(self, shard: Shard) -> None:
         self._shard, self._bucket = shard, shard.services.bucket
+        self._spans: set[_Span] = set()
         self._unacknowledged: set[_Span] = set()
 
     @property
@@ -50,6 +51,8 @@ class Losses:
         spans = {_Span(*map(int, match.group(1, 2, 3))): bool(match[4]) for match in found}
         self._unacknowledged = {span for span, acknowledged in spans.items() if not acknowledged}
         self._shard.lost_ms = min((span.reused_ms for span in spans), default=0)
+        self._spans = set(spans)
+        self._shard.losses = len(spans)
         self._tell()
 
     async def record(self, watermark: int, safe_ms: int) -> None:
@@ -75,6 +78,8 @@ class Losses:
         path = f"{layout.losses(self._shard.number)}{'-'.join(map(str, span))}{suffix}"
         await asyncio.to_thread(self._bucket.create, path, b"lost")
         self._shard.lost_ms = min(self._shard.lost_ms or span.reused_ms, span.reused_ms)
+        self._spans.add(span)
+        self._shard.losses = len(self._spans)
 
     def _tell(self) -> None:
         if loss := self.describe():

@@ -21,6 +21,7 @@ import msgspec
 
 from cellq_core.api.base import Op, Read
 from cellq_core.api.cells import Backup, GetCell
+from cellq_core.api.changes import ListChanges
 from cellq_core.api.delivery import ReadPending
 from cellq_core.api.events import ReadEvents
 from cellq_core.api.listing import ListCells
@@ -38,6 +39,7 @@ from cellq_worker.cell.costs import QUICK_MESSAGE_BYTES
 from cellq_worker.cell.recent import read_recent
 from cellq_worker.protocol.tenure import Setback
 from cellq_worker.runners.pool import Deadly, OutOfMemory
+from cellq_worker.shard import across
 from cellq_worker.shard.backups import Backups
 from cellq_worker.shard.loop import Shard
 from cellq_worker.shard.pending import answer_probe
@@ -252,7 +254,9 @@ class Reads:
                 early = ((waiting.sender, waiting.token) for _, waiting, _ in self._early)
                 answer_probe(self._shard, envelope, op, [*self._started, *early])
             case ListCells():
-                self._beside(envelope, self._list(envelope.workspace, op))
+                self._beside(envelope, across.list_cells(self._shard, envelope.workspace, op))
+            case ListChanges():
+                self._beside(envelope, across.list_changes(self._shard, envelope.workspace, op))
             case StagePart(target, data):
                 self._beside(envelope, self._stage(cell_name(envelope.workspace, target), data))
             case SealSeed(target, parts):
@@ -266,15 +270,3 @@ class Reads:
     async def _stage(self, name: str, data: bytes) -> bytes:
         await self._services.pairing.look()
         return (await asyncio.to_thread(self._services.seeds.stage, name, data)).encode()
-
-    async def _list(self, workspace: str, op: ListCells) -> bytes:
-        shard = self._shard
-        waiting = [
-            slot for slot in (*shard.behind.values(), *shard.parked.values()) if slot.workspace == workspace
-        ]
-        for slot, position in [(slot, shard.ledger.last(slot.name)) for slot in waiting]:
-            if slot.state.answered < position:
-                await slot.ready(needs_file=False)
-        await self._services.turns.line_up()
-        shard.update_listings()
-        return shard.catalog.listings.page(workspace, op, now_ms())

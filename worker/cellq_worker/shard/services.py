@@ -30,6 +30,7 @@ T = TypeVar("T")
 class Services:
     worker: str
     settings: WorkerSettings
+    cluster_id: str
     shards: int
     # The most bytes that one shard's log may hold.
     backlog_bytes: int

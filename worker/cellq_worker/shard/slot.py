@@ -62,6 +62,8 @@ class Slot:
         self.hard_to_replay = 0
         # Every command since this one is known to have been a short, plain append.
         self.plain_after = self.state.answered
+        # The position of its last change that has a stamp, and that stamp; None until `listing` looks.
+        self.stamped: tuple[int, int] | None = None
         self._host, self._services = host, host.services
         self._outline = outlined.outline
         self._last: LastAppend | None = None
@@ -203,7 +205,7 @@ class Slot:
         self.row, self._outline, self._last = row, None, None
         self.confirmed_row = row and self.confirmed_row
         self.state.start_over(row.position if row else 0)
-        self.plain_after = self.state.answered
+        self.plain_after, self.stamped = self.state.answered, (-1, 0)
         self._host.mark_changed(self)
 
     # For the pool and the rounds.

@@ -22,7 +22,18 @@ from cellq_worker.storage.listings import Listings
 CATALOG_VERSION = 2
 
 _UNCOVERED = "position > ifnull((SELECT position FROM {0}.cells WHERE cells.name = commands.name), -1)"
-_TABLES = "shard", "cells", "listed", "ancestors", "runs", "outlines", "doubts", "chores", "garbage"
+_TABLES = (
+    "shard",
+    "cells",
+    "listed",
+    "forgotten",
+    "ancestors",
+    "runs",
+    "outlines",
+    "doubts",
+    "chores",
+    "garbage",
+)
 _decode_entries = msgspec.json.Decoder(list[tuple[int, int]]).decode
 
 
@@ -35,8 +46,9 @@ class Outlined(NamedTuple):
     outline: Outline | None
 
 
-def _make_tables(db: apsw.Connection) -> None:
-    db.execute((files(__package__) / "catalog.sql").read_text())
+def _make_tables(db: apsw.Connection, *first: str) -> None:
+    for script in (*first, "catalog.sql"):
+        db.execute((files(__package__) / script).read_text())
     db.pragma("user_version", CATALOG_VERSION)
 
 
@@ -70,7 +82,7 @@ class Catalog:
             # Only this copy changes. The bucket gets the new format whole, as the first file of a new epoch.
             if version < CATALOG_VERSION:
                 with db:
-                    _make_tables(db)
+                    _make_tables(db, "catalog-1-to-2.sql")
         except BaseException:
             db.close()
             raise

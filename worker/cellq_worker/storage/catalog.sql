@@ -1,5 +1,5 @@
 -- A shard's catalog. With the replicas it names, it is all that the shard needs to start again.
--- Running this on a catalog of format 1 brings it to format 2.
+-- Running catalog-1-to-2.sql and then this on a catalog of format 1 brings it to format 2.
 
 CREATE TABLE IF NOT EXISTS shard (
     number INTEGER NOT NULL,
@@ -30,7 +30,8 @@ CREATE TABLE IF NOT EXISTS cells (
 CREATE INDEX IF NOT EXISTS cells_to_scrub ON cells (scrub_ms) WHERE scrub_ms IS NOT NULL;
 CREATE INDEX IF NOT EXISTS tombstones ON cells (position) WHERE created = 0;
 
--- What listings filter on and show, for each cell that callers can see.
+-- What listings filter on and show, for each cell that callers can see. A deleted one has only its id, and
+-- an `expires_ms` of 0, so that the feed alone shows it.
 CREATE TABLE IF NOT EXISTS listed (
     name TEXT NOT NULL UNIQUE,
     workspace TEXT NOT NULL,
@@ -41,13 +42,23 @@ CREATE TABLE IF NOT EXISTS listed (
     outcome TEXT NOT NULL,
     forked_from TEXT,
     expires_ms INTEGER,
-    cell BLOB NOT NULL
+    cell BLOB NOT NULL,
+    updated_ms INTEGER NOT NULL,
+    -- The position of its last change, and its place in the feed.
+    position INTEGER NOT NULL,
+    stamp INTEGER NOT NULL
 );
+CREATE INDEX IF NOT EXISTS listed_active ON listed (workspace, updated_ms, name);
+CREATE INDEX IF NOT EXISTS listed_changes ON listed (workspace, stamp);
+CREATE INDEX IF NOT EXISTS listed_deletions ON listed (expires_ms) WHERE expires_ms = 0;
 CREATE INDEX IF NOT EXISTS listed_newest ON listed (workspace, created_ms, name);
 CREATE INDEX IF NOT EXISTS listed_callers ON listed (workspace, caller_id, created_ms, name)
     WHERE caller_id IS NOT NULL;
 CREATE INDEX IF NOT EXISTS listed_forks ON listed (workspace, forked_from, created_ms, name)
     WHERE forked_from IS NOT NULL;
+
+-- The highest stamp of a row that has left `listed`. A reader of the feed that is below it has missed that.
+CREATE TABLE IF NOT EXISTS forgotten (workspace TEXT PRIMARY KEY, stamp INTEGER NOT NULL) WITHOUT ROWID;
 
 -- The cells that each fork's parent descends from.
 CREATE TABLE IF NOT EXISTS ancestors (name TEXT, ancestor TEXT, PRIMARY KEY (name, ancestor)) WITHOUT ROWID;

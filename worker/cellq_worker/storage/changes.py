@@ -8,9 +8,8 @@ from typing import NamedTuple
 import apsw
 import msgspec
 
-from cellq_worker.cell import Outline
 from cellq_worker.protocol.tenure import Round
-from cellq_worker.storage.listings import write_listed
+from cellq_worker.storage.listings import Entry, write_listed
 from cellq_worker.storage.tables import insert
 
 _NAMES = "(SELECT value FROM json_each(?))"
@@ -35,7 +34,7 @@ class Changes:
     # New replicas, each with the lowest position of an outline that may stand beside it.
     rows: dict[str, tuple[ReplicaRow, int]] = field(default_factory=dict)
     # Cells as they now are, each with the time by which it must have a replica, if any.
-    outlines: dict[str, tuple[Outline, int | None]] = field(default_factory=dict)
+    outlines: dict[str, tuple[Entry, int | None]] = field(default_factory=dict)
     # Tombstones whose receipts have expired, and cells that an operator has given up.
     forgotten: set[str] = field(default_factory=set)
     # Cells that lose their outline, and their commands up to a position.
@@ -101,6 +100,11 @@ def _forget(db: apsw.Connection, changes: Changes) -> None:
     for name, position, prefix in list(gone):
         voided[name] = max(position, voided.get(name, 0))
         db.execute("INSERT OR IGNORE INTO garbage (path) VALUES (?)", (prefix,))
+    db.execute(
+        f"INSERT INTO forgotten SELECT workspace, stamp FROM listed WHERE name IN {_NAMES}"
+        " ON CONFLICT DO UPDATE SET stamp = max(stamp, excluded.stamp)",
+        names,
+    )
     for table in ("listed", "chores", "ancestors", "runs"):
         db.execute(f"DELETE FROM {table} WHERE name IN {_NAMES}", names)
     if voided:
@@ -111,15 +115,15 @@ def _forget(db: apsw.Connection, changes: Changes) -> None:
 
 
 def _write_outlines(db: apsw.Connection, changes: Changes) -> None:
-    outlines = {name: outline for name, (outline, _) in changes.outlines.items()}
+    outlines = {name: entry.outline for name, (entry, _) in changes.outlines.items()}
     rows = (
         (name, outline.header.workspace, outline.header.cell_id, outline.position, due_ms, outline.pack())
-        for name, (outline, due_ms) in changes.outlines.items()
+        for name, ((outline, _), due_ms) in changes.outlines.items()
     )
     insert(db, "REPLACE INTO outlines", rows)
     db.execute(f"DELETE FROM chores WHERE name IN {_NAMES}", _listed(outlines))
     insert(db, "INSERT INTO chores", ((n, *chore) for n, o in outlines.items() for chore in o.chores.items()))
-    write_listed(db, outlines)
+    write_listed(db, {name: entry for name, (entry, _) in changes.outlines.items()})
 
 
 def _write_row(db: apsw.Connection, row: ReplicaRow, floor: int, now_ms: int) -> None:

@@ -1,4 +1,4 @@
-"""A shard's part of a listing. It opens no cell.
+"""A shard's part of a listing, and of the change feed. It opens no cell.
 
 The catalog's `listed` table holds cells as of their last round. `recent`, a table in memory with the same
 columns, holds those changed since, and hides their older rows. `ancestors` and `recent_ancestors` have the
@@ -7,20 +7,28 @@ cells that each fork's parent descends from, so that a fork is still found when 
 """
 
 from collections.abc import Collection, Mapping
+from contextlib import closing
+from datetime import datetime
+from typing import Any, NamedTuple
 
 import apsw
 import msgspec
 from msgspec import Raw
+from msgspec.structs import replace
 
 from cellq_core import threads
-from cellq_core.api.listing import ListCells, Listed, ListedPage
+from cellq_core.api.changes import Changed, ChangedPage, CursorExpired, ListChanges, Place
+from cellq_core.api.listing import CellFilter, ListCells, Listed, ListedPage
 from cellq_core.identity import INTERNAL_PREFIX, cell_name
+from cellq_core.json.values import fields
+from cellq_core.positions import ms_of
 from cellq_worker.cell import Outline
 from cellq_worker.cell.thread import runs
 from cellq_worker.storage.tables import insert
 
 _PAGE_BYTES = 2**20
 _FILTERED = "workspace, created_ms, kind, caller_id, outcome, forked_from, expires_ms"
+_IS_THERE = "(expires_ms IS NULL OR expires_ms > :now_ms)"
 # A filter's condition, by the field that sets it.
 _CONDITIONS = {
     "id_prefix": "substr(id, 1, length(:id_prefix)) = :id_prefix",
@@ -28,6 +36,7 @@ _CONDITIONS = {
     "outcome": "outcome = :outcome",
     "since_ms": "created_ms >= :since_ms",
     "until_ms": "created_ms <= :until_ms",
+    "updated_since_ms": "updated_ms >= :updated_since_ms",
     "forked_from": "forked_from = :forked_from",
     "descends_from": """forked_from IS NOT NULL AND (
         forked_from IN (SELECT value FROM json_each(:descends_from)) OR name IN (
@@ -42,13 +51,14 @@ CREATE TEMP TABLE recent_ancestors (name TEXT, ancestor TEXT, PRIMARY KEY (name,
 CREATE INDEX temp.recent_descendants ON recent_ancestors (ancestor);
 CREATE TEMP TABLE recent_runs (name TEXT PRIMARY KEY, runs BLOB);
 """
-# Most changes are appends, which leave the indexes alone.
+# Most changes are appends, which leave the other indexes alone.
 _STORE_RECENT = f"""
 DELETE FROM listed WHERE name IN (
   SELECT name FROM recent AS new
   WHERE ({_FILTERED}) IS NOT (SELECT {_FILTERED} FROM listed WHERE name = new.name));
 INSERT INTO listed SELECT * FROM recent WHERE workspace IS NOT NULL
-  ON CONFLICT DO UPDATE SET cell = excluded.cell;
+  ON CONFLICT DO UPDATE SET (cell, updated_ms, position, stamp) =
+    (excluded.cell, excluded.updated_ms, excluded.position, excluded.stamp);
 DELETE FROM ancestors WHERE name IN (SELECT name FROM recent) AND (name, ancestor) NOT IN recent_ancestors;
 INSERT OR IGNORE INTO ancestors SELECT * FROM recent_ancestors;
 DELETE FROM runs WHERE name IN (SELECT name FROM recent) AND (name, runs) NOT IN recent_runs;
@@ -56,13 +66,55 @@ INSERT OR IGNORE INTO runs SELECT * FROM recent_runs;
 """
 
 
-def _columns(name: str, outline: Outline) -> "tuple[apsw.SQLiteValue, ...]":
-    header, about = outline.header, outline.description
-    visible = header.incarnation and not header.cell_id.startswith(INTERNAL_PREFIX)
-    workspace, shown = (header.workspace, outline.shown()) if visible else (None, b"")
+class Entry(NamedTuple):
+    outline: Outline
+    stamp: int
+
+
+def changed_at(outline: Outline) -> int:
+    """The position of the cell's last change. A command that a deleted cell refuses is none."""
+    return outline.position if outline.header.incarnation else outline.header.erased_position
+
+
+def _columns(name: str, entry: Entry) -> "tuple[apsw.SQLiteValue, ...]":
+    outline, header, about = entry.outline, entry.outline.header, entry.outline.description
+    position = changed_at(outline)
+    workspace = header.workspace if position and not header.cell_id.startswith(INTERNAL_PREFIX) else None
+    if workspace and header.incarnation:
+        shown, expires_ms = outline.shown(), about.expires_ms
+        # An import keeps the time that its document gives.
+        updated_ms = max(round(msgspec.convert(header.updated_at, datetime).timestamp() * 1000), 0)
+    else:
+        shown, expires_ms, updated_ms = b"", 0, ms_of(position)
     parent = about.forked_from.cell_id if about.forked_from else None
-    filtered = about.kind, about.caller_id, about.outcome, parent, about.expires_ms
-    return name, workspace, about.created_ms, header.cell_id, *filtered, shown
+    filtered = about.kind, about.caller_id, about.outcome, parent, expires_ms
+    return (
+        name,
+        workspace,
+        about.created_ms,
+        header.cell_id,
+        *filtered,
+        shown,
+        updated_ms,
+        position,
+        entry.stamp,
+    )
+
+
+def _filter(workspace: str, wanted: CellFilter, now_ms: int) -> tuple[str, dict[str, Any]]:
+    """The condition for a cell that exists and fits, and its values."""
+    values = {**msgspec.structs.asdict(wanted), "workspace": workspace, "now_ms": now_ms}
+    conditions = [_IS_THERE, *(sql for field, sql in _CONDITIONS.items() if values[field] not in (None, []))]
+    if ids := wanted.descends_from:
+        values["descends_from"] = msgspec.json.encode(ids).decode()
+        values["ancestors"] = msgspec.json.encode([cell_name(workspace, each) for each in ids]).decode()
+    if wanted.run_id:
+        values["run_key"] = threads.run_key(wanted.run_id)
+    if "*" not in (wanted.kind, wanted.or_kind):
+        conditions.append("kind IN (:kind, :or_kind)")
+    if wanted.open_only:
+        conditions.append("outcome = 'open'")
+    return " AND ".join(conditions), values
 
 
 def _may_have_run(*given: "apsw.SQLiteValue") -> bool:
@@ -71,9 +123,9 @@ def _may_have_run(*given: "apsw.SQLiteValue") -> bool:
     return not isinstance(known, bytes) or (isinstance(run_key, bytes) and runs.may_have(known, run_key))
 
 
-def write_listed(db: apsw.Connection, outlines: Mapping[str, Outline]) -> None:
+def write_listed(db: apsw.Connection, entries: Mapping[str, Entry]) -> None:
     """Store these cells' rows, inside the catalog's transaction, on a connection that lists nothing."""
-    Listings(db).note(outlines)
+    Listings(db).note(entries)
     db.execute(_STORE_RECENT)
 
 
@@ -83,10 +135,11 @@ class Listings:
         db.execute(_RECENT)
         db.create_scalar_function("may_have_run", _may_have_run, 2, deterministic=True)
 
-    def note(self, outlines: Mapping[str, Outline]) -> None:
+    def note(self, entries: Mapping[str, Entry]) -> None:
         """Show cells as they now are, ahead of their rows."""
-        self.caught_up(outlines)
-        insert(self._db, "INSERT INTO recent", (_columns(*cell) for cell in outlines.items()))
+        self.caught_up(entries)
+        insert(self._db, "INSERT INTO recent", (_columns(*cell) for cell in entries.items()))
+        outlines = {name: entry.outline for name, entry in entries.items()}
         pairs = ((name, each) for name, cell in outlines.items() for each in cell.description.ancestors)
         insert(self._db, "INSERT OR IGNORE INTO recent_ancestors", pairs)
         known = ((name, cell.header.thread.runs) for name, cell in outlines.items() if cell.header.thread)
@@ -97,48 +150,73 @@ class Listings:
         for table in ("recent", "recent_ancestors", "recent_runs") if names else ():
             self._db.execute(f"DELETE FROM {table} WHERE name IN (SELECT value FROM json_each(?))", (listed,))
 
+    def stamped(self, name: str) -> tuple[int, int]:
+        """The position and the stamp in the cell's row, or zeros."""
+        return self._db.execute("SELECT position, stamp FROM listed WHERE name = ?", (name,)).get or (0, 0)
+
     def count(self) -> int:
         return int(
             self._db.execute(
-                "SELECT (SELECT count(*) FROM listed) + (SELECT count(workspace) FROM recent)"
-                " - (SELECT count(*) FROM recent CROSS JOIN listed USING (name))"
+                "SELECT (SELECT count(*) FROM listed) - (SELECT count(*) FROM listed WHERE expires_ms = 0)"
+                " + (SELECT count(*) FROM recent WHERE expires_ms IS NOT 0)"
+                " - (SELECT count(*) FROM recent CROSS JOIN listed USING (name)"
+                "    WHERE listed.expires_ms IS NOT 0)"
             ).get
         )
 
-    def page(self, workspace: str, request: ListCells, now_ms: int) -> bytes:
-        wanted = request.filter
-        values = {**msgspec.structs.asdict(wanted), "workspace": workspace, "now_ms": now_ms}
-        conditions = ["workspace = :workspace", "(expires_ms IS NULL OR expires_ms > :now_ms)"]
-        conditions += [sql for field, sql in _CONDITIONS.items() if values[field] not in (None, [])]
-        if ids := wanted.descends_from:
-            values["descends_from"] = msgspec.json.encode(ids).decode()
-            values["ancestors"] = msgspec.json.encode([cell_name(workspace, each) for each in ids]).decode()
-        if wanted.run_id:
-            values["run_key"] = threads.run_key(wanted.run_id)
-        if "*" not in (wanted.kind, wanted.or_kind):
-            conditions.append("kind IN (:kind, :or_kind)")
-        if wanted.open_only:
-            conditions.append("outcome = 'open'")
-        if request.after:
-            conditions.append("(created_ms, name) < (:after_ms, :after_name)")
-            values["after_ms"], values["after_name"] = request.after
-        where = " AND ".join(conditions)
+    def _rows(self, columns: str, where: str, order: str, values: dict[str, Any]) -> tuple[list[Any], bool]:
+        """A page of rows that end with their cell, or None if that is gone; and whether there are more."""
+        where = f"workspace = :workspace AND {where}"
         # A cell may take megabytes to show, so only the names are sorted.
-        rows = self._db.execute(
-            f"SELECT created_ms, name, 'listed' FROM listed WHERE {where.format(table='listed', runs='runs')}"
+        found = self._db.execute(
+            f"SELECT {columns}, name, 'listed' FROM listed WHERE {where.format(table='listed', runs='runs')}"
             " AND name NOT IN (SELECT name FROM recent)"
-            " UNION ALL SELECT created_ms, name, 'recent' FROM recent"
-            f" WHERE {where.format(table='recent', runs='recent_runs')}"
-            " ORDER BY 1 DESC, 2 DESC LIMIT :limit + 1",
-            {**values, "limit": request.limit},
+            f" UNION ALL SELECT {columns}, name, 'recent' FROM recent"
+            f" WHERE {where.format(table='recent', runs='recent_runs')} ORDER BY {order} LIMIT :limit + 1",
+            values,
         )
-        page, size = ListedPage([], has_more=False), 0
-        for created_ms, name, table in rows:
-            if len(page.cells) == request.limit or size > _PAGE_BYTES:
-                page.has_more = True
-                rows.close()
-                break
-            cell = self._db.execute(f"SELECT cell FROM {table} WHERE name = ?", (name,)).get
-            page.cells.append(Listed(created_ms, name, Raw(cell)))
-            size += len(cell)
-        return msgspec.json.encode(page)
+        rows: list[Any] = []
+        size_bytes = 0
+        with closing(found):
+            for *row, name, table in found:
+                if len(rows) == values["limit"] or size_bytes > _PAGE_BYTES:
+                    return rows, True
+                asked = {"name": name, "now_ms": values["now_ms"]}
+                cell = self._db.execute(
+                    f"SELECT cell FROM {table} WHERE name = :name AND {_IS_THERE}", asked
+                ).get
+                rows.append((*row, name, cell))
+                size_bytes += len(cell or b"")
+        return rows, False
+
+    def page(self, workspace: str, request: ListCells, now_ms: int) -> bytes:
+        (where, values), time = _filter(workspace, request.filter, now_ms), f"{request.order}_ms"
+        if request.after:
+            where += f" AND ({time}, name) < (:after_ms, :after_name)"
+            values["after_ms"], values["after_name"] = request.after
+        rows, has_more = self._rows(time, where, "1 DESC, 2 DESC", values | {"limit": request.limit})
+        return msgspec.json.encode(ListedPage([Listed(ms, n, Raw(cell)) for ms, n, cell in rows], has_more))
+
+    def changes(self, workspace: str, request: ListChanges, start: Place, end: int, now_ms: int) -> bytes:
+        """`end` is the last stamp. A deleted cell has only its id left to be filtered by."""
+        fits, values = _filter(workspace, request.filter, now_ms)
+        is_gone = f"NOT {_IS_THERE} AND stamp > :began AND (:id_prefix IS NULL OR {_CONDITIONS['id_prefix']})"
+        values |= {"limit": request.limit, "began": start.began, "after": start.after}
+        # The plus keeps SQLite to the index of stamps.
+        where = f"stamp > :after AND +(({fits}) OR ({is_gone}))"
+        rows, has_more = self._rows("stamp, updated_ms, id", where, "1", values)
+        # After the rows, since a round may forget some meanwhile.
+        forgotten = self._db.execute("SELECT stamp FROM forgotten WHERE workspace = ?", (workspace,)).get
+        if (forgotten or 0) > max(start.began, start.after):
+            raise CursorExpired("Deletions since the cursor have been forgotten; start again without one.")
+        changes = [
+            Changed(
+                stamp,
+                ms,
+                Raw(fields(cell_id=cell_id, deleted=b"false" if cell else b"true", cell=cell or b"null")),
+            )
+            for stamp, ms, cell_id, _, cell in rows
+        ]
+        return msgspec.json.encode(
+            ChangedPage(changes, replace(start, after=rows[-1][0] if has_more else end))
+        )

@@ -23,6 +23,7 @@ from cellq_worker.storage import layout
 from cellq_worker.storage.bucket import Bucket
 from cellq_worker.storage.catalog import Catalog
 from cellq_worker.storage.changes import Changes, ReplicaRow
+from cellq_worker.storage.listings import Entry
 from cellq_worker.storage.litestream import last_txid
 from cellq_worker.storage.restores import DamagedReplica, Restorer
 
@@ -99,7 +100,8 @@ async def rebuild_catalog(
     for name, prefixes in by_cell.items():
         if found := await salvage(restorer, bucket, prefixes, scratch):
             row, outline = found
-            changes.rows[name], changes.outlines[name] = (row, row.position + 1), (outline, None)
+            changes.rows[name] = row, row.position + 1
+            changes.outlines[name] = Entry(outline, len(changes.rows)), None
         else:
             log.warning("a cell is given up: none of its replicas restores", extra={"cell": name})
         shutil.rmtree(scratch.parent, ignore_errors=True)

@@ -28,7 +28,7 @@ def import_cell(cell: CellState, op: Import) -> Answer:
     bring_to_life(cell)
     cell.run(_SCRATCH)
     with cell.seed.open("rb") as file:
-        loader = Loader(cell, JsonStream(file))
+        loader = Loader(cell, JsonStream(file), op.renames)
         loader.load()
     if "record_marks" in loader.seen and "kv_history" not in loader.seen:
         raise InvalidRequest("The export cannot be imported: a thread's needs its kv_history.")

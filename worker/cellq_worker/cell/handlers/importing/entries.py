@@ -79,7 +79,8 @@ def _naming(where: Callable[[], str]) -> Iterator[None]:
 
 
 class Loader:
-    def __init__(self, cell: CellState, stream: JsonStream) -> None:
+    def __init__(self, cell: CellState, stream: JsonStream, renames: bool) -> None:
+        self._renames = renames
         self._cell = cell
         self._stream = stream
         self._where = "its start"
@@ -171,7 +172,7 @@ class Loader:
         outcome = meta.outcome or ("aborted" if meta.status == "terminated" else "open")
         cell.header.updated_at = _in_utc(meta.updated_at or meta.created_at)
         cell.description = Description(
-            name=cell.id if meta.name is None else meta.name,
+            name=cell.id if meta.name is None or (self._renames and meta.name == meta.id) else meta.name,
             metadata=metadata,
             kind=meta.kind,
             caller_id=meta.caller_id,

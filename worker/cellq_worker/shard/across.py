@@ -1,0 +1,37 @@
+"""Requests that look across a workspace's cells in one shard. They see every write that was logged before."""
+
+from zlib import crc32
+
+from cellq_core.api.changes import FOREIGN, CursorExpired, ListChanges, Place
+from cellq_core.api.listing import ListCells
+from cellq_core.errors import InvalidRequest
+from cellq_core.positions import now_ms
+from cellq_worker.shard.loop import Shard
+
+
+async def _settle(shard: Shard, workspace: str) -> None:
+    waiting = [
+        slot for slot in (*shard.behind.values(), *shard.parked.values()) if slot.workspace == workspace
+    ]
+    for slot, position in [(slot, shard.ledger.last(slot.name)) for slot in waiting]:
+        if slot.state.answered < position:
+            await slot.ready(needs_file=False)
+    await shard.services.turns.line_up()
+
+
+async def list_cells(shard: Shard, workspace: str, op: ListCells) -> bytes:
+    await _settle(shard, workspace)
+    return shard.listing.current().page(workspace, op, now_ms())
+
+
+async def list_changes(shard: Shard, workspace: str, op: ListChanges) -> bytes:
+    await _settle(shard, workspace)
+    listings, last = shard.listing.current(), shard.listing.last_stamp
+    origin = crc32(f"{shard.services.cluster_id} {workspace}".encode())
+    start = op.place or Place(origin, shard.losses, last, last if op.from_now else 0)
+    if start.origin != origin:
+        raise InvalidRequest(FOREIGN)
+    # A cursor is ahead of its shard if the bucket was put back to an earlier state.
+    if start.losses != shard.losses or max(start.began, start.after) > last:
+        raise CursorExpired("Writes that the cursor has passed may have been lost; start again without one.")
+    return listings.changes(workspace, op, start, last, now_ms())
