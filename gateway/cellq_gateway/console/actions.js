@@ -1,5 +1,6 @@
 // What a user can do to a cell. A read-only key gets only `download`.
 // A point is `{sequence}`, `{checkpoint}` or `{undo}`, the event of a restore; a fork without one starts from the head.
+// An event's point may have `results`: the sequences of the later events that its card shows too.
 
 import { cellAddress, go } from "./address.js";
 import { cellPath, request, requestJson } from "./api.js";
@@ -12,7 +13,7 @@ const DOWNLOAD_MS = 60_000;
 function bodyOf(point, branch_id) {
   if (point?.undo) return { checkpoint_id: `undo-${point.undo.sequence}-${point.undo.id}` };
   if (point?.checkpoint) return { checkpoint_id: point.checkpoint.id };
-  return branch_id ? { branch_id } : point;
+  return branch_id ? { branch_id } : point && { sequence: point.sequence };
 }
 
 function nameOf(point) {
@@ -21,6 +22,13 @@ function nameOf(point) {
   return point.checkpoint
     ? `checkpoint “${point.checkpoint.label.slice(0, 80)}”`
     : `event #${point.sequence}`;
+}
+
+function cutResults(point) {
+  if (!point?.results?.length) return [];
+  const named = point.results.map((sequence) => `#${sequence}`).join(", ");
+  const advice = `To keep them, unfold the call and use the button of #${point.results.at(-1)}.`;
+  return h("p.notice.warn", {}, `The results in this card (${named}) came later, and are left out. ${advice}`);
 }
 
 /** The Fork and Restore buttons of a point, if the key may use them. */
@@ -94,6 +102,7 @@ export function cellActions({ id, kind, identity, signal, newest, onChange }) {
       fields: [
         field("Id of the new cell", input("id", { placeholder: "Generated if left empty", value: forkId })),
         field("Name", input("name", { placeholder: "Optional" })),
+        cutResults(point),
         await laterWrites(point),
       ],
       confirm: "Fork",
@@ -114,7 +123,7 @@ export function cellActions({ id, kind, identity, signal, newest, onChange }) {
       text:
         "Messages and KV go back to that point, for any agent that is using this cell too. " +
         "Nothing is deleted: what came later stays on a branch, and Undo brings it back.",
-      fields: await laterWrites(point),
+      fields: [cutResults(point), await laterWrites(point)],
       confirm: "Restore",
       submit: ({ branch_id }, post) =>
         post(`${path}/restore`, { ...bodyOf(point, branch_id), expected_sequence }).catch((error) => {

@@ -2,12 +2,12 @@
 
 import { cellActions } from "./actions.js";
 import { address, cellAddress, setTitle } from "./address.js";
-import { readCell, readEvents } from "./api.js";
+import { readCell, readEvents, requestJson } from "./api.js";
 import { branchesPane } from "./branches.js";
 import { fill, h, painter } from "./dom.js";
 import { detailsOf, valuesPane } from "./facts.js";
 import { ago, count, size } from "./format.js";
-import { coalesced, poll } from "./pacing.js";
+import { coalesced, pause, poll } from "./pacing.js";
 import { follow } from "./stream.js";
 import { transcriptPane } from "./transcript.js";
 import { button, empty, failure, loading, outcomeBadge } from "./widgets.js";
@@ -15,10 +15,19 @@ import { button, empty, failure, loading, outcomeBadge } from "./widgets.js";
 const TABS = { transcript: "Transcript", branches: "Branches", kv: "KV", details: "Details" };
 const STREAM_STATES = { connecting: "Connecting…", live: "Live", reconnecting: "Reconnecting…" };
 const REFRESH_REST_MS = 500;
+const ABSENT_MS = 1500;
+const COUNTED_FORKS = 20;
 
 const backToCells = () => h("a.button", { href: address("cells") }, "Go to the cells");
 
-function headingOf(cell, actions) {
+/** What a link to the cell's forks says, if it has any. */
+async function countForks(id, signal) {
+  const query = { forked_from: id, kind: "*", limit: COUNTED_FORKS };
+  const { cells, next_cursor } = await requestJson("api/v1/cells", { query, signal });
+  return cells.length > 0 && `${next_cursor ? "over " : ""}${count(cells.length, "fork")}`;
+}
+
+function headingOf(cell, forks, actions) {
   const origin = cell.forked_from;
   const originLink =
     origin && h("a", { href: cellAddress(origin.cell_id, { at: origin.sequence || null }) }, origin.cell_id);
@@ -34,6 +43,7 @@ function headingOf(cell, actions) {
       h("span", {}, size(cell.size_bytes)),
       h("span", {}, "active ", ago(cell.updated_at)),
       origin && h("span", {}, "forked from ", originLink, ` at #${origin.sequence}`),
+      forks && h("span", {}, h("a", { href: address("cells", { forked_from: cell.id }) }, forks)),
     ),
     h(
       "div.actions",
@@ -44,6 +54,14 @@ function headingOf(cell, actions) {
     ),
   ];
 }
+
+const absence = (id) =>
+  empty(
+    "There is no such cell",
+    h("p.mono", {}, id),
+    h("p", {}, "It shows here as soon as it is created. It may also have been deleted, or be in another workspace."),
+    backToCells(),
+  );
 
 const lossNotice = (id, reload) =>
   h(
@@ -65,6 +83,7 @@ function open(root, { cell, last, identity, reload }, viewSignal) {
   const signal = AbortSignal.any([viewSignal, life.signal]);
   let newest = last?.sequence ?? 0;
   let refreshValues = null;
+  let forks = false;
 
   const refresh = coalesced(
     async () => {
@@ -93,7 +112,7 @@ function open(root, { cell, last, identity, reload }, viewSignal) {
   function drawCell() {
     setTitle(cell.name || id);
     root.classList.toggle("closed", cell.status !== "active");
-    paintHeader(cell, () => headingOf(cell, actions));
+    paintHeader([cell, forks], () => headingOf(cell, forks, actions));
     paintDetails(cell, () => detailsOf(cell));
   }
 
@@ -126,6 +145,13 @@ function open(root, { cell, last, identity, reload }, viewSignal) {
   onState("connecting");
   follow(id, last, { onEvents, onState, signal });
   poll(refresh, signal);
+  const readForks = async () => {
+    forks = await countForks(id, signal).catch(() => forks);
+    if (!signal.aborted) drawCell();
+  };
+  const refreshForks = coalesced(readForks, REFRESH_REST_MS, signal);
+  refreshForks();
+  poll(refreshForks, signal);
   const dropRedacted = () => transcript.dropRedacted(cell.updated_at).catch(() => {});
   poll(coalesced(dropRedacted, REFRESH_REST_MS, signal), signal);
 
@@ -161,16 +187,17 @@ export function cellView({ params, signal, identity }) {
   async function load() {
     fill(element, loading("the cell"));
     let cell, last;
-    try {
-      cell = await readCell(id, signal);
-      [last] = (await readEvents(id, { branch: "all", order: "desc", limit: 1 }, signal)).events;
-    } catch (error) {
-      const hint = h("p", {}, "It may have been deleted, or be in another workspace.");
-      if (error.status === 404)
-        fill(element, empty("There is no such cell", h("p.mono", {}, id), hint, backToCells()));
-      else fill(element, failure("Could not load the cell", error, load));
-      return;
+    for (let tries = 0; !cell && !signal.aborted; tries++) {
+      try {
+        [last] = (await readEvents(id, { branch: "all", order: "desc", limit: 1 }, signal)).events;
+        cell = await readCell(id, signal);
+      } catch (error) {
+        if (error.status !== 404) return fill(element, failure("Could not load the cell", error, load));
+        if (!tries) fill(element, absence(id));
+        await pause(ABSENT_MS, signal);
+      }
     }
+    if (signal.aborted) return;
     navigate = open(element, { cell, last, identity, reload: load }, signal);
     navigate(params);
   }

@@ -8,12 +8,18 @@ import { badge, empty, field, heading, input, option, outcomeBadge, panel, table
 
 const PAGE_CELLS = 50;
 const TYPING_MS = 200;
-const FILTERS = ["id_prefix", "outcome", "kind", "caller_id", "forked_from"];
+const FILTERS = ["id_prefix", "outcome", "kind", "caller_id", "from", "to", "forked_from"];
+const FIELDS = [...FILTERS, "order"];
 
-// A cursor leads only to older cells, so the way back is remembered: each page's address, by the next one's.
-const newerPages = new Map();
+const fieldsOf = (params) => Object.fromEntries(FIELDS.map((name) => [name, params[name]]));
 
-const filtersOf = (params) => Object.fromEntries(FILTERS.map((name) => [name, params[name]]));
+/** The address has days, which are the reader's own, and the API takes moments. */
+function queryFor(params) {
+  const { from, to, kind, ...same } = fieldsOf(params);
+  const moment = (day, time) => day && (new Date(`${day}T${time}`).toJSON() ?? day);
+  const span = { since: moment(from, "00:00"), until: moment(to, "23:59:59.999") };
+  return { ...same, ...span, kind: kind || "*", cursor: params.cursor, limit: PAGE_CELLS };
+}
 
 function title(cell) {
   const detail = [cell.name !== cell.id && cell.id, cell.summary].filter(Boolean).join(" · ").slice(0, 300);
@@ -53,12 +59,13 @@ function nothing(params) {
   );
 }
 
+/** A cursor leads only to older cells, so the address keeps those of the pages between as its `trail`. */
 function pager(params, page) {
-  const filters = filtersOf(params);
-  const here = address("cells", { ...filters, cursor: params.cursor });
-  const older = page.next_cursor && address("cells", { ...filters, cursor: page.next_cursor });
-  if (older) newerPages.set(older, here);
-  const newer = params.cursor && (newerPages.get(here) ?? address("cells", filters));
+  const cursors = [...(params.trail?.split(" ") ?? []), params.cursor].filter(Boolean);
+  const pageAt = (all) =>
+    address("cells", { ...fieldsOf(params), cursor: all.at(-1), trail: all.slice(0, -1).join(" ") });
+  const older = page.next_cursor && pageAt([...cursors, page.next_cursor]);
+  const newer = params.cursor && pageAt(cursors.slice(0, -1));
   const link = (text, href) => h("a.button", href ? { href } : { "aria-disabled": "true" }, text);
   return h(
     "nav.pager",
@@ -68,7 +75,7 @@ function pager(params, page) {
       {},
       count(page.cells.length, "cell"),
       (older || newer) && " on this page",
-      ", newest first",
+      params.order === "updated" ? ", last active first" : ", newest first",
     ),
     (older || newer) && [link("Newer", newer), link("Older", older)],
   );
@@ -90,6 +97,14 @@ export function cellsView({ params, signal }) {
   const form = h(
     "form.filters",
     { role: "search", oninput: apply, onsubmit: apply },
+    // These have many stops for Tab, which would stand between the search field and what it finds.
+    h(
+      "div.times",
+      {},
+      field("Created from", input("from", { type: "date" })),
+      field("Created to", input("to", { type: "date" })),
+      field("Sort by", h("select", { name: "order" }, option("", "Creation"), option("updated", "Activity"))),
+    ),
     field("Id starts with", input("id_prefix", { type: "search", placeholder: "Press / to filter" })),
     field("Outcome", h("select", { name: "outcome" }, option("", "Any"), outcomes)),
     field("Kind", input("kind", { placeholder: "Any" })),
@@ -98,7 +113,7 @@ export function cellsView({ params, signal }) {
   );
 
   function update(params) {
-    for (const name of FILTERS) {
+    for (const name of FIELDS) {
       // Setting even the same value would interrupt an input method in the middle of a word.
       if (form.elements[name].value !== (params[name] ?? "")) form.elements[name].value = params[name] ?? "";
     }
@@ -107,17 +122,23 @@ export function cellsView({ params, signal }) {
       `Forks of ${params.forked_from}`,
       h("a", { href: address("cells") }, "Show all cells"),
     );
-    const query = {
-      ...filtersOf(params),
-      kind: params.kind || "*",
-      cursor: params.cursor,
-      limit: PAGE_CELLS,
+    let place = history.state;
+    const draw = (page) => {
+      if (place) requestAnimationFrame(goBackTo.bind(null, place));
+      place = null;
+      return page.cells.length ? [table("Cells", COLUMNS, page.cells), pager(params, page)] : nothing(params);
     };
-    list.show(
-      (signal) => requestJson("api/v1/cells", { query, signal }),
-      (page) =>
-        page.cells.length ? [table("Cells", COLUMNS, page.cells), pager(params, page)] : nothing(params),
-    );
+    list.show((signal) => requestJson("api/v1/cells", { query: queryFor(params), signal }), draw);
+  }
+
+  // The browser's Back finds the list still loading, and so cannot keep the reader's place by itself.
+  list.element.addEventListener("click", ({ target }) => {
+    const key = target.closest(".row-link")?.dataset.key;
+    if (key) history.replaceState({ key, top: target.closest("main").scrollTop }, "");
+  });
+  function goBackTo({ key, top }) {
+    list.element.closest("main")?.scrollTo({ top });
+    list.element.querySelector(`[data-key="${CSS.escape(key)}"]`)?.focus({ preventScroll: true });
   }
 
   update(params);

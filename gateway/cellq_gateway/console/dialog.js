@@ -2,7 +2,7 @@
 
 import { ApiError, requestJson } from "./api.js";
 import { h } from "./dom.js";
-import { button } from "./widgets.js";
+import { button, toast } from "./widgets.js";
 
 // `crypto.randomUUID` is missing on a page that is served over plain HTTP.
 const newKey = () => `console-${crypto.getRandomValues(new Uint32Array(4)).join("-")}`;
@@ -29,11 +29,19 @@ export function ask({ title, text, fields = [], confirm, submit, onDone, signal 
   const problem = h("p.notice.bad", { role: "alert", hidden: true });
   const confirmButton = h("button.button.primary", {}, confirm);
   const close = () => dialog.close();
+  const cancelButton = button("Cancel", close);
+  const sent = h("p.muted.small", { role: "status", hidden: true }, "Sent. It can no longer be cancelled.");
+
+  function setSent(isSent) {
+    confirmButton.ariaDisabled = isSent ? "true" : null;
+    cancelButton.disabled = isSent;
+    sent.hidden = !isSent;
+  }
 
   async function onsubmit(event) {
     event.preventDefault();
     if (confirmButton.ariaDisabled) return;
-    confirmButton.ariaDisabled = "true";
+    setSent(true);
     try {
       const given = [...new FormData(event.target)].filter(([, value]) => value);
       const result = await submit(Object.fromEntries(given), post);
@@ -42,14 +50,17 @@ export function ask({ title, text, fields = [], confirm, submit, onDone, signal 
     } catch (error) {
       problem.textContent = error.message;
       problem.hidden = false;
-      confirmButton.ariaDisabled = null;
+      setSent(false);
+      // A browser lets a second Esc close any dialog.
+      if (!dialog.open && !signal.aborted) toast(error.message);
     }
   }
 
   // With no text to type, focus starts on Cancel, so that a stray Enter changes nothing.
-  const buttons = h("div.actions", {}, button("Cancel", close), confirmButton);
-  const form = h("form", { onsubmit }, h("h2", {}, title), h("p.muted", {}, text), fields, problem, buttons);
-  const dialog = h("dialog.card", { "aria-label": title, onclose: () => dialog.remove() }, form);
+  const buttons = h("div.actions", {}, cancelButton, confirmButton);
+  const form = h("form", { onsubmit }, h("h2", {}, title), h("p.muted", {}, text), fields, problem, sent, buttons);
+  const oncancel = (event) => cancelButton.disabled && event.preventDefault();
+  const dialog = h("dialog.card", { "aria-label": title, oncancel, onclose: () => dialog.remove() }, form);
   signal.addEventListener("abort", close);
   document.body.append(dialog);
   dialog.showModal();

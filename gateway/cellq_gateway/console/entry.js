@@ -43,9 +43,11 @@ function bodyOf({ event, calls, results }) {
   return shown.length || calls.length ? shown : jsonBlock(event.payload);
 }
 
-/** An event's heading, and the place in which its JSON button shows the payload. */
-function headOf(event, label, { actions, opened }, ...badges) {
+/** An event's heading, and the place in which its JSON button shows the payload. `calls` are its card's. */
+function headOf(event, calls, label, { actions, opened }, ...badges) {
   const { sequence } = event;
+  const answered = new Set(calls.map((call) => call.answer?.event.sequence));
+  const results = [...answered].filter((each) => each > sequence).sort((a, b) => a - b);
   const key = `payload ${sequence}`;
   const payload = h("div.payload");
   const show = () => {
@@ -75,20 +77,26 @@ function headOf(event, label, { actions, opened }, ...badges) {
     h("a.sequence", { href, "data-key": `link ${sequence}` }, `#${sequence}`),
     clock(event.created_at),
     badges,
-    h("span.tools", {}, toggle, event.event_type === "rewound" && undoButton(actions, event), pointButtons(actions, { sequence })),
+    h(
+      "span.tools",
+      {},
+      toggle,
+      event.event_type === "rewound" && undoButton(actions, event),
+      pointButtons(actions, { sequence, results }),
+    ),
   );
   return [head, payload];
 }
 
 const failure = (result) => result.failed && badge("failed", "bad");
 
-function callOf(call, key, context) {
+function callOf(call, calls, key, context) {
   const result = call.answer?.result;
   const sides = h("div.sides");
   const expand = () => {
     context.opened[element.open ? "add" : "delete"](key);
     if (!element.open || sides.firstChild) return;
-    const [head, payload] = result ? headOf(call.answer.event, "Result", context, failure(result)) : [];
+    const [head, payload] = result ? headOf(call.answer.event, calls, "Result", context, failure(result)) : [];
     fill(
       sides,
       h("section", {}, h("header", {}, h("span.speaker", {}, "Arguments")), valueBlock(call.arguments)),
@@ -120,13 +128,13 @@ export function entryOf(exchange, context) {
   const kind = kindOf(event);
   const label = [LABELS[kind] ?? event.event_type, event.turn.name && preview(event.turn.name)].filter(Boolean);
   const badges = [results.slice(0, 1).map(failure), context.removed.has(event.sequence) && badge("removed")];
-  const [head, payload] = headOf(event, label.join(" · "), context, badges);
+  const [head, payload] = headOf(event, calls, label.join(" · "), context, badges);
   return h(
     `article.entry.is-${kind}`,
     { tabindex: -1, "data-sequence": event.sequence, "data-key": `entry ${event.sequence}` },
     head,
     bodyOf(exchange),
-    calls.map((call, at) => callOf(call, `call ${event.sequence} ${at}`, context)),
+    calls.map((call, at) => callOf(call, calls, `call ${event.sequence} ${at}`, context)),
     payload,
   );
 }

@@ -174,7 +174,7 @@ export function transcriptPane({ id, actions, signal, onLost }) {
       [target, isFollowing] = [at, !at];
       warning = path.isActive
         ? null
-        : `Event #${at} is not on the active branch. This is the history that led to it.`;
+        : `Event #${at} is not on the active branch. This is the branch that it is on.`;
       // A payload may have been redacted since it was drawn.
       drawn = new Map();
       draw();

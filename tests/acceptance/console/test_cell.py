@@ -9,6 +9,7 @@ from playwright.sync_api import expect
 
 from cellq import Client
 from tests.acceptance.console.story import tell
+from tests.support import spellings
 from tests.support.programs import ROOT, free_port, spawn, wait_until
 
 
@@ -269,3 +270,64 @@ def test_redacted_text_leaves_a_transcript_that_is_open(console, cell):
     cell.say("and the page stays live")
     console.expect_sequences([1, 2])
     expect(page.locator("body")).not_to_contain_text("4111", timeout=30_000)
+
+
+def call_with_results(cell):
+    cell.say("Prices?")
+    cell.append("agent_message", {"content": spellings.USES})
+    for result in spellings.RESULTS:
+        cell.append("user_message", {"content": [result]})
+
+
+def test_a_link_to_a_call_off_the_active_branch_shows_its_results(console, cell):
+    call_with_results(cell)
+    cell.say("Never mind", parent_sequence=1)
+    for at in (2, 3):
+        console.open_cell(cell.id, at=at)
+        expect(console.page.get_by_text(f"Event #{at} is not on the active branch")).to_be_visible()
+        expect(console.entry(2).locator(".output")).to_have_count(2)
+        console.expect_sequences([1, 2])
+
+
+def test_a_restore_on_a_calls_card_names_the_results_that_it_leaves_out(console, cell):
+    call_with_results(cell)
+    dialog = console.open_cell(cell.id).get_by_role("dialog")
+    for name, left_out in (("Restore to event #2", "(#3, #4)"), ("Fork from event #3", "(#4)")):
+        console.button(name).click()
+        expect(dialog).to_contain_text(f"The results in this card {left_out} came later")
+        console.button("Cancel").click()
+        console.entry(2).locator("summary").first.click()
+
+
+def test_a_restore_that_is_sent_cannot_seem_cancelled(console, cell):
+    cell.say("one", "two")
+    page, held = console.open_cell(cell.id), []
+    page.route("**/restore", lambda route: held.append(route))
+    console.button("Restore to event #1").click()
+    console.button("Restore").click()
+    expect(console.button("Cancel")).to_be_disabled()
+    page.keyboard.press("Escape")
+    expect(page.get_by_role("dialog")).to_contain_text("can no longer be cancelled")
+    while not held:
+        page.wait_for_timeout(20)
+    held[0].continue_()
+    expect(page.get_by_role("dialog")).to_have_count(0)
+    console.expect_sequences([1, 3])
+
+
+def test_a_cell_that_is_opened_before_its_first_event_appears(console, cell):
+    console.allow_failed_requests("404")
+    expect(console.open("cell", id=cell.id).get_by_text("There is no such cell")).to_be_visible()
+    cell.say("Here now")
+    expect(console.entry(1)).to_contain_text("Here now")
+
+
+def test_a_copy_has_its_own_title_and_a_parent_shows_its_forks(console, cell, cell_named):
+    cell.say("one")
+    copy = cell_named(f"{cell.id}-copy")
+    copy.post("/import", **cell.get("/export"))
+    copy.post("/fork", id=f"{cell.id}-fork")
+    page = console.open_cell(copy.id)
+    expect(page.get_by_role("heading", level=1)).to_have_text(copy.id)
+    page.get_by_role("link", name="1 fork").click()
+    expect(page.locator(".row-link")).to_have_text([f"{cell.id}-fork"])

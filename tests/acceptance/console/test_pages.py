@@ -43,6 +43,45 @@ def test_cells_are_listed_filtered_and_paged(console, name, cell_named, http):
     expect(page.get_by_text("No cells match")).to_be_visible()
 
 
+def test_the_list_keeps_its_place_through_a_reload_and_a_visit_to_a_cell(console, name, http):
+    for number in range(101):
+        http.post("/api/v1/cells", json={"id": f"{name}-{number}"})
+    ids = [cell["id"] for cell in http.get("/api/v1/cells", params={"id_prefix": name}).json()["cells"]]
+    page = console.open("cells", id_prefix=name)
+    links = page.locator(".row-link")
+    for start in (50, 100):
+        page.get_by_role("link", name="Older").click()
+        expect(links).to_have_text(ids[start : start + 50])
+    page.reload()
+    page.get_by_role("link", name="Newer").click()
+    expect(links).to_have_text(ids[50:100])
+    links.nth(45).click()
+    expect(page.get_by_text("No events yet")).to_be_visible()
+    page.go_back()
+    expect(links.nth(45)).to_be_focused()
+    expect(links.nth(45)).to_be_in_viewport()
+    expect(links.first).not_to_be_in_viewport()
+
+
+def test_the_list_is_filtered_by_days_and_sorted_by_activity(console, name, cell_named):
+    old, new = cell_named(f"{name}-old"), cell_named(f"{name}-new")
+    new.say("one")
+    export = new.get("/export")["export"]
+    old.post("/import", **export | {"meta": export["meta"] | {"created_at": "2020-06-15T12:00:00Z"}})
+    old.say("two")
+    page = console.open("cells", id_prefix=name)
+    links = page.locator(".row-link")
+    expect(links).to_have_text([new.id, old.id])
+    page.get_by_label("Sort by").select_option("Activity")
+    expect(links).to_have_text([old.id, new.id])
+    page.get_by_label("Created from").fill("2020-06-17")
+    expect(links).to_have_text([new.id])
+    day = page.evaluate("new Date('2020-06-15T12:00:00Z').toLocaleDateString('sv')")
+    for label in ("Created from", "Created to"):
+        page.get_by_label(label).fill(day)
+    expect(links).to_have_text([old.id])
+
+
 def test_loading_failure_and_absence_each_say_so(console, cell):
     cell.say("hello")
     console.allow_failed_requests("net::ERR_|404")
