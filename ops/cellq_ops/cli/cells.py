@@ -17,6 +17,7 @@ from cellq_core.api.events import REWOUND
 from cellq_ops import rendering
 from cellq_ops.cli.common import JsonOption, fail
 from cellq_ops.cli.connect import IdArgument, UrlOption, WorkspaceOption, connect
+from cellq_ops.cli.filters import CallerOption, OutcomeOption, PrefixOption
 from cellq_ops.printing import print_json, print_table, printable
 
 app = typer.Typer()
@@ -32,11 +33,9 @@ BranchOption = Annotated[
 ]
 
 
-class Outcome(StrEnum):
-    open = "open"
-    success = "success"
-    failure = "failure"
-    aborted = "aborted"
+class Order(StrEnum):
+    created = "created"
+    updated = "updated"
 
 
 def _emit(value: object) -> None:
@@ -87,9 +86,9 @@ def ls(
         str | None,
         typer.Option(help="The kind of cell; '*' for all. By default sessions and LangGraph threads."),
     ] = None,
-    prefix: Annotated[str | None, typer.Option(help="Only ids that start with this.")] = None,
-    caller_id: Annotated[str | None, typer.Option(help="Only this caller's cells.")] = None,
-    outcome: Annotated[Outcome | None, typer.Option(help="Only cells with this outcome.")] = None,
+    prefix: PrefixOption = None,
+    caller_id: CallerOption = None,
+    outcome: OutcomeOption = None,
     open_only: Annotated[bool, typer.Option("--open", help="Only cells that are not closed.")] = False,
     since: Annotated[
         datetime | None, typer.Option(parser=_time, metavar="TIME", help="Created then or later (UTC).")
@@ -97,6 +96,10 @@ def ls(
     until: Annotated[
         datetime | None, typer.Option(parser=_time, metavar="TIME", help="Created then or earlier (UTC).")
     ] = None,
+    updated_since: Annotated[
+        datetime | None, typer.Option(parser=_time, metavar="TIME", help="Changed then or later (UTC).")
+    ] = None,
+    order: Annotated[Order, typer.Option(help="Which time puts the newest first.")] = Order.created,
     forked_from: Annotated[str | None, typer.Option(metavar="ID", help="Only forks of this cell.")] = None,
     limit: Annotated[int | None, typer.Option(min=1, help="At most this many. By default all.")] = None,
     cursor: Annotated[str | None, typer.Option(help="Go on from an earlier listing.")] = None,
@@ -115,6 +118,8 @@ def ls(
             open_only=open_only,
             since=since,
             until=until,
+            updated_since=updated_since,
+            order=order.value,
             forked_from=forked_from,
             limit=limit,
             cursor=cursor,

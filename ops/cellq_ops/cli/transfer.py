@@ -9,25 +9,34 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, replace
+from enum import StrEnum
 from pathlib import Path
-from typing import IO, Annotated
+from typing import IO, Annotated, Literal
 
 import typer
 from rich import progress
 from rich.console import Console
 
-from cellq import Client
+from cellq import Cell, Client
 from cellq_core.exports import exported_id
 from cellq_core.identity import check_id
 from cellq_ops.cli.common import JsonOption, fail
-from cellq_ops.cli.connect import IdArgument, UrlOption, WorkspaceOption, connect
+from cellq_ops.cli.connect import UrlOption, WorkspaceOption, connect
 from cellq_ops.importing.loading import Report, load
 from cellq_ops.importing.reimport import load_export
 from cellq_ops.importing.transcripts import read_transcripts
 from cellq_ops.printing import print_json, printable
 from cellq_ops.rendering import count
+from cellq_ops.tables.refresh import refresh
 
 app = typer.Typer()
+
+
+class Format(StrEnum):
+    json = "json"
+    sqlite = "sqlite"
+    parquet = "parquet"
+    jsonl = "jsonl"
 
 
 def _bar(amount: progress.ProgressColumn) -> progress.Progress:
@@ -110,29 +119,74 @@ def import_file(
         raise typer.Exit(1)
 
 
+def _export_cell(cell: Cell, path: Path | None, format: Literal["json", "sqlite"]) -> None:
+    if path is None and sys.stdout.isatty():
+        if format == "sqlite":
+            fail("A SQLite file is no text; name a file for it with -o.")
+        # JSON can hold characters that a terminal acts on.
+        cell.export_to(document := io.BytesIO())
+        print_json(document.getvalue())
+        return
+    with _bar(progress.FileSizeColumn()) as bar:
+        task = bar.add_task("Exporting", total=None)
+        file = path or sys.stdout.buffer
+        cell.export_to(file, format=format, progress=lambda size: bar.update(task, completed=size))
+
+
+def _export_tables(client: Client, path: Path, format: Format, json: bool) -> None:
+    with _bar(progress.MofNCompleteColumn()) as bar:
+        task = bar.add_task("Reading changes", total=None)
+        report = refresh(
+            client,
+            path,
+            format,
+            lambda what, done, total: bar.update(task, description=what, completed=done, total=total),
+        )
+    if json:
+        print_json(asdict(report))
+    else:
+        print(
+            printable(
+                f"{path} has {count(report.cells, 'cell')}: {report.read} read now, {report.gone} gone."
+            )
+        )
+    if report.failures:
+        print(*map(printable, report.failures), sep="\n", file=sys.stderr)
+        fail("The tables are not up to date; run this again.")
+
+
 @app.command()
 def export(
-    cell_id: IdArgument,
+    cell_id: Annotated[str | None, typer.Argument(metavar="[ID]", help="The cell's id.")] = None,
     output: Annotated[
         Path | None, typer.Option("--output", "-o", metavar="FILE", help="By default, standard output.")
     ] = None,
+    folder: Annotated[
+        Path | None, typer.Option("--all", metavar="DIR", help="Keep tables of every cell in this folder.")
+    ] = None,
+    format: Annotated[
+        Format | None,
+        typer.Option(help="For a cell, json (default) or sqlite; else parquet (default) or jsonl."),
+    ] = None,
+    json: JsonOption = False,
     url: UrlOption = None,
     workspace: WorkspaceOption = None,
 ) -> None:
-    """Write a cell, with all its branches, as one JSON document that `cellq import` takes."""
+    """Write a cell as a document that `cellq import` takes, or as its file; or all cells as tables."""
+    if (cell_id is None) == (folder is None) or (folder and output):
+        fail("Give a cell's id, and perhaps -o FILE; or else --all DIR.")
+    if format and (format in (Format.parquet, Format.jsonl)) != bool(folder):
+        fail("One cell is exported as json or sqlite, and --all as parquet or jsonl.")
     path = None if str(output) == "-" else output
     with connect(url, workspace) as client:
-        cell = client.cell(cell_id)
-        if path is None and sys.stdout.isatty():
-            # JSON can hold characters that a terminal acts on.
-            cell.export_to(document := io.BytesIO())
-            print_json(document.getvalue())
-            return
-        with _bar(progress.FileSizeColumn()) as bar:
-            task = bar.add_task("Exporting", total=None)
-            try:
-                cell.export_to(path or sys.stdout.buffer, progress=lambda n: bar.update(task, completed=n))
-            except BrokenPipeError:
-                raise
-            except OSError as error:
-                fail(f"Cannot write {path or 'the export'}: {error.strerror}.")
+        try:
+            if folder:
+                _export_tables(client, folder, format or Format.parquet, json)
+            else:
+                _export_cell(
+                    client.cell(cell_id or ""), path, "sqlite" if format is Format.sqlite else "json"
+                )
+        except BrokenPipeError:
+            raise
+        except OSError as error:
+            fail(f"Cannot write {folder or path or 'the export'}: {error.strerror or error}.")

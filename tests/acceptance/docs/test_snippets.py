@@ -19,6 +19,7 @@ SAYS = {
     "langgraph_chat.py": "Friday. / Booked.",
     "openai_agents_session.py": "The model saw 5 items",
     "claude_sessions.py": "The fork has 2 messages",
+    "score_finished.py": "ended in success and scores 1.0",
     "fleet.py": "20 of 20 agents stored 260 events",
     "two_approaches.py": "Kept: The exhaustive way",
 }
