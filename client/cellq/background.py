@@ -10,6 +10,7 @@ import os
 import selectors
 import threading
 from collections.abc import Callable, Coroutine
+from concurrent.futures import Future
 from typing import Any, TypeVar, TypeVarTuple
 
 T = TypeVar("T")
@@ -34,12 +35,16 @@ class _Loop(asyncio.SelectorEventLoop):
             return result
 
 
-def run(work: Coroutine[Any, Any, T]) -> T:
-    loop = _loop or _start()
+def start(work: Coroutine[Any, Any, T]) -> Future[T]:
+    loop = _loop or _start_loop()
     if asyncio._get_running_loop() is loop:
         work.close()
         raise RuntimeError("A blocking client cannot be used from its own callback, such as `progress`.")
-    future = asyncio.run_coroutine_threadsafe(work, loop)
+    return asyncio.run_coroutine_threadsafe(work, loop)
+
+
+def run(work: Coroutine[Any, Any, T]) -> T:
+    future = start(work)
     try:
         return future.result()
     except BaseException:
@@ -48,7 +53,7 @@ def run(work: Coroutine[Any, Any, T]) -> T:
         raise
 
 
-def _start() -> asyncio.AbstractEventLoop:
+def _start_loop() -> asyncio.AbstractEventLoop:
     global _loop
     with _lock:
         if _loop is None:

@@ -5,6 +5,7 @@ import operator
 import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from types import SimpleNamespace
 from typing import Annotated, TypedDict
 
@@ -50,8 +51,8 @@ def test_a_change_in_place_that_is_not_returned_is_not_saved(url, name, cache_by
 
 def test_values_are_taken_before_a_put_waits_for_anything(saver, monkeypatch):
     """A node that starts meanwhile may change them in place."""
-    items, run = [HumanMessage("given")], background.run
-    monkeypatch.setattr(background, "run", lambda work: (items.append("leaked"), run(work))[1])
+    items, start = [HumanMessage("given")], background.start
+    monkeypatch.setattr(background, "start", lambda work: (items.append("leaked"), start(work))[1])
     checkpoint = empty_checkpoint() | {"channel_values": {"items": items}, "channel_versions": {"items": 1}}
     config = saver.put(on("t"), checkpoint, {}, {"items": 1})
     saver.put_writes(config, [("items", items)], "task")
@@ -103,15 +104,20 @@ def test_a_slow_put_lets_no_change_in_place_into_the_next_checkpoint(stack, name
 
 @pytest.mark.parametrize("error", [None, OSError("refused")])
 @pytest.mark.parametrize("writes_first", [False, True])
-def test_writes_that_take_over_a_puts_wait_end_only_with_it(saver, gate, error, writes_first):
+@pytest.mark.parametrize("way", ["sync", "async"])
+def test_writes_that_take_over_a_puts_wait_end_only_with_it(saver, gate, error, writes_first, way):
+    put, put_writes = saver.aput, saver.aput_writes
+    if way == "sync":
+        put, put_writes = (partial(asyncio.to_thread, each) for each in (saver.put, saver.put_writes))
+
     async def run():
         first, second = empty_checkpoint(), empty_checkpoint()
         config = on("t")
         config["configurable"]["checkpoint_id"] = first["id"]
-        calls = [saver.aput(on("t"), first, {}, {}), saver.aput_writes(config, [("a", 1)], "task")]
+        calls = [put(on("t"), first, {}, {}), put_writes(config, [("a", 1)], "task")]
         tasks = {call: asyncio.create_task(call) for call in (calls[::-1] if writes_first else calls)}
         await tasks[calls[0]]
-        waiting = tasks[calls[1]], asyncio.create_task(saver.aput(config, second, {}, {}))
+        waiting = tasks[calls[1]], asyncio.create_task(put(config, second, {}, {}))
         done, _ = await asyncio.wait(waiting, timeout=0.3)
         assert (done, gate.begun) == (set(), 1)
         gate.error, gate.is_open = error, True

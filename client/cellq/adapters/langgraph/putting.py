@@ -63,11 +63,16 @@ class CheckpointPut:
             Saved(parent_id, thread.serde.dumps_typed(rest), thread.serde.dumps_typed(metadata))
         )
         self._parent_id = parent_id
-
-    async def store(self, relay: Relay) -> RunnableConfig:
-        place, parent = ((self._thread.cell.id, key) for key in (self._key, self._parent_key))
+        self._places = (thread.cell.id, self._key), (thread.cell.id, self._parent_key)
         # LangGraph answers a transcript's conflict only if the put itself raises it.
-        await relay.put(place, parent, self._commit, may_pass=not self._transcripts.channels)
+        self._may_pass = not self._transcripts.channels
+
+    async def astore(self, relay: Relay) -> RunnableConfig:
+        await relay.aput(*self._places, self._commit, may_pass=self._may_pass)
+        return self._thread.config(self._namespace, self._id)
+
+    def store(self, relay: Relay) -> RunnableConfig:
+        relay.put(*self._places, self._commit, may_pass=self._may_pass)
         return self._thread.config(self._namespace, self._id)
 
     async def _commit(self) -> None:
@@ -136,8 +141,11 @@ class WritesPut:
             self._roots.append(thread.codec.list_of([each[2] for each in group]) if numbers else piece)
             self._writes.append(Write(path, task_id, number, numbers, channel, self._roots[-1].key))
 
-    async def store(self, relay: Relay) -> None:
-        await relay.put_writes((self._thread.cell.id, self._owner), self._commit)
+    async def astore(self, relay: Relay) -> None:
+        await relay.aput_writes((self._thread.cell.id, self._owner), self._commit)
+
+    def store(self, relay: Relay) -> None:
+        relay.put_writes((self._thread.cell.id, self._owner), self._commit)
 
     async def _commit(self) -> None:
         thread, records = self._thread, [layout.put_write(self._owner, write) for write in self._writes]

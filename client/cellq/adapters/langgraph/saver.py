@@ -118,12 +118,12 @@ class CellqSaver(BaseCheckpointSaver[Any]):
         metadata: CheckpointMetadata,
         new_versions: ChannelVersions,
     ) -> RunnableConfig:
-        return await self._checkpoint_put(config, checkpoint, metadata, new_versions).store(self._relay)
+        return await self._checkpoint_put(config, checkpoint, metadata, new_versions).astore(self._relay)
 
     async def aput_writes(
         self, config: RunnableConfig, writes: Sequence[tuple[str, Any]], task_id: str, task_path: str = ""
     ) -> None:
-        await WritesPut(self._thread_in(config), _key(config), writes, task_id, task_path).store(self._relay)
+        await WritesPut(self._thread_in(config), _key(config), writes, task_id, task_path).astore(self._relay)
 
     async def aget_transcript(self, *, config: RunnableConfig, ref: _TranscriptRef) -> _Transcript:
         return await transcripts.get(self._thread_in(config), _namespace(config), ref)
@@ -211,16 +211,12 @@ class CellqSaver(BaseCheckpointSaver[Any]):
         metadata: CheckpointMetadata,
         new_versions: ChannelVersions,
     ) -> RunnableConfig:
-        return background.run(
-            self._checkpoint_put(config, checkpoint, metadata, new_versions).store(self._relay)
-        )
+        return self._checkpoint_put(config, checkpoint, metadata, new_versions).store(self._relay)
 
     def put_writes(
         self, config: RunnableConfig, writes: Sequence[tuple[str, Any]], task_id: str, task_path: str = ""
     ) -> None:
-        background.run(
-            WritesPut(self._thread_in(config), _key(config), writes, task_id, task_path).store(self._relay)
-        )
+        WritesPut(self._thread_in(config), _key(config), writes, task_id, task_path).store(self._relay)
 
     def get_transcript(self, *, config: RunnableConfig, ref: _TranscriptRef) -> _Transcript:
         return background.run(self.aget_transcript(config=config, ref=ref))
