@@ -28,6 +28,9 @@ CHECKPOINT, WRITE, DIGEST, TRANSCRIPT, PIECE, SHELF = b"c", b"w", b"d", b"t", b"
 # whose items is an `ENTRY`: a message's id, and a link to the message.
 BYTES, VALUE, ITEMS, CHUNKS, DICT, POINTER, ENTRY = b"b", b"v", b"i", b"c", b"d", b"t", b"e"
 
+# A text of this many characters is cut out.
+LONG_TEXT = 200
+
 # What a serializer makes of a value.
 Typed = tuple[str, bytes]
 

@@ -14,6 +14,9 @@ from cellq_core.identity import cell_name
 from tests.integration.adapters.graphs import chat, deltas, on
 from tests.support.programs import wait_until
 
+# An event's id, time and key, its place in the conversation, and the marks that let it be restored to.
+EVENT_BYTES = 512
+
 
 def kilobyte():
     return os.urandom(512).hex()
@@ -53,7 +56,7 @@ def traffic(monkeypatch):
     return watch
 
 
-def test_a_thread_grows_with_its_turns_and_pruning_gives_the_space_back(own_stack, name):
+def test_a_thread_grows_with_its_turns_and_pruning_gives_the_space_back(own_stack, name, tmp_path):
     stack = own_stack
     saver = CellqSaver(stack.redis_url, prefix=name)
     file_name = cell_name("default", saver.cell_id("t"))
@@ -74,8 +77,11 @@ def test_a_thread_grows_with_its_turns_and_pruning_gives_the_space_back(own_stac
         assert len(list(saver.list(on("t"), filter={"step": 0}))) == 1
         saver.prune(["t"])
         assert file_bytes(cell) < 0.75 * sizes[1]
-        # The erasure that follows packs what is left. Each message is kept twice: as state, and as an event.
-        wait_until(lambda: file_bytes(cell) < 2 * 2 * 800 * 1024, "the file to shrink")
+        # The erasure that follows packs what is left: under twice the texts, and what makes each an event.
+        wait_until(lambda: file_bytes(cell) < 2 * 800 * 1024 + 800 * EVENT_BYTES, "the file to shrink")
+        cell.export_to(tmp_path / "db", format="sqlite")
+        stored = (tmp_path / "db").read_bytes()
+        assert {stored.count(message.content.encode()) for message in messages} == {1}
         print("Bytes at 200 turns, at 400, and pruned:", *sizes, file_bytes(cell))
     assert 400 * 1024 < sizes[0] <= 3_000_000
     assert sizes[1] <= 2.15 * sizes[0]

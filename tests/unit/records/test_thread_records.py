@@ -1,6 +1,7 @@
 """A thread's records can be anything that a commit has set, and no such thing may park its cell."""
 
 import random
+from base64 import b64decode
 from uuid import UUID
 
 import pytest
@@ -13,7 +14,7 @@ from cellq_core import threads
 from cellq_core.api.adoption import Adopt, NotAdopted
 from cellq_core.api.branches import MakeCheckpoint, Point, Restore
 from cellq_core.api.cells import Create
-from cellq_core.api.records import Commit, Node, PutRecord
+from cellq_core.api.records import CollectRecords, Commit, DeleteRecords, Node, PutRecord
 from cellq_core.threads import CHUNKS, ITEMS, Saved, Written, pack
 from cellq_worker.cell import content_digest
 from cellq_worker.cell.thread import runs
@@ -161,3 +162,49 @@ def test_the_filter_of_runs_has_every_run_and_few_others(count):
     assert sum(runs.may_have(known, threads.run_key(-run)) for run in range(1, 2000)) <= (
         count // 25 if count > 64 else 0
     )
+
+
+def long(text):
+    """With what JSON must escape, so that an event does not hold the piece's own bytes."""
+    return f'{text} "é\n\0\\ ' * 500
+
+
+def records_of(cell):
+    return cell.export()["records"]
+
+
+def copies(cell, text):
+    return round(cell.vacuumed().read_bytes().count(text.encode()) / 500)
+
+
+def test_a_long_text_is_stored_once_and_comes_back_whole_in_a_fork_and_an_import(world, cell):
+    messages, sent = [HumanMessage(long(word), id=word) for word in ("first", "second")], {}
+    for number in (1, 2):
+        ops = checkpoint(number, encode(messages[:number]))
+        sent |= {op.key: op.value for op in ops}
+        commit(cell, ops)
+    assert {b64decode(row["key"]): b64decode(row["value"]) for row in records_of(cell)} == sent
+    assert (copies(cell, "first"), copies(cell, "second")) == (1, 1)
+    imported = world.cell().load(cell.export())
+    assert (records_of(imported), imported.meta()["size_bytes"]) == (
+        records_of(cell),
+        cell.meta()["size_bytes"],
+    )
+    assert (copies(imported, "first"), copies(imported, "second")) == (1, 1)
+    # The second text now stands in an event of another branch.
+    cell.write(Restore(Point(1)))
+    commit(cell, checkpoint(3, encode([messages[0], HumanMessage(long("second"), id="again")])))
+    child = cell.fork()
+    assert all(row in records_of(cell) for row in records_of(child))
+    assert [message["content"] for message in child.context()] == [long("first"), long("second")]
+
+
+def test_a_text_outlives_the_event_that_held_it_while_a_checkpoint_has_it(cell):
+    first, second = (HumanMessage(long("shared"), id=name) for name in "ab")
+    commit(cell, checkpoint(1, encode([first])))
+    commit(cell, checkpoint(2, kept := encode([second])))
+    commit(cell, [DeleteRecords(key=key(1)), CollectRecords(threads.PIECE)])
+    assert cell.events()[0]["payload"] == {"redacted": True}
+    assert {piece.value() for piece in unsent([kept], {})} < {b64decode(r["value"]) for r in records_of(cell)}
+    commit(cell, [DeleteRecords(key=key(2)), CollectRecords(threads.PIECE)])
+    assert b"shared" not in cell.vacuumed().read_bytes()

@@ -5,11 +5,11 @@ from itertools import chain
 
 import msgspec
 
-from cellq_core import limits
+from cellq_core import limits, threads
 from cellq_core.api.records import Keys, Node
 from cellq_core.errors import TooLarge
-from cellq_worker.cell import costs
-from cellq_worker.cell.state import ROW_BYTES, CellState
+from cellq_worker.cell import costs, lending
+from cellq_worker.cell.state import ROW_BYTES, VALUE_BYTES, CellState
 
 # A key, its version and its value.
 RecordRow = tuple[bytes, int, bytes]
@@ -37,9 +37,15 @@ def _where(span: Span) -> tuple[str, tuple[bytes, ...]]:
 
 
 def get(cell: CellState, key: bytes) -> RecordRow | None:
-    row: RecordRow | None = cell.run("SELECT key, version, value FROM records WHERE key = ?", (key,)).get
-    cell.spend(costs.ROW_READ + (len(row[2]) if row else 0))
-    return row
+    cell.spend(costs.ROW_READ)
+    row = cell.run("SELECT key, version, value FROM records WHERE key = ?", (key,)).get
+    return _read(cell, *row) if row else None
+
+
+def _read(cell: CellState, key: bytes, version: int, stored: bytes | str) -> RecordRow:
+    value = lending.value_of(cell, stored)
+    cell.spend(len(value))
+    return key, version, value
 
 
 def version_of(cell: CellState, key: bytes) -> int:
@@ -56,8 +62,8 @@ def scan(
     cell.spend(costs.ROW_READ)
     sql = f"SELECT key, version, {value} FROM records WHERE {where} ORDER BY key {order}"
     for row in cell.db.execute(sql, bounds):
-        cell.spend(costs.ROW_READ + len(row[2]))
-        yield row
+        cell.spend(costs.ROW_READ)
+        yield _read(cell, *row)
 
 
 def first_key(cell: CellState, span: Span) -> bytes | None:
@@ -68,7 +74,7 @@ def first_key(cell: CellState, span: Span) -> bytes | None:
 
 def put(cell: CellState, key: bytes, value: bytes, *, erase: bool = False, version: int = 0) -> int:
     """Returns the version, by default the next. With `erase`, the value that it replaces is erased."""
-    old_bytes = cell.run("SELECT length(value) FROM records WHERE key = ?", (key,)).get
+    old_bytes = cell.run(f"SELECT {VALUE_BYTES} FROM records WHERE key = ?", (key,)).get
     growth = len(value) + (ROW_BYTES + len(key) if old_bytes is None else -old_bytes)
     cell.require_room(growth)
     cell.spend(costs.ROW_WRITTEN + len(value) + (old_bytes or 0))
@@ -76,7 +82,10 @@ def put(cell: CellState, key: bytes, value: bytes, *, erase: bool = False, versi
     if not version:
         version = header.record_version = header.record_version + 1
     if old_bytes is None:
-        cell.run("INSERT INTO records VALUES (?, ?, ?)", (key, version, value))
+        node = node_in(value) if header.thread and key.startswith(threads.PIECE) else None
+        row_id = lending.APART if node and node.data.startswith(threads.BYTES) else "NULL"
+        columns = "rowid, key, version, value"
+        cell.run(f"INSERT INTO records ({columns}) VALUES ({row_id}, ?, ?, ?)", (key, version, value))
     else:
         cell.run("UPDATE records SET version = ?, value = ? WHERE key = ?", (version, value, key))
         if erase:
@@ -91,7 +100,7 @@ def delete(cell: CellState, span: Span, *, erase: bool = True) -> int:
 
 
 def _delete_where(cell: CellState, where: str, bounds: tuple[bytes, ...], *, erase: bool) -> int:
-    sizes = f"SELECT {ROW_BYTES} + length(key) + length(value) AS size FROM records WHERE {where} LIMIT ?"
+    sizes = f"SELECT {ROW_BYTES} + length(key) + {VALUE_BYTES} AS size FROM records WHERE {where} LIMIT ?"
     count, size_bytes = cell.run(
         f"SELECT count(*), sum(size) FROM ({sizes})", (*bounds, cell.rows_past_allowance(costs.ROW_READ))
     ).get
@@ -150,7 +159,9 @@ def _reached_values(cell: CellState) -> Iterator[bytes]:
         (number,),
     ).get:
         number = row[0]
-        yield row[1]
+        # A text that an event lends has no links.
+        if isinstance(row[1], bytes):
+            yield row[1]
 
 
 def reach(cell: CellState, keys: list[bytes], seen: set[bytes]) -> Iterator[RecordRow]:

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import apsw
 
-# A file starts in the first format, and takes the second when it gets its first tail (see `paths`).
-FORMAT_VERSION, TAILS_FORMAT_VERSION = 1, 2
+# A file starts in the first format, and takes the second with its first tail (see `paths`) or as a thread.
+FORMAT_VERSION, LATEST_FORMAT_VERSION = 1, 2
 PAGE_BYTES = 4096
 APPLICATION_ID = int.from_bytes(b"celq")
 
@@ -122,9 +122,9 @@ def check_format(db: apsw.Connection, schema: str) -> None:
         raise BadCellFile(f"The cell's file is damaged: {error}.") from None
     if application != APPLICATION_ID:
         raise BadCellFile("The cell's file is not one that cellq wrote.")
-    if version > TAILS_FORMAT_VERSION:
+    if version > LATEST_FORMAT_VERSION:
         raise BadCellFile(
-            f"The cell's file has format {version}, and this cellq reads up to {TAILS_FORMAT_VERSION}."
+            f"The cell's file has format {version}, and this cellq reads up to {LATEST_FORMAT_VERSION}."
         )
 
 

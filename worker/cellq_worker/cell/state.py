@@ -32,12 +32,15 @@ NOT_FOUND = "There is no cell with this id."
 
 HEADER_PART, DESCRIPTION_PART, SWEEP_PART = 1, 2, 3
 
+# The length of a record's value, which may be only lent to it (see `lending`).
+VALUE_BYTES = "iif(typeof(value) = 'text', value ->> 0, length(value))"
+
 _SIZE = f"""
 SELECT (SELECT total({ROW_BYTES} + length(payload) + octet_length(event_type)
                      + ifnull(octet_length(turn_id), 0) + ifnull(octet_length(key), 0)) FROM main.events)
      + (SELECT total({ROW_BYTES} + octet_length(key) + ifnull(length(value), 0)) FROM main.changes)
      + (SELECT total({ROW_BYTES} + octet_length(label)) FROM main.checkpoints)
-     + (SELECT total({ROW_BYTES} + length(key) + length(value)) FROM main.records)
+     + (SELECT total({ROW_BYTES} + length(key) + {VALUE_BYTES}) FROM main.records)
 """
 
 

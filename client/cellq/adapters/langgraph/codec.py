@@ -32,7 +32,6 @@ from cellq.adapters.langgraph.pieces import Memo, Piece, Snapshot
 from cellq_core import threads
 from cellq_core.threads import BYTES, CHUNKS, DICT, ITEMS, POINTER, VALUE, Typed, pack
 
-_LONG_TEXT = 200
 _SIZEABLE_BYTES = 64
 _MOST_PIECE_BYTES = 2**20
 _CHUNK_ITEMS, _MOST_CHUNK_ITEMS = 8, 64
@@ -93,7 +92,7 @@ def _long_texts(value: Any, levels: int = _TEXT_LEVELS) -> Iterator[str]:
         for part in list(value.values() if isinstance(value, dict) else value):
             if type(part) not in _SCALARS:
                 yield from _long_texts(part, levels - 1)
-            elif type(part) is str and len(part) >= _LONG_TEXT:
+            elif type(part) is str and len(part) >= threads.LONG_TEXT:
                 yield part
 
 

@@ -7,7 +7,7 @@ from msgspec import UNSET, Raw
 from cellq_core import exports
 from cellq_core.api.transfer import Export
 from cellq_core.exports import ExportedChange, ExportedCheckpoint, ExportedEvent, ExportedRecord
-from cellq_worker.cell import events, paths
+from cellq_worker.cell import events, paths, records
 from cellq_worker.cell.changes import KV
 from cellq_worker.cell.chunks import encode, joined
 from cellq_worker.cell.handlers import branches, kv, messages
@@ -77,7 +77,7 @@ def _changes(cell: CellState, kind: str) -> Iterator[bytes]:
 
 
 def _records(cell: CellState) -> Iterator[bytes]:
-    for row in cell.db.execute("SELECT key, version, value FROM records ORDER BY key"):
+    for row in records.scan(cell, (b"", None)):
         yield encode(ExportedRecord(*row))
 
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from cellq_core.api.branches import Fork, ReadForkSeed
 from cellq_core.api.shapes import ForkOrigin
 from cellq_core.identity import cell_name
-from cellq_worker.cell import schema, tree
+from cellq_worker.cell import lending, schema, tree
 from cellq_worker.cell.handlers.lifecycle import bring_to_life
 from cellq_worker.cell.registry import Answer, reads, writes
 from cellq_worker.cell.schema import BadCellFile
@@ -62,6 +62,7 @@ def read_fork_seed(cell: CellState, op: ReadForkSeed) -> Iterator[bytes]:
     with seed_file(cell) as file:
         cell.db.execute(_ROUTE, place)
         cell.db.execute(_COPY_OUT)
+        lending.settle_seed(cell)
         yield from finish_seed(cell, file, counters, inherited)
 
 

@@ -7,7 +7,7 @@ show the cell. So does a summary that a model wrote.
 
 from cellq_core.api.cells import Redact
 from cellq_core.errors import Conflict, EntryNotFound, KeyNotFound
-from cellq_worker.cell import costs
+from cellq_worker.cell import costs, lending
 from cellq_worker.cell.changes import KV
 from cellq_worker.cell.handlers.lifecycle import DONE
 from cellq_worker.cell.registry import Answer, writes
@@ -29,6 +29,8 @@ def redact(cell: CellState, op: Redact) -> Answer:
                 f"Event {sequence} is a message that the thread's checkpoints hold too; nothing was redacted."
                 " Remove it from the state and prune the thread, which erases it from both."
             )
+        if cell.header.thread:
+            lending.call_in(cell, sequence)
         _blank(cell, "events", "payload", "sequence = ?2", (sequence,))
     if op.keys:
         # Numbering these parameters would make the statement take quadratic time to prepare.

@@ -11,6 +11,7 @@ from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
+from zlib import crc32
 
 from msgspec.structs import replace
 
@@ -19,7 +20,7 @@ from cellq_core.errors import Conflict
 from cellq_core.json.values import Value
 from cellq_core.transcript import event_type_for
 from cellq_core.transcript.reading import REMOVED
-from cellq_worker.cell import costs, events, records
+from cellq_worker.cell import costs, events, lending, records
 from cellq_worker.cell.chunks import encode
 from cellq_worker.cell.shown import REDACTED
 from cellq_worker.cell.state import CellState, Thread
@@ -34,7 +35,7 @@ _PIECE_KEY_BYTES = 17
 _LIVE_EVENTS, _LIVE_BYTES = 64, 64 * 2**10
 _SCHEMA = """
 CREATE TABLE IF NOT EXISTS conversation (
-  place INTEGER PRIMARY KEY, sequence INTEGER, digest BLOB, own_piece BLOB, message_id TEXT);
+  place INTEGER PRIMARY KEY, sequence INTEGER, digest BLOB, own_piece BLOB, id_hash INTEGER);
 DELETE FROM conversation"""
 _INSERT = "INSERT INTO conversation VALUES (NULL, ?, ?, ?, ?)"
 
@@ -43,7 +44,7 @@ class _Row(NamedTuple):
     sequence: int
     digest: bytes
     own_piece: bytes | None = None
-    message_id: str | None = None
+    id_hash: int | None = None
 
 
 def _in_key(key: str) -> tuple[bytes, bytes]:
@@ -79,8 +80,14 @@ def _append(cell: CellState, event: NewEvent) -> int:
     return cell.header.event_sequence
 
 
+def _hash(message_id: str) -> int:
+    """Two ids with the same one only make `show` take the long way."""
+    return crc32(message_id.encode(errors="surrogatepass")) >> 1
+
+
 def _row(message: Message, sequence: int) -> _Row:
-    return _Row(sequence, message.digest, message.piece if message.is_own else None, message.id)
+    id_hash = _hash(message.id) if message.id else None
+    return _Row(sequence, message.digest, message.piece if message.is_own else None, id_hash)
 
 
 def _add(cell: CellState, message: Message) -> _Row:
@@ -90,7 +97,9 @@ def _add(cell: CellState, message: Message) -> _Row:
         raise Conflict(f"An event has a key that starts with {_KEY!r}, which the thread needs for its own.")
     event_type = event_type_for(Value(message.payload)) or "thread_item"
     event = NewEvent(event_type if len(event_type) < 100 else "thread_item", message.payload, None, key)
-    return _row(message, _append(cell, event))
+    sequence = _append(cell, event)
+    lending.lend(cell, sequence, message.payload)
+    return _row(message, sequence)
 
 
 def _extend(cell: CellState, added: Iterable[Message]) -> None:
@@ -101,8 +110,7 @@ def _extend(cell: CellState, added: Iterable[Message]) -> None:
 def _become(cell: CellState, pieces: Pieces, wanted: Iterable[Message | bytes]) -> None:
     """A message may be given as its own piece, which is read only if it is new."""
     old = [
-        _Row(*row)
-        for row in cell.db.execute("SELECT sequence, digest, own_piece, message_id FROM conversation")
+        _Row(*row) for row in cell.db.execute("SELECT sequence, digest, own_piece, id_hash FROM conversation")
     ]
     cell.spend(costs.ROW_WRITTEN * len(old))
     by_piece = {row.own_piece: row for row in old}
@@ -124,10 +132,10 @@ def _become(cell: CellState, pieces: Pieces, wanted: Iterable[Message | bytes]) 
 
 
 def _only_adds(cell: CellState, changes: list[messages.Change]) -> bool:
-    ids = [change.id for change in changes if change.id]
+    ids = [_hash(change.id) for change in changes if change.id]
     if not all(change.message for change in changes) or len(set(ids)) < len(ids):
         return False
-    among = "SELECT 1 FROM conversation WHERE message_id IN (SELECT value FROM json_each(?)) LIMIT 1"
+    among = "SELECT 1 FROM conversation WHERE id_hash IN (SELECT value FROM json_each(?)) LIMIT 1"
     return not ids or not cell.run(among, (encode(ids).decode(),)).get
 
 
@@ -175,6 +183,12 @@ def _show_value(cell: CellState, pieces: Pieces, piece: bytes, last_piece: bytes
         _become(cell, pieces, list(pieces.items(root)))
     else:
         _extend(cell, (messages.item(pieces, each) for each in added))
+
+
+def lend_all(cell: CellState) -> None:
+    """For a thread whose records have come whole."""
+    for sequence, payload in events.scan(cell, "sequence, payload", where=_IS_OURS, all_branches=True):
+        lending.lend(cell, sequence, payload)
 
 
 def has_messages(cell: CellState) -> bool:

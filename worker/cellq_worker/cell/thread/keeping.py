@@ -10,7 +10,7 @@ from cellq_core import threads
 from cellq_core.errors import CheckpointNotFound
 from cellq_core.positions import rfc3339
 from cellq_core.threads import CHECKPOINT, PIECE, SHELF, WRITE
-from cellq_worker.cell import records, tree
+from cellq_worker.cell import records, schema, tree
 from cellq_worker.cell.state import CellState, Thread
 from cellq_worker.cell.thread import conversation, marks, runs
 from cellq_worker.cell.thread.marks import ROOT, Mark
@@ -28,6 +28,7 @@ def _begin(cell: CellState) -> None:
     spans = map(records.with_prefix, (CHECKPOINT, SHELF + CHECKPOINT))
     checkpoints = (value for span in spans for _, _, value in records.scan(cell, span))
     cell.header.thread = Thread(runs=runs.with_runs(b"", _run_keys(checkpoints)))
+    cell.run(f"PRAGMA main.user_version = {schema.LATEST_FORMAT_VERSION}")
     conversation.start(cell)
 
 

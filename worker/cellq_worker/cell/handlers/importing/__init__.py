@@ -14,7 +14,7 @@ from cellq_worker.cell.handlers.lifecycle import bring_to_life
 from cellq_worker.cell.registry import Answer, writes
 from cellq_worker.cell.shown import answer_with_cell
 from cellq_worker.cell.state import CellState
-from cellq_worker.cell.thread import keeping
+from cellq_worker.cell.thread import conversation, keeping
 
 _SCRATCH = """
 CREATE TEMP TABLE shown_kv (key TEXT PRIMARY KEY, value BLOB);
@@ -37,5 +37,6 @@ def import_cell(cell: CellState, op: Import) -> Answer:
     cell.measure()
     if "record_marks" in loader.seen:
         keeping.follow_head(cell, may_be_pruned=True)
+        conversation.lend_all(cell)
     cell.require_room(0)
     return answer_with_cell(cell)
