@@ -19,10 +19,12 @@ from cellq.models import (
     CellList,
     Change,
     ChangeList,
+    HitList,
     RawCellInfo,
     RawChange,
     nothing,
     page_reader,
+    reader,
     to_json,
     to_metadata,
 )
@@ -33,6 +35,8 @@ from cellq_core.api.cells import CreateCell
 from cellq_core.api.changes import GetChanges
 from cellq_core.api.listing import FindCells, Order
 from cellq_core.api.memory.names import TRUNK_NAME, agent_id
+from cellq_core.api.search import MOST_HITS, Search
+from cellq_core.api.shapes import HitPage
 from cellq_core.errors import SetupError
 from cellq_core.identity import DEFAULT_WORKSPACE, check_workspace, default_cell_id
 from cellq_core.redis.address import is_redis_url, parse_address
@@ -43,6 +47,7 @@ _CELL_PAGE = page_reader(CellList, "cells", CellInfo, "next_cursor")
 _RAW_CELL_PAGE = page_reader(CellList, "cells", RawCellInfo, "next_cursor", raw=True)
 _CHANGES = page_reader(ChangeList, "changes", Change, "cursor")
 _RAW_CHANGES = page_reader(ChangeList, "changes", RawChange, "cursor", raw=True)
+_HITS = reader(HitPage)
 _FEED_PAGE = 100
 
 
@@ -161,6 +166,35 @@ class ClientOperations(Bound):
         """Those changes one by one: through any outage until the client closes, or else until caught up."""
         ask = partial(_changes, filters, _FEED_PAGE, raw)
         return await Feed(self._connection, ask, cursor or "", follow).open()
+
+    @task
+    async def search(
+        self,
+        query: str,
+        *,
+        limit: int | None = 20,
+        cursor: str | None = None,
+        event_type: str | None = None,
+        **filters: Unpack[Filters],
+    ) -> HitList:
+        """Events with all these words and "quoted phrases", from the cell that changed last.
+
+        It gives `limit` hits if there are so many, and with None all.
+        """
+        hits, seen = HitList(), set[tuple[str, int]]()
+        while True:
+            room = MOST_HITS if limit is None else min(limit - len(hits), MOST_HITS)
+            request = Search(
+                **as_fields(filters), q=query, event_type=event_type, limit=room, cursor=cursor or ""
+            )
+            page = await self._connection.run(Call("", request, _HITS))
+            # A cell that changes meanwhile comes again.
+            hits += (hit for hit in page.hits if (hit.cell_id, hit.sequence) not in seen)
+            seen.update((hit.cell_id, hit.sequence) for hit in page.hits)
+            hits.unread_cells = tuple(dict.fromkeys((*hits.unread_cells, *page.unread_cells)))
+            hits.next_cursor = cursor = page.next_cursor
+            if cursor is None or len(hits) == limit:
+                return hits
 
     @cell_task
     async def import_cell(

@@ -13,6 +13,7 @@ from msgspec import Raw, Struct
 
 from cellq_core.api.shapes import Branch as Branch
 from cellq_core.api.shapes import CellFields, ChangeFields, CheckpointFields, EventFields, MessageFields
+from cellq_core.api.shapes import Hit as Hit
 from cellq_core.api.shapes import Turn as Turn
 from cellq_core.json import jsontext
 
@@ -98,6 +99,13 @@ class ChangeList(list[Change]):
     """Changes, and the cursor after them."""
 
     cursor: str = ""
+
+
+class HitList(list[Hit]):
+    """Hits; the cursor after them, unless the search has ended; and parked cells, which it had to pass by."""
+
+    next_cursor: str | None = None
+    unread_cells: tuple[str, ...] = ()
 
 
 def to_json(value: Any) -> bytes:

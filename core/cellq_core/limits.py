@@ -14,6 +14,7 @@ EVENT_TYPE_CHARACTERS = 128
 IDEMPOTENCY_KEY_BYTES = 255
 # What a listing shows of a cell is copied into its shard's catalog, so it has to stay small.
 METADATA_BYTES = 4 * 2**20
+QUERY_BYTES = 1024
 TEXT_BYTES = 64 * 2**10
 TTL_SECONDS = 100 * 365 * 86_400
 # SQLite's largest integer: the bound on sequences, versions and limits in a request.

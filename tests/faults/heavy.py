@@ -25,6 +25,7 @@ from cellq_core.api import (
     kv,
     listing,
     records,
+    search,
     seeds,
     shard,
     streams,
@@ -140,6 +141,11 @@ async def a_message_of_many_parts(run, cell):
     await run.send(cell, Append([NewEvent(event_type, payload)]))
     for op in (events.ReadMessages(), events.ReadContext()):
         await run.send(cell, op, TooLarge)
+    longest = search.SearchCell(f'"{"a " * (limits.QUERY_BYTES // 2 - 1)}"', limit=search.MOST_HITS)
+    await run.send(cell, longest, TooLarge)
+    for number in range(await run.sender.shards()):
+        every = listing.ListCells(listing.CellFilter("*"), limits.INTEGER - 1)
+        await run.sender.ask(number, "w", search.ListCandidates(every, longest))
     await run.send(cell, cells.Close("success"))
     await run.send(cell, summaries.ReadTranscript())
     await run.send(cell, summaries.Summarized(1, 0, LONG_TEXT))

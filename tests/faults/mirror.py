@@ -14,7 +14,7 @@ _MOST_STEPS = 5000
 
 
 class Mirror:
-    """Runs inside a `with` block. Leaving it checks that the reader knows every cell as it is."""
+    """Runs inside a `with` block. Leaving it checks the reader, and a search, against every cell."""
 
     def __init__(self, ports, prefix):
         self.ports, self.prefix = ports, prefix
@@ -37,6 +37,15 @@ class Mirror:
                 wait_until(lambda: not self._read(), "the feed to be caught up")
                 found = each_cell(self.ports, self.cells, self._look_up)
                 assert self.known == {cell: info for cell, info in found.items() if info}
+                assert self._search() == self.known.keys()
+
+    def _search(self):
+        cells, cursor = set(), ""
+        with closing(Caller(self.ports, self.prefix, "/api/v1/search")) as caller:
+            while cursor is not None:
+                page = caller.insist("GET", f"?q=mirrored&id_prefix={self.prefix}&limit=500&cursor={cursor}")
+                cells, cursor = cells | {hit["cell_id"] for hit in page["hits"]}, page["next_cursor"]
+        return cells
 
     def _look_up(self, caller, cell):
         return caller.insist("GET", f"/{cell}", allowed=[404]).get("cell")
@@ -51,7 +60,9 @@ class Mirror:
                     caller.insist("DELETE", f"/{self.cells[-3]}", headers=key)
                 else:
                     self.cells.append(f"{self.prefix}{step}")
-                    caller.insist("POST", f"/{self.cells[-1]}/events", {"event_type": "t", "payload": 1}, key)
+                    caller.insist(
+                        "POST", f"/{self.cells[-1]}/events", {"event_type": "t", "payload": "mirrored"}, key
+                    )
 
     def _follow(self):
         while not self._stopping.wait(0.05):

@@ -80,6 +80,11 @@ def assert_whole(frozen, fleet):
             (info.updated_at for info in cells), reverse=True
         )
         assert {c.cell_id: c.cell for c in client.feed(follow=False)} == {info.id: info for info in cells}
+        said = {
+            (i.id, e.sequence) for i in cells for e in client.cell(i.id).events() if "Hello" in str(e.payload)
+        }
+        assert {(hit.cell_id, hit.sequence) for hit in client.search("hello", limit=None)} == said
+        assert ("langgraph/replicated", 2) in said
         for part in ("replicated", "queued"):
             assert_is_a_real_cell(client, part)
             assert client.cell(f"{part}/child").append("note", "still writable").sequence == 7

@@ -12,6 +12,7 @@ from cellq.models import (
     Checkpoint,
     Event,
     EventList,
+    Hit,
     KvEntry,
     Message,
     NewEvent,
@@ -29,6 +30,7 @@ from cellq_core import limits
 from cellq_core.api import events as api
 from cellq_core.api.branches import CheckpointCell, ReadBranches, ReadCheckpoints, RestoreCell
 from cellq_core.api.kv import DeleteKv, GetKv, ReadKv, SetKv
+from cellq_core.api.search import SearchCell
 from cellq_core.errors import InvalidRequest, KeyNotFound, TooLarge
 from cellq_core.json import jsontext
 
@@ -39,6 +41,7 @@ _RAW_EVENT_PAGE = page_reader(EventList, "events", RawEvent, "has_more", raw=Tru
 _MESSAGES = field_reader("messages", list[Message])
 _CONTEXT = field_reader("messages", list[dict[str, Any]])
 _TURNS = field_reader("turns", list[Turn])
+_HITS = field_reader("hits", list[Hit])
 _KV = field_reader("kv", dict[str, Any])
 _RAW_KV = field_reader("kv", dict[str, Raw], raw=True)
 _KV_ENTRY = reader(KvEntry)
@@ -151,6 +154,13 @@ class History(Handle):
         """What each of those events says, in one form for every framework."""
         request = api.GetTurns(since, before, -1 if limit is None else limit, order, branch=branch)
         return self._call(request, _TURNS)
+
+    @operation
+    def search(
+        self, query: str, *, since: int = 0, limit: int = 20, event_type: str | None = None
+    ) -> Call[list[Hit]]:
+        """The first events after `since` that match, as `Client.search` finds them."""
+        return self._call(SearchCell(query, since, limit, event_type), _HITS)
 
     @operation
     def context(

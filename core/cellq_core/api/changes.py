@@ -5,19 +5,18 @@ since they start with the owner's epoch. So whatever a successor replays comes a
 """
 
 import asyncio
-from base64 import urlsafe_b64decode, urlsafe_b64encode
 from collections.abc import AsyncIterator
 from heapq import merge
 from itertools import islice
 from time import monotonic
-from typing import Annotated
 
 import msgspec
 from msgspec import Raw, Struct
 from msgspec.structs import replace
 
-from cellq_core import limits
+from cellq_core.api import cursors
 from cellq_core.api.base import Asked, ShardOp, Steps, check_count, declare
+from cellq_core.api.cursors import Count
 from cellq_core.api.forms import MayBeEmpty
 from cellq_core.api.listing import CellFilter, Filters, part_of
 from cellq_core.api.shapes import ChangePage
@@ -30,8 +29,6 @@ FOREIGN = "The cursor is not one that this workspace's feed gave."
 
 _POLL_SECONDS = 0.25
 
-_Count = Annotated[int, msgspec.Meta(ge=0, le=limits.INTEGER)]
-
 
 class CursorExpired(Refused):
     """The feed cannot say all that has changed since the cursor. Start again without one."""
@@ -43,12 +40,12 @@ class Place(Struct, array_like=True, frozen=True):
     """How far a reader has come in one shard."""
 
     # Stands for the cluster and the workspace.
-    origin: _Count
+    origin: Count
     # The shard's possible losses so far. After another, the reader may know of writes that are gone.
-    losses: _Count
+    losses: Count
     # The last stamp when the reader began. It needs no deletion up to there.
-    began: _Count
-    after: _Count
+    began: Count
+    after: Count
 
 
 class Changed(Struct, array_like=True, gc=False):
@@ -77,14 +74,7 @@ _PAGE = msgspec.json.Decoder(ChangedPage)
 
 
 def _places_in(cursor: str) -> list[Place]:
-    try:
-        return msgspec.msgpack.decode(urlsafe_b64decode(cursor + "=="), type=list[Place])
-    except ValueError:
-        raise InvalidRequest(FOREIGN) from None
-
-
-def _cursor_of(places: list[Place]) -> bytes:
-    return urlsafe_b64encode(msgspec.msgpack.encode(places)).rstrip(b"=")
+    return cursors.read(cursor, list[Place], FOREIGN)
 
 
 def has_passed(cursor: str, other: str) -> bool:
@@ -119,7 +109,7 @@ class GetChanges(Filters, Steps):
             left = until - monotonic()
             if changes or left <= 0 or not await asked.pause(min(left, _POLL_SECONDS)):
                 break
-        yield b'{"changes":[%b],"cursor":"%b"}' % (b",".join(changes), _cursor_of(places))
+        yield b'{"changes":[%b],"cursor":"%b"}' % (b",".join(changes), cursors.write(places).encode())
 
     async def _step(
         self, asked: Asked, shards: int, places: list[Place] | None

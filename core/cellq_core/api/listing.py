@@ -2,7 +2,7 @@
 
 import asyncio
 import re
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from datetime import UTC, datetime, timedelta
 from typing import Literal
 
@@ -148,16 +148,19 @@ def part_of(limit: int, shards: int) -> int:
     return min(limit, 2 * limit // shards + 8)
 
 
-async def _step(sender: Sends, workspace: str, whole: ListCells) -> ListedPage:
+def merged(pages: Sequence[ListedPage], limit: int) -> ListedPage:
     """If a shard has more, the page is cut where that shard stopped, and the next step goes on from there."""
-    shards, limit = await sender.shards(), whole.limit
-    request = replace(whole, limit=part_of(limit, shards))
-    answers = await asyncio.gather(*(sender.ask(shard, workspace, request) for shard in range(shards)))
-    pages = [jsontext.decode(_PAGE, answer) for answer in answers]
     floor = max((_order(page.cells[-1]) for page in pages if page.has_more), default=None)
     cells = [cell for page in pages for cell in page.cells if floor is None or _order(cell) >= floor]
     cells.sort(key=_order, reverse=True)
     return ListedPage(cells[:limit], has_more=floor is not None or len(cells) > limit)
+
+
+async def _step(sender: Sends, workspace: str, whole: ListCells) -> ListedPage:
+    shards = await sender.shards()
+    request = replace(whole, limit=part_of(whole.limit, shards))
+    answers = await asyncio.gather(*(sender.ask(shard, workspace, request) for shard in range(shards)))
+    return merged([jsontext.decode(_PAGE, answer) for answer in answers], whole.limit)
 
 
 async def _list_cells(

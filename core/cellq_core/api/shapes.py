@@ -147,6 +147,26 @@ class ChangePage(Struct):
     cursor: str
 
 
+class Hit(Struct):
+    """An event that a search found. The snippet is plain text."""
+
+    cell_id: str
+    sequence: int
+    snippet: str
+
+
+class HitPage(Struct):
+    hits: list[Hit]
+    next_cursor: str | None
+    # Parked cells, which may have hits too. Left out if there are none.
+    unread_cells: list[str] = []
+
+
+class CellHitPage(Struct):
+    hits: list[Hit]
+    has_more: bool
+
+
 class CellPage(Struct):
     cells: list[Cell]
     next_cursor: str | None

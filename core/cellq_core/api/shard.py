@@ -59,6 +59,8 @@ class ShardStatus(Struct):
     last_confirm_at: str | None = None
     parked: list[ParkedCell] = []
     pending_erasures: int = 0
+    # Cells that every search has to open, until the index has caught up with them.
+    unindexed_cells: int = 0
     dead_letters: int = 0
     # Why the shard is stopped, or why its rounds, erasures or restore drills fail.
     problems: list[str] = []

@@ -20,3 +20,16 @@ export function go(hash, { replace = false } = {}) {
 export function setTitle(text) {
   document.title = `${text} · cellq`;
 }
+
+/** The browser's Back finds a list still loading, and so cannot keep the reader's place by itself. */
+export function keepPlace(list) {
+  list.addEventListener("click", ({ target }) => {
+    const key = target.closest(".row-link")?.dataset.key;
+    if (key) history.replaceState({ key, top: target.closest("main").scrollTop }, "");
+  });
+}
+
+export function goBack(list, { key, top }) {
+  list.closest("main")?.scrollTo({ top });
+  list.querySelector(`[data-key="${CSS.escape(key)}"]`)?.focus({ preventScroll: true });
+}

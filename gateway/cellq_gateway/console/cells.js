@@ -1,9 +1,10 @@
 // The list of cells, with its filters and pages.
 
-import { address, cellAddress, go, setTitle } from "./address.js";
+import { address, cellAddress, go, goBack, keepPlace, setTitle } from "./address.js";
 import { requestJson } from "./api.js";
 import { h } from "./dom.js";
 import { ago, count, size } from "./format.js";
+import { searchBox } from "./search.js";
 import { badge, empty, field, heading, input, option, outcomeBadge, panel, table } from "./widgets.js";
 
 const PAGE_CELLS = 50;
@@ -124,24 +125,16 @@ export function cellsView({ params, signal }) {
     );
     let place = history.state;
     const draw = (page) => {
-      if (place) requestAnimationFrame(goBackTo.bind(null, place));
+      if (place) requestAnimationFrame(goBack.bind(null, list.element, place));
       place = null;
       return page.cells.length ? [table("Cells", COLUMNS, page.cells), pager(params, page)] : nothing(params);
     };
     list.show((signal) => requestJson("api/v1/cells", { query: queryFor(params), signal }), draw);
   }
 
-  // The browser's Back finds the list still loading, and so cannot keep the reader's place by itself.
-  list.element.addEventListener("click", ({ target }) => {
-    const key = target.closest(".row-link")?.dataset.key;
-    if (key) history.replaceState({ key, top: target.closest("main").scrollTop }, "");
-  });
-  function goBackTo({ key, top }) {
-    list.element.closest("main")?.scrollTo({ top });
-    list.element.querySelector(`[data-key="${CSS.escape(key)}"]`)?.focus({ preventScroll: true });
-  }
-
+  keepPlace(list.element);
   update(params);
   const lead = "Each cell is one agent's history and state.";
-  return { element: h("div.page", {}, heading("Cells", lead), form, forks, list.element), update };
+  const top = h("div.page-top", {}, heading("Cells", lead), searchBox());
+  return { element: h("div.page", {}, top, form, forks, list.element), update };
 }

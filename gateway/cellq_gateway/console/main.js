@@ -12,11 +12,18 @@ import { fill, h, isShortcut } from "./dom.js";
 import { refreshTimes } from "./format.js";
 import { memoryView } from "./memory.js";
 import { poll, turns } from "./pacing.js";
+import { forgetSearch, searchView } from "./search.js";
 import { signIn } from "./sign-in.js";
 import { badge, button, empty, failure, loading } from "./widgets.js";
 
 const VIEWS = new Map(
-  Object.entries({ cells: cellsView, cell: cellView, memory: memoryView, cluster: clusterView }),
+  Object.entries({
+    cells: cellsView,
+    cell: cellView,
+    search: searchView,
+    memory: memoryView,
+    cluster: clusterView,
+  }),
 );
 const ROLES = { read: "read-only", write: "read and write", operator: "operator" };
 
@@ -37,6 +44,7 @@ function drawSections(page) {
   fill(
     sections,
     link("cells", "Cells"),
+    link("search", "Search"),
     link("memory", "Memory"),
     identity.isOperator && link("cluster", "Cluster"),
   );
@@ -58,6 +66,7 @@ function route() {
 /** Leave the present view, and all that was read with the present key. */
 function close(element) {
   nextTurn();
+  forgetSearch();
   identity = shown = null;
   fill(sections);
   fill(who);
@@ -99,7 +108,9 @@ addEventListener("click", (event) => {
     go(location.hash);
 });
 addEventListener("keydown", (event) => {
-  const search = event.key === "/" && isShortcut(event) && main.querySelector("input[type=search]");
+  if (event.key !== "/" || !isShortcut(event)) return;
+  const fields = main.querySelectorAll(":is(.filters, .find) input[type=search]");
+  const search = [...fields].find((each) => each.offsetParent);
   if (!search) return;
   event.preventDefault();
   search.focus();

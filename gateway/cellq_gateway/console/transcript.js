@@ -7,6 +7,7 @@ import { cellAddress, go } from "./address.js";
 import { readEvents } from "./api.js";
 import { fill, h, isShortcut, painter } from "./dom.js";
 import { entryOf } from "./entry.js";
+import { findForm } from "./find.js";
 import { turns } from "./pacing.js";
 import { activePath, pathThrough } from "./paths.js";
 import { addTurns, exchangesOf, removedIn } from "./readings.js";
@@ -149,7 +150,7 @@ export function transcriptPane({ id, actions, signal, onLost }) {
     const entry = found.closest(".entry");
     entry.classList.add("marked");
     entry.scrollIntoView({ block: entry.offsetHeight > scroller.clientHeight ? "start" : "center" });
-    entry.focus({ preventScroll: true });
+    if (!find.contains(document.activeElement)) entry.focus({ preventScroll: true });
     onscroll();
   }
 
@@ -257,13 +258,19 @@ export function transcriptPane({ id, actions, signal, onLost }) {
     const apply = (page) => go(cellAddress(id, { at: page.events[0]?.sequence }));
     move(read, apply, (error) => toast(`Could not load the first events. ${error.message}`));
   };
+  const find = findForm(id, () => target, signal);
   const footer = h(
-    "form.transcript-foot",
-    { onsubmit },
+    "div.transcript-foot",
+    {},
     h("span.muted.small.wide-only", {}, h("kbd", {}, "j"), " ", h("kbd", {}, "k"), " move between events"),
-    wanted,
-    button("First", toStart),
-    button("Latest", () => go(cellAddress(id))),
+    find,
+    h(
+      "form",
+      { onsubmit },
+      wanted,
+      button("First", toStart),
+      button("Latest", () => go(cellAddress(id))),
+    ),
   );
   function resume() {
     if (path) draw();

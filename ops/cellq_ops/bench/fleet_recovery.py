@@ -7,12 +7,12 @@ from statistics import median
 from time import perf_counter
 
 from cellq_core.cluster import check_ready
+from cellq_ops.bench import searching
 from cellq_ops.bench.carrying import level_fleet
 from cellq_ops.bench.lab import Lab, Measure, say
 from cellq_ops.bench.load import for_each, open_loop, timed
 from cellq_ops.bench.plan import BenchError, Figures, at_most
 from cellq_ops.bench.programs import Program
-from cellq_ops.bench.scale_cells import add_wave
 from cellq_ops.bench.stack import Stack
 from cellq_ops.bench.workload import Cells
 
@@ -125,17 +125,27 @@ async def _one_on_each(stack: Stack, cells: Cells, shards: list[int]) -> list[in
     return [by_shard[shard] for shard in shards]
 
 
+async def _add_sessions(lab: Lab, stack: Stack, wave: int, size: int) -> None:
+    """Store whole sessions, and take them off the worker."""
+    cells = stack.new_cells(size)
+    await stack.append(cells.ids[0], cells.plant(0, searching.rare_event(wave)))
+    cells.acknowledged[0] += 1
+    await for_each(range(size), lambda cell: stack.add(cells, cell, lab.corpus.session_events(cell)))
+    await stack.back_up(cells.ids, evict=True)
+
+
 async def _many_cells(lab: Lab) -> Figures:
     stack = await lab.stack("many cells", env=lab.plan.timers())
     waves, size, began = lab.plan.size(_WAVES), max(lab.plan.size(_WAVE_CELLS), _PAGE), perf_counter()
     for wave in range(1, waves + 1):
-        await add_wave(stack, size, evict=True)
+        await _add_sessions(lab, stack, wave - 1, size)
         if wave % _WAVES_A_LINE == 0:
             say(f"  {wave * size:,} of {waves * size:,} cells stored, in {perf_counter() - began:,.0f} s")
     await stack.wait_for_replicas()
     await lab.wait_for_quiet()
     start_seconds = await stack.restart_worker()
     pages = [await timed(stack.client.list_cells(limit=_PAGE)) for _ in range(_PAGE)]
+    searches = await searching.search_stored(lab, stack, waves)
     async with _second_worker(stack) as victim:
         await lab.wait_for_quiet()
         stored = stack.ledger[0]
@@ -145,6 +155,7 @@ async def _many_cells(lab: Lab) -> Figures:
         "start_seconds": start_seconds,
         "listing_p50_ms": 1000 * median(pages),
         "first_listing_ms": 1000 * pages[0],
+        **searches,
         **_named("takeover", takeover),
     }
 
@@ -169,7 +180,7 @@ MEASURES = [
     Measure(
         "many_cells",
         _many_cells,
-        {"listing_p50_ms": at_most(50), **_RECOVERY},
+        {"listing_p50_ms": at_most(50), **searching.TARGETS, **_RECOVERY},
         extra_seconds=lambda plan: plan.size(_STORING_SECONDS),
     ),
 ]

@@ -27,7 +27,7 @@ _LONG_EVENTS = 100_000
 _REPEATS = 200
 
 
-async def add_wave(stack: Stack, size: int, evict: bool = False) -> None:
+async def _add_wave(stack: Stack, size: int) -> None:
     """Create cells with an event each, and return once the bucket holds them."""
     cells = stack.new_cells(size)
 
@@ -36,7 +36,7 @@ async def add_wave(stack: Stack, size: int, evict: bool = False) -> None:
         await stack.add(cells, cell, 1)
 
     await for_each(range(size), create)
-    await stack.back_up(cells.ids, evict)
+    await stack.back_up(cells.ids)
 
 
 def _population(stack: Stack) -> int:
@@ -47,7 +47,7 @@ async def _crowd(lab: Lab) -> Stack:
     stack = await lab.stack("crowd")
     while (missing := lab.plan.size(_CROWD_CELLS) - _population(stack)) > 0:
         say(f"  {missing:,} cells to create")
-        await add_wave(stack, min(missing, _WAVE_CELLS))
+        await _add_wave(stack, min(missing, _WAVE_CELLS))
     return stack
 
 
@@ -55,7 +55,7 @@ async def _new_cells(lab: Lab) -> Figures:
     stack = await lab.stack("crowd")
     meter, began, before = lab.meter(stack), perf_counter(), _population(stack)
     while perf_counter() - began < lab.plan.interval_seconds(2 / 3):
-        await add_wave(stack, lab.plan.size(_WAVE_CELLS))
+        await _add_wave(stack, lab.plan.size(_WAVE_CELLS))
     cells = _population(stack) - before
     return {"cells": cells, "per_second": cells / (perf_counter() - began), **meter(cells)}
 

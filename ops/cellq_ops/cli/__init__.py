@@ -20,7 +20,7 @@ from cellq_ops.cli.common import fail
 # The packages of the `server` extra, by the names that they are imported under.
 _SERVER_PACKAGES = {
     *("apsw", "httptools", "huggingface_hub", "numpy", "obstore", "onnxruntime", "prometheus_client"),
-    *("psutil", "rq", "tokenizers", "uvicorn", "uvloop", "websockets", "botocore", "lz4"),
+    *("psutil", "rq", "tokenizers", "uvicorn", "uvloop", "websockets", "botocore", "lz4", "regex"),
 }
 
 

@@ -3,7 +3,6 @@
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
-from datetime import UTC, datetime
 from enum import StrEnum
 from typing import Annotated
 
@@ -17,7 +16,14 @@ from cellq_core.api.events import REWOUND
 from cellq_ops import rendering
 from cellq_ops.cli.common import JsonOption, fail
 from cellq_ops.cli.connect import IdArgument, UrlOption, WorkspaceOption, connect
-from cellq_ops.cli.filters import CallerOption, OutcomeOption, PrefixOption
+from cellq_ops.cli.filters import (
+    CallerOption,
+    OutcomeOption,
+    PrefixOption,
+    SinceOption,
+    UntilOption,
+    UpdatedSinceOption,
+)
 from cellq_ops.printing import print_json, print_table, printable
 
 app = typer.Typer()
@@ -44,11 +50,6 @@ def _emit(value: object) -> None:
 
 def _say(*lines: str) -> None:
     print(*map(printable, lines), sep="\n", flush=True)
-
-
-def _time(text: str) -> datetime:
-    time = datetime.fromisoformat(text)
-    return time if time.tzinfo else time.replace(tzinfo=UTC)
 
 
 def _events(cell: Cell, *, since: int = 0, everywhere: bool = False) -> Iterator[Event]:
@@ -90,15 +91,9 @@ def ls(
     caller_id: CallerOption = None,
     outcome: OutcomeOption = None,
     open_only: Annotated[bool, typer.Option("--open", help="Only cells that are not closed.")] = False,
-    since: Annotated[
-        datetime | None, typer.Option(parser=_time, metavar="TIME", help="Created then or later (UTC).")
-    ] = None,
-    until: Annotated[
-        datetime | None, typer.Option(parser=_time, metavar="TIME", help="Created then or earlier (UTC).")
-    ] = None,
-    updated_since: Annotated[
-        datetime | None, typer.Option(parser=_time, metavar="TIME", help="Changed then or later (UTC).")
-    ] = None,
+    since: SinceOption = None,
+    until: UntilOption = None,
+    updated_since: UpdatedSinceOption = None,
     order: Annotated[Order, typer.Option(help="Which time puts the newest first.")] = Order.created,
     forked_from: Annotated[str | None, typer.Option(metavar="ID", help="Only forks of this cell.")] = None,
     limit: Annotated[int | None, typer.Option(min=1, help="At most this many. By default all.")] = None,

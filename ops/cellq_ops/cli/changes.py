@@ -10,7 +10,7 @@ from cellq import Change
 from cellq_ops import rendering
 from cellq_ops.cli.common import JsonOption
 from cellq_ops.cli.connect import UrlOption, WorkspaceOption, connect
-from cellq_ops.cli.filters import CallerOption, OutcomeOption, PrefixOption
+from cellq_ops.cli.filters import CallerOption, KindOption, OutcomeOption, PrefixOption
 from cellq_ops.printing import print_json, printable
 
 app = typer.Typer()
@@ -28,7 +28,7 @@ def changes(
         str | None, typer.Option(help="Go on from an earlier run, or from `now`. By default, every cell.")
     ] = None,
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Wait for more.")] = False,
-    kind: Annotated[str, typer.Option(help="Only cells of this kind.")] = "*",
+    kind: KindOption = "*",
     prefix: PrefixOption = None,
     caller_id: CallerOption = None,
     outcome: OutcomeOption = None,

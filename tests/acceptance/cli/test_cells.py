@@ -38,7 +38,14 @@ def test_show_prints_a_transcript_and_the_tree_and_keeps_text_as_text(cellq, cli
     assert json.loads(as_json)["events"][0]["payload"] == {"content": HOSTILE}
     listed = cellq("ls", "--prefix", name)
     assert listed.splitlines()[1].split()[:3] == [name, "session", "5"]
-    assert (shown + as_json + listed).replace("\n", "").isprintable()
+    found = cellq("search", "forged", "bold", "--prefix", name)
+    assert found.splitlines()[1].split()[:3] == [name, "1", "[bold]x[/]"]
+    found += (hits := cellq("search", '"found it"', "--prefix", name, "--json"))
+    assert json.loads(hits) == {
+        "hits": [{"cell_id": name, "sequence": 3, "snippet": "c Found it"}],
+        "next_cursor": None,
+    }
+    assert (shown + as_json + listed + found).replace("\n", "").isprintable()
 
 
 def test_fork_and_restore_take_a_checkpoints_label(cellq, client, name):

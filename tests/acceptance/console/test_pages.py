@@ -82,6 +82,46 @@ def test_the_list_is_filtered_by_days_and_sorted_by_activity(console, name, cell
     expect(links).to_have_text([old.id])
 
 
+def test_a_search_leads_to_its_event_and_back(console, name, cell_named):
+    markup = "<img src=x onerror=alert(1)>"
+    long = cell_named(f"{name}/long")
+    long.say(*["filler"] * 400, f"{markup} Ticket {name[8:].upper()}", *["filler"] * 400)
+    cell_named(f"{name}/late").say(*[name[8:]] * 21)
+    page = console.open("cells")
+    page.get_by_label("Search all events").fill(name[8:])
+    page.keyboard.press("Enter")
+    hits = page.get_by_role("list", name="Hits").get_by_role("listitem")
+    expect(hits).to_have_count(20)
+    console.button("Find more").click()
+    expect(page.get_by_role("status").first).to_contain_text("22 hits, from")
+    expect(hits.last.locator("p")).to_have_text(f"{markup} Ticket {name[8:].upper()}")
+    expect(hits.last.locator("mark")).to_have_text(name[8:].upper())
+    hits.last.click()
+    expect(page.locator(".entry.marked")).to_contain_text(markup)
+    expect(console.entry(401)).to_be_in_viewport()
+    page.go_back()
+    expect(hits.last.get_by_role("link")).to_be_focused()
+    page.get_by_label("Event type").fill("tool_call")
+    page.keyboard.press("Enter")
+    expect(page.get_by_text("Nothing found")).to_be_visible()
+
+
+def test_a_cell_is_searched_from_one_match_to_the_next(console, cell):
+    cell.say("a refund", *["filler"] * 400, "the Refund", "no more")
+    page = console.open_cell(cell.id)
+    page.keyboard.press("/")
+    page.keyboard.type("refund")
+    for sequence, count in ((1, "1 of 2"), (402, "2 of 2"), (1, "1 of 2")):
+        page.keyboard.press("Enter")
+        expect(page.locator(".entry.marked")).to_have_attribute("data-sequence", str(sequence))
+        expect(page.locator(".find [role=status]")).to_have_text(count)
+    console.button("Previous match").click()
+    expect(console.entry(402)).to_be_in_viewport()
+    page.get_by_label("Find in this cell").fill("absent")
+    page.keyboard.press("Enter")
+    expect(page.locator(".find [role=status]")).to_have_text("None")
+
+
 def test_loading_failure_and_absence_each_say_so(console, cell):
     cell.say("hello")
     console.allow_failed_requests("net::ERR_|404")

@@ -14,7 +14,19 @@ import sys
 import textwrap
 from pathlib import Path
 
-DATA_COMMANDS = {"import", "export", "ls", "show", "tail", "fork", "restore", "rm", "memory", "changes"}
+DATA_COMMANDS = {
+    "import",
+    "export",
+    "ls",
+    "show",
+    "tail",
+    "fork",
+    "restore",
+    "rm",
+    "memory",
+    "changes",
+    "search",
+}
 FENCE = re.compile(r"^( *)```(\w*)[^\n]*\n(.*?)^\1```", re.MULTILINE | re.DOTALL)
 HERE_DOCUMENT = re.compile(r"<<-?\s*['\"]?(\w+)['\"]?([^\n]*)\n.*?^\1$", re.MULTILINE | re.DOTALL)
 PRELUDE = """

@@ -161,7 +161,8 @@ def test_workspaces_with_one_cell_id_see_nothing_of_each_other(keyed, blue_has_o
         blue.delete()
         if blue_has_one:
             blue.say("own")
-        query = {"since": 0} if route.on_cell else {"q": marker}
+        query = {"since": 0} if route.on_cell else {}
+        query |= {"q": marker} if route.path.endswith("/search") or not route.on_cell else {}
         status, text = attempt(keyed.blue, route, cell_id, params=query, headers=session)
         assert status not in (401, 500), (route.method, route.path)
         assert marker not in text, (route.method, route.path)
@@ -169,6 +170,12 @@ def test_workspaces_with_one_cell_id_see_nothing_of_each_other(keyed, blue_has_o
     assert marker not in json.dumps(ok(keyed.blue.get("/api/v1/changes", params={"limit": 1000})))
     assert marker in keyed.reader.get("/api/v1/changes", params={"id_prefix": cell_id}).text
     assert red.get("/export").content == before
+    for client, count in ((keyed.blue, 0), (keyed.reader, 2)):
+        assert len(ok(client.get("/api/v1/search", params={"q": marker}))["hits"]) == count
+    # This cursor names a cell, which is then looked for in the caller's own workspace.
+    red.say(marker)
+    cursor = ok(keyed.red.get("/api/v1/search", params={"q": marker, "limit": 1}))["next_cursor"]
+    assert ok(keyed.blue.get("/api/v1/search", params={"q": marker, "cursor": cursor}))["hits"] == []
 
 
 def test_a_long_poll_ends_when_its_key_is_revoked(keyed):

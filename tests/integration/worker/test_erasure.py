@@ -8,6 +8,11 @@ from contextlib import suppress
 import httpx
 import redis
 
+from cellq import Client
+from cellq_ops.tables.refresh import refresh
+from cellq_worker.search import segments
+from cellq_worker.search.hashes import hashes_of
+from cellq_worker.search.query import Query
 from cellq_worker.storage import litestream
 from cellq_worker.storage.opening import open_bucket
 from tests.support.fleet import read_status
@@ -28,6 +33,17 @@ def on_disk(folder, markers):
     for path in folder.rglob("*"):
         with suppress(OSError):
             found |= markers_in(path.read_bytes(), markers)
+    return found
+
+
+def in_any_index(folder, markers):
+    """The search index has words as hashes, on the workers and in the bucket."""
+    found = set()
+    for path in folder.glob("**/index/*"):
+        with suppress(segments.BadSegment):
+            found |= {
+                n for n, text in markers.items() if segments.matching([path], hashes_of(Query(text), None))
+            }
     return found
 
 
@@ -60,6 +76,15 @@ def test_a_marker_that_was_redacted_deleted_or_expired_is_gone_though_the_worker
         def append(cell, payload):
             post(f"/{cell}/events", event_type="note", payload=payload)
 
+        def derived():
+            with Client(stack.url) as client:
+                refresh(client, tmp_path / "tables", "jsonl", lambda *_: None)
+                return {
+                    "search": {name for name, text in markers.items() if client.search(text)},
+                    "feed": markers_in(str(client.changes()).encode(), markers),
+                    "tables": on_disk(tmp_path / "tables", markers),
+                }
+
         append("redacted", markers["event"])
         append("redacted", markers["kept"])
         post("/redacted/kv", key="k", value=markers["kv"])
@@ -79,6 +104,10 @@ def test_a_marker_that_was_redacted_deleted_or_expired_is_gone_though_the_worker
             post(f"/{cell}/backup")
         assert in_any_restore(stack, markers, tmp_path / "scratch") >= set(names) - {"staged", "late"}
 
+        in_events = {"event", "deleted", "expired", "large", "seed", "kept"}
+        wait_until(lambda: in_any_index(stack.data / "bucket", markers) == in_events, "the index to be saved")
+        assert derived() == {"search": in_events, "feed": {"metadata"}, "tables": in_events | {"metadata"}}
+
         post("/large/redact", sequences=[1, 2])
         post("/large/backup")
         post("/redacted/redact", sequences=[1], keys=["k"])
@@ -92,12 +121,14 @@ def test_a_marker_that_was_redacted_deleted_or_expired_is_gone_though_the_worker
         erased_at = time.monotonic()
 
         def left():
-            return on_disk(stack.data, markers) | in_any_restore(stack, markers, tmp_path / "scratch")
+            in_files = on_disk(stack.data, markers) | in_any_index(stack.data, markers)
+            return in_files | in_any_restore(stack, markers, tmp_path / "scratch")
 
         def settled():
             shards = read_status(stack.redis_url)
             return all(shard.state == "serving" and not shard.pending_erasures for shard in shards)
 
+        assert derived() == {"search": {"kept"}, "feed": set(), "tables": {"kept"}}
         wait_until(settled, "no erasure to be pending", 120, pause_seconds=0.5)
         wait_until(lambda: left() == {"kept"}, lambda: f"{left()} to be erased", 120, pause_seconds=2)
         print(f"erased after {time.monotonic() - erased_at:.0f} s")

@@ -34,7 +34,7 @@ class Shard:
             scrubbed=lambda: (0, 0),
         )
         self.changes = Changes()
-        self.upkeep = upkeep.Upkeep(self, self, self)
+        self.upkeep = upkeep.Upkeep(self, self, self, None)
 
     def forget_old_watches(self):
         pass

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from io import BytesIO
 from multiprocessing import Pipe
 from typing import IO, Any, TypeVar
 
@@ -14,6 +15,7 @@ import apsw
 
 from cellq_core.errors import Refused
 from cellq_worker.cell import Costly
+from cellq_worker.runners.work import returning
 
 T = TypeVar("T")
 # Collects what a call yields, in a thread.
@@ -71,6 +73,7 @@ class Runners:
         self.costly_lanes = asyncio.Semaphore(3)
         # Costly commands that are doubted go one at a time: together they may have taken a machine down.
         self.doubted_lane = asyncio.Semaphore(1)
+        self.index_lane = asyncio.Semaphore(1)
         self._memory_bytes = memory_bytes
         self._idle: dict[_Runner, asyncio.TimerHandle] = {}
         self._threads = ThreadPoolExecutor(_THREADS)
@@ -99,6 +102,10 @@ class Runners:
             limit = f"{self._memory_bytes // 2**20} MiB of CELLQ_COMMAND_MEMORY_BYTES"
             raise OutOfMemory(f"a command needs more memory than the {limit}")
         raise outcome
+
+    async def call(self, work: Callable[..., T], *arguments: object) -> T:
+        """`run`, for a plain function."""
+        return (await self.run(lambda pieces: BytesIO(b"".join(pieces)), returning, work, *arguments))[1]  # type: ignore[no-any-return]
 
     def start_one(self) -> None:
         """Have a runner ready, since one takes a second to start."""

@@ -1,8 +1,9 @@
 """Applying logged commands to a file or an outline: one as a quick try, or several in a runner."""
 
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from contextlib import closing, suppress
 from pathlib import Path
+from typing import TypeVar
 
 import msgspec
 
@@ -13,6 +14,8 @@ from cellq_core.redis.wire import COMMAND_VERSION, Envelope, decode_envelope
 from cellq_worker.cell import Applied, CellFile, Costly, Outline
 from cellq_worker.cell.costs import QUICK_MESSAGE_BYTES
 from cellq_worker.protocol.ledger import Command
+
+T = TypeVar("T")
 
 # Streams read events that are larger than this together, and are only told of them.
 LIVE_BYTES = 64 * 2**10
@@ -51,11 +54,8 @@ def apply_to_outline(outline: Outline, position: int, envelope: Envelope) -> tup
     return outline.apply(position, envelope.key, envelope.digest, _quick_write_in(envelope))
 
 
-def apply_some_to_outline(
-    outline: Outline, commands: list[Command]
-) -> Generator[bytes, None, tuple[Outline, list[Applied]]]:
+def apply_some_to_outline(outline: Outline, commands: list[Command]) -> tuple[Outline, list[Applied]]:
     """Apply the first commands, as far as they need no file."""
-    yield from ()
     results: list[Applied] = []
     with suppress(Costly, UnknownCommand):
         for position, message in commands:
@@ -80,7 +80,7 @@ def apply_costly(
     return applied
 
 
-def apply_quick_ones(path: Path, commands: list[Command]) -> Generator[bytes, None, list[Applied]]:
+def apply_quick_ones(path: Path, commands: list[Command]) -> list[Applied]:
     """Apply and commit one or more of the first commands. What it raises is about the very first."""
     results: list[Applied] = []
     first = decode_envelope(commands[0][1])
@@ -95,5 +95,11 @@ def apply_quick_ones(path: Path, commands: list[Command]) -> Generator[bytes, No
     except Exception:
         if len(results) in (0, len(commands)):
             raise
-        return (yield from apply_quick_ones(path, commands[: len(results)]))
+        return apply_quick_ones(path, commands[: len(results)])
     return results
+
+
+def returning(work: Callable[..., T], *arguments: object) -> Generator[bytes, None, T]:
+    """For a runner: a plain function's call."""
+    yield from ()
+    return work(*arguments)

@@ -2,10 +2,16 @@
 
 from zlib import crc32
 
+from msgspec import Raw
+from msgspec.json import encode
+
 from cellq_core.api.changes import FOREIGN, CursorExpired, ListChanges, Place
-from cellq_core.api.listing import ListCells
+from cellq_core.api.listing import ListCells, Listed
+from cellq_core.api.search import Candidate, Candidates, ListCandidates
 from cellq_core.errors import InvalidRequest
-from cellq_core.positions import now_ms
+from cellq_core.positions import ms_of, now_ms
+from cellq_worker.protocol.slot import Work
+from cellq_worker.shard.index import Index
 from cellq_worker.shard.loop import Shard
 
 
@@ -35,3 +41,14 @@ async def list_changes(shard: Shard, workspace: str, op: ListChanges) -> bytes:
     if start.losses != shard.losses or max(start.began, start.after) > last:
         raise CursorExpired("Writes that the cursor has passed may have been lost; start again without one.")
     return listings.changes(workspace, op, start, last, now_ms())
+
+
+async def list_candidates(shard: Shard, index: Index, workspace: str, op: ListCandidates) -> bytes:
+    next_ms = ms_of(shard.tenure.cursor) + 1
+    await _settle(shard, workspace)
+    names = await index.candidates(op.search)
+    await shard.services.turns.line_up()
+    rows, has_more = shard.listing.current().among(workspace, op.listing, names, now_ms())
+    parked = {name for name, slot in shard.parked.items() if slot.state.work is Work.PARKED}
+    cells = [Listed(ms, name, Raw(encode(Candidate(cell, name in parked)))) for ms, name, cell in rows]
+    return encode(Candidates(cells, has_more, next_ms))

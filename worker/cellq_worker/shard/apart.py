@@ -39,13 +39,9 @@ async def apply_apart_to_outline(
     """Apply doubted commands as far as they need no file. After any failure the file gets them all."""
     try:
         async with services.runners.quick_lanes:
-            empty, outcome = await services.runners.run(
-                services.spool.fill, work.apply_some_to_outline, outline, commands
-            )
+            return await services.runners.call(work.apply_some_to_outline, outline, commands)
     except Exception:
         return outline, []
-    empty.close()
-    return outcome
 
 
 async def apply_apart(
@@ -70,15 +66,12 @@ async def _apply_quick_ones(services: Services, path: Path, commands: list[Comma
     while True:
         try:
             async with services.runners.quick_lanes:
-                empty, results = await services.runners.run(
-                    services.spool.fill, work.apply_quick_ones, path, commands[:count]
-                )
+                results = await services.runners.call(work.apply_quick_ones, path, commands[:count])
             break
         except Deadly:
             if count == 1:
                 raise
             count //= 2
-    empty.close()
     return (
         Outcome(position, decode_envelope(message), applied)
         for (position, message), applied in zip(commands, results, strict=False)

@@ -96,7 +96,8 @@ class Catalogs:
 
     def has_news(self) -> bool:
         """New replicas alone are worth a round only after a while, unless they are a step of an erasure."""
-        return bool(self.changes.rows) and time.monotonic() >= self._rows_due_at
+        has_rows = bool(self.changes.rows) and time.monotonic() >= self._rows_due_at
+        return has_rows or self.changes.segments is not None
 
     def want_rewrite(self) -> None:
         self._wants_rewrite = True

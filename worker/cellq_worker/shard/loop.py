@@ -1,7 +1,7 @@
 """The shard loop: commands from the log go to their cells, and results go back to their senders."""
 
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import count
 from pathlib import Path
 from typing import IO
@@ -27,6 +27,7 @@ from cellq_worker.runners.work import LIVE_BYTES, write_in
 from cellq_worker.shard.listing import Listing
 from cellq_worker.shard.services import Services
 from cellq_worker.shard.slot import Slot
+from cellq_worker.shard.unindexed import Unindexed
 from cellq_worker.storage.catalog import Catalog, Outlined
 
 _BATCH_COMMANDS = 256
@@ -55,6 +56,7 @@ class Shard:
         # The cells changed since the last round.
         self.changed: dict[str, Slot] = {}
         self.listing = Listing(epoch)
+        self.unindexed = Unindexed(services.shards)
         # What has been read since the last round took its watermark.
         self.unconfirmed_bytes = 0
         # The log's time of the shard's first possible loss of writes, or 0; and how many there have been.
@@ -112,7 +114,7 @@ class Shard:
 
     def applied(self, slot: Slot, envelope: Envelope, applied: Applied, body: IO[bytes] | None) -> bool:
         """A result comes in `applied`, or as the file `body`."""
-        self.mark_changed(slot)
+        self.mark_changed(slot, applied.events)
         position = slot.state.answered
         if applied.audit:
             where = {"workspace": slot.workspace, "cell_id": slot.id, "position": str(position)}
@@ -199,8 +201,9 @@ class Shard:
                 if at > slot.plain_after and isinstance(op := write_in(decode_envelope(message)), Append):
                     yield at, op
 
-    def mark_changed(self, slot: Slot) -> None:
+    def mark_changed(self, slot: Slot, events: Sequence[tuple[int, str, bytes]] = ()) -> None:
         self.changed[slot.name] = self.listing.marked[slot.name] = slot
+        self.unindexed.note(slot, events)
 
     def take_changed(self) -> list[Slot]:
         slots, self.changed = list(self.changed.values()), {}

@@ -17,6 +17,7 @@ from cellq_worker.protocol.ledger import Command
 from cellq_worker.protocol.tenure import Deposed, Opened, Restored, Round, Setback, Stopped, setbacks
 from cellq_worker.shard.backups import Backups
 from cellq_worker.shard.catalogs import Catalogs
+from cellq_worker.shard.index import Index
 from cellq_worker.shard.loop import Shard
 from cellq_worker.shard.losses import Losses
 from cellq_worker.shard.reads import Reads
@@ -37,6 +38,7 @@ _EARLY_ROUND_PART = 8
 _SYNC_PART = 0.3
 _SEAL_PART = 0.125
 _BACKUP_SECONDS = 1
+_HANDOVER_SECONDS = 3
 _NOT_OPENED = {"lost": "the lease is not held", "unpaired": "Redis has not recorded the pulse"}
 
 _setbacks = partial(setbacks, OSError, apsw.Error)
@@ -58,8 +60,9 @@ class Owner:
         self.tenure = self.shard.tenure
         self.catalogs = Catalogs(self.shard)
         self.replicas = Replicas(self.shard, self.catalogs)
-        self.reads = Reads(self.shard, Backups(self.shard, self.replicas, self.next_round))
-        self.upkeep = Upkeep(self.shard, self.catalogs, self.replicas)
+        self.index = Index(self.shard, self.catalogs)
+        self.reads = Reads(self.shard, Backups(self.shard, self.replicas, self.next_round), self.index)
+        self.upkeep = Upkeep(self.shard, self.catalogs, self.replicas, self.index)
         self.losses = Losses(self.shard)
         self.has_catalog = False
         self.deposed = False
@@ -109,6 +112,7 @@ class Owner:
 
     async def close(self) -> None:
         self.tenure.redis_changed()
+        await self.index.close()
         await self.replicas.close()
         for slot in list(self.shard.slots.values()):
             await slot.close()
@@ -250,6 +254,8 @@ class Owner:
         self.catalogs.note_outlines()
 
     async def sync_cells(self) -> None:
+        if self.tenure.leaving and self.tenure.answering:
+            await self.index.hand_over(_HANDOVER_SECONDS)
         until = time.monotonic() + _SYNC_PART * self._services.settings.round_seconds
         syncs = self.replicas.start_grown() if self.tenure.answering and not self.tenure.leaving else []
         if self._under_way:
@@ -286,6 +292,7 @@ class Owner:
 
     def started_answering(self) -> None:
         self._services.outbox.publish(self.shard, self._services.channels.served, b"%d" % self.shard.number)
+        self.index.start()
         log.info("serving shard", extra={"shard": self.shard.number, "epoch": self.tenure.epoch})
 
     async def release(self) -> None:

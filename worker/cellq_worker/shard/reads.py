@@ -26,6 +26,7 @@ from cellq_core.api.delivery import ReadPending
 from cellq_core.api.events import ReadEvents
 from cellq_core.api.listing import ListCells
 from cellq_core.api.memory.commands import SearchMemories
+from cellq_core.api.search import ListCandidates
 from cellq_core.api.seeds import SeedRead
 from cellq_core.api.shard import Ping
 from cellq_core.api.streams import ReadStream
@@ -41,6 +42,7 @@ from cellq_worker.protocol.tenure import Setback
 from cellq_worker.runners.pool import Deadly, OutOfMemory
 from cellq_worker.shard import across
 from cellq_worker.shard.backups import Backups
+from cellq_worker.shard.index import Index
 from cellq_worker.shard.loop import Shard
 from cellq_worker.shard.pending import answer_probe
 from cellq_worker.shard.slot import Slot
@@ -93,8 +95,8 @@ def _if_quick(file: CellFile, envelope: Envelope, op: Read) -> bytes | None:
 
 
 class Reads:
-    def __init__(self, shard: Shard, backups: Backups) -> None:
-        self._shard, self._services, self._backups = shard, shard.services, backups
+    def __init__(self, shard: Shard, backups: Backups, index: Index) -> None:
+        self._shard, self._services, self._backups, self._index = shard, shard.services, backups, index
         self._early: list[tuple[int, Envelope, Op]] = []
         # Requests under way, so that one sent again does not start the work again.
         self._started: set[tuple[str, int]] = set()
@@ -257,6 +259,10 @@ class Reads:
                 self._beside(envelope, across.list_cells(self._shard, envelope.workspace, op))
             case ListChanges():
                 self._beside(envelope, across.list_changes(self._shard, envelope.workspace, op))
+            case ListCandidates():
+                self._beside(
+                    envelope, across.list_candidates(self._shard, self._index, envelope.workspace, op)
+                )
             case StagePart(target, data):
                 self._beside(envelope, self._stage(cell_name(envelope.workspace, target), data))
             case SealSeed(target, parts):

@@ -51,6 +51,7 @@ class Services:
     slow_syncs: asyncio.Semaphore
     restores: asyncio.Semaphore
     snapshots: asyncio.Semaphore
+    index_reads: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(2))
     turns: Turns = field(default_factory=Turns)
     # Set when a shard's log may have become readable.
     log_opened: asyncio.Event = field(default_factory=asyncio.Event)

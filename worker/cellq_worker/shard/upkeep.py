@@ -21,6 +21,7 @@ from cellq_worker import scripts
 from cellq_worker.jobs.chores import enabled_chores
 from cellq_worker.jobs.garbage import AOF
 from cellq_worker.shard.catalogs import Catalogs
+from cellq_worker.shard.index import Index
 from cellq_worker.shard.loop import Shard
 from cellq_worker.shard.replicas import Replicas
 from cellq_worker.storage import layout
@@ -54,13 +55,9 @@ class Retries:
 
 
 class Upkeep:
-    def __init__(self, shard: Shard, catalogs: Catalogs, replicas: Replicas) -> None:
-        self._shard, self._catalogs, self._replicas, self._services = (
-            shard,
-            catalogs,
-            replicas,
-            shard.services,
-        )
+    def __init__(self, shard: Shard, catalogs: Catalogs, replicas: Replicas, index: Index) -> None:
+        self._shard, self._services = shard, shard.services
+        self._catalogs, self._replicas, self._index = catalogs, replicas, index
         settings = shard.services.settings
         step = settings.erase_step_seconds
         self._retries = Retries(min(30, 2 * step), min(_LONGEST_RETRY_SECONDS, 2 * step))
@@ -88,8 +85,9 @@ class Upkeep:
             ):
                 cells.add(name)
         swept = self._catalogs.changes.swept
-        unswept = sum(count for path, count in shard.catalog.garbage().items() if path not in swept)
-        return len(cells) + shard.catalog.scrubbed()[0] + unswept
+        unswept = {path: count for path, count in shard.catalog.garbage().items() if path not in swept}
+        count = len(cells) + shard.catalog.scrubbed()[0] + sum(unswept.values())
+        return count or int(self._index.files.holds_erased(unswept))
 
     async def run(self) -> bool:
         """Returns whether a round is needed now."""
@@ -133,11 +131,14 @@ class Upkeep:
         catalogs = await asyncio.to_thread(bucket.prefixes, layout.shard_root(shard.number))
         replicas = await asyncio.to_thread(bucket.prefixes, layout.replicas(shard.number))
         seeds = await asyncio.to_thread(bucket.objects, layout.seeds(shard.number))
+        segments = await asyncio.to_thread(bucket.objects, layout.segments(shard.number))
         in_use = self._catalogs.prefixes_in_use() | self._replicas.uploads.prefixes_under_way()
         epoch = shard.tenure.epoch
         # A higher epoch's prefixes are a successor's. This owner is then about to learn that it is deposed.
         found = {p for p in catalogs if (part := layout.last_part(p)).isdecimal() and int(part) < epoch}
         found |= {p for p in replicas if p not in in_use and (r := layout.parse_replica(p)) and r[1] <= epoch}
+        unused = set(segments) - self._index.files.copies_in_use()
+        found |= {path for path in unused if 0 < (layout.segment_epoch(path) or 0) <= epoch}
         found |= await self._expired_seeds(seeds)
         await self._forget_tombstones()
         changes.garbage |= found - self._garbage.keys()

@@ -33,6 +33,7 @@ _TABLES = (
     "doubts",
     "chores",
     "garbage",
+    "segments",
 )
 _decode_entries = msgspec.json.Decoder(list[tuple[int, int]]).decode
 
@@ -180,6 +181,9 @@ class Catalog:
 
     def prefixes(self) -> set[str]:
         return {prefix for (prefix,) in self._db.execute("SELECT prefix FROM cells")}
+
+    def segments(self) -> list[str]:
+        return [path for (path,) in self._db.execute("SELECT path FROM segments")]
 
     def due_chores(self, chore: str, now_ms: int) -> Iterator[tuple[str, str, int]]:
         """The workspace, id and due time of each cell that wants this chore."""

@@ -100,3 +100,6 @@ INSERT OR IGNORE INTO chores SELECT name, 'adopt', created_ms FROM listed WHERE 
 
 -- What jobs may delete. `erasures` counts the erasures that are complete once this item is gone.
 CREATE TABLE IF NOT EXISTS garbage (path TEXT PRIMARY KEY, erasures INTEGER NOT NULL DEFAULT 0) WITHOUT ROWID;
+
+-- The objects that are the shard's search index.
+CREATE TABLE IF NOT EXISTS segments (path TEXT PRIMARY KEY) WITHOUT ROWID;

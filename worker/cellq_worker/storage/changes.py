@@ -45,6 +45,8 @@ class Changes:
     # An item of garbage whose removal completes the erasures scrubbed so far.
     purge: str | None = None
     doubted_to: int | None = None
+    # All of the search index, if that has changed.
+    segments: list[str] | None = None
 
     def void(self, name: str, position: int) -> None:
         self.voided[name] = max(position, self.voided.get(name, 0))
@@ -59,6 +61,7 @@ class Changes:
         self.dropped_commands |= earlier.dropped_commands
         self.garbage |= earlier.garbage
         self.purge = self.purge or earlier.purge
+        self.segments = earlier.segments if self.segments is None else self.segments
 
 
 def write(db: apsw.Connection, round: Round, changes: Changes, now_ms: int) -> None:
@@ -74,6 +77,8 @@ def write(db: apsw.Connection, round: Round, changes: Changes, now_ms: int) -> N
         insert(db, "INSERT OR IGNORE INTO commands", sorted(carried))
         db.execute(f"DELETE FROM commands WHERE position IN {_NAMES}", _listed(changes.dropped_commands))
         _forget(db, changes)
+        if changes.segments is not None:
+            _write_segments(db, changes.segments)
         _write_outlines(db, changes)
         for row, floor in changes.rows.values():
             _write_row(db, row, floor, now_ms)
@@ -112,6 +117,12 @@ def _forget(db: apsw.Connection, changes: Changes) -> None:
         found = db.execute(f"SELECT position, name FROM commands WHERE name IN {_NAMES}", _listed(voided))
         positions = [position for position, name in found if position <= voided[name]]
         db.execute(f"DELETE FROM commands WHERE position IN {_NAMES}", _listed(positions))
+
+
+def _write_segments(db: apsw.Connection, paths: list[str]) -> None:
+    gone = f"FROM segments WHERE path NOT IN {_NAMES}"
+    db.execute(f"INSERT OR IGNORE INTO garbage (path) SELECT path {gone}; DELETE {gone}", _listed(paths) * 2)
+    insert(db, "INSERT OR IGNORE INTO segments", ((path,) for path in paths))
 
 
 def _write_outlines(db: apsw.Connection, changes: Changes) -> None:

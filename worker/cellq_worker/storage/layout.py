@@ -36,6 +36,20 @@ def catalog(shard: int, epoch: int) -> str:
     return f"shards/{shard}/{epoch:010d}/"
 
 
+def segments(shard: int) -> str:
+    return f"shards/{shard}/index/"
+
+
+def segment(shard: int, epoch: int, serial: int, digest: str) -> str:
+    return f"shards/{shard}/index/{epoch}.{serial}.{digest}"
+
+
+def segment_epoch(path: str) -> int | None:
+    """None for an object that is not ours."""
+    epoch = last_part(path).partition(".")[0]
+    return int(epoch) if epoch.isdecimal() else None
+
+
 def replicas(shard: int) -> str:
     return f"cells/{shard}/"
 

@@ -27,6 +27,7 @@ from cellq_worker.cell.thread import runs
 from cellq_worker.storage.tables import insert
 
 _PAGE_BYTES = 2**20
+_FEW_NAMES = 512
 _FILTERED = "workspace, created_ms, kind, caller_id, outcome, forked_from, expires_ms"
 _IS_THERE = "(expires_ms IS NULL OR expires_ms > :now_ms)"
 # A filter's condition, by the field that sets it.
@@ -134,6 +135,8 @@ class Listings:
         self._db = db
         db.execute(_RECENT)
         db.create_scalar_function("may_have_run", _may_have_run, 2, deterministic=True)
+        self._among: Collection[str] = ()
+        db.create_scalar_function("is_among", lambda *given: given[0] in self._among, 1)
 
     def note(self, entries: Mapping[str, Entry]) -> None:
         """Show cells as they now are, ahead of their rows."""
@@ -189,13 +192,45 @@ class Listings:
                 size_bytes += len(cell or b"")
         return rows, False
 
-    def page(self, workspace: str, request: ListCells, now_ms: int) -> bytes:
+    def _latest(
+        self, workspace: str, request: ListCells, now_ms: int, also: str = "1", **more: str
+    ) -> tuple[list[Any], bool]:
+        """Each row is a time, an id, a name and a cell."""
         (where, values), time = _filter(workspace, request.filter, now_ms), f"{request.order}_ms"
         if request.after:
             where += f" AND ({time}, name) < (:after_ms, :after_name)"
             values["after_ms"], values["after_name"] = request.after
-        rows, has_more = self._rows(time, where, "1 DESC, 2 DESC", values | {"limit": request.limit})
-        return msgspec.json.encode(ListedPage([Listed(ms, n, Raw(cell)) for ms, n, cell in rows], has_more))
+        values |= {"limit": request.limit, **more}
+        return self._rows(f"{time}, id", f"{also} AND {where}", "1 DESC, 3 DESC", values)
+
+    def page(self, workspace: str, request: ListCells, now_ms: int) -> bytes:
+        rows, has_more = self._latest(workspace, request, now_ms)
+        cells = [Listed(ms, name, Raw(cell)) for ms, _, name, cell in rows]
+        return msgspec.json.encode(ListedPage(cells, has_more))
+
+    def among(
+        self, workspace: str, request: ListCells, names: Collection[str], now_ms: int
+    ) -> tuple[list[tuple[int, str, str]], bool]:
+        """A page of these cells: each one's time, name and id. Many are sooner found by a scan."""
+        is_few = len(names) <= _FEW_NAMES
+        self._among = () if is_few else names
+        also = "name IN (SELECT value FROM json_each(:names))" if is_few else "is_among(name)"
+        few = msgspec.json.encode(list(names) if is_few else []).decode()
+        rows, has_more = self._latest(workspace, request, now_ms, also, names=few)
+        self._among = ()
+        return [(ms, name, cell_id) for ms, cell_id, name, _ in rows], has_more
+
+    def lengths(self, digit: str) -> list[tuple[str, int, int]]:
+        """The name, position and last sequence of each cell that has events, and a name that starts so."""
+        columns = "name, position, CAST(cell AS TEXT) ->> 'event_sequence' AS last"
+        where = "name BETWEEN ?1 AND ?1 || 'g' AND expires_ms IS NOT 0 AND workspace IS NOT NULL AND last"
+        return list(
+            self._db.execute(
+                f"SELECT {columns} FROM listed WHERE {where} AND name NOT IN (SELECT name FROM recent)"
+                f" UNION ALL SELECT {columns} FROM recent WHERE {where}",
+                (digit,),
+            )
+        )
 
     def changes(self, workspace: str, request: ListChanges, start: Place, end: int, now_ms: int) -> bytes:
         """`end` is the last stamp. A deleted cell has only its id left to be filtered by."""

@@ -1,0 +1,41 @@
+"""Finding the events of the active branch that match a query. This, not the index, decides what is a hit."""
+
+from collections.abc import Iterator
+from itertools import islice
+
+from cellq_core.api.search import SearchCell
+from cellq_core.json.values import fields
+from cellq_worker.cell import costs, events
+from cellq_worker.cell.chunks import joined
+from cellq_worker.cell.registry import reads
+from cellq_worker.cell.state import CellState
+from cellq_worker.search.query import parse_query, snippet
+from cellq_worker.search.words import parse, text_of
+
+# Compiling a query's patterns, for each of its chunks.
+_CHUNK_COST = 2**18
+
+
+def _hits(cell: CellState, op: SearchCell) -> Iterator[bytes]:
+    query = parse_query(op.q)
+    chunks = sum(map(len, query.terms))
+    cell.spend(_CHUNK_COST * chunks)
+    rows = events.scan(
+        cell,
+        "sequence, event_type, payload",
+        first=min(op.since, cell.header.event_sequence) + 1,
+        where="(?3 IS NULL OR event_type = ?3)",
+        values=(op.event_type,),
+    )
+    for sequence, event_type, payload in rows if chunks else ():
+        cell.spend(costs.of_turn(payload) + len(payload) * (costs.BYTE_EXAMINED + chunks))
+        text = text_of(event_type, parse(payload.decode()))
+        if (place := query.find(text)) is not None:
+            yield fields(cell_id=cell.id, sequence=b"%d" % sequence, snippet=snippet(text, place))
+
+
+@reads(SearchCell, scans=lambda header, op: header.event_sequence - op.since, shows_thread=True)
+def search_cell(cell: CellState, op: SearchCell) -> Iterator[bytes]:
+    hits = _hits(cell, op)
+    yield from joined(b'{"hits":[', islice(hits, op.limit), b'],"has_more":')
+    yield b"true}" if next(hits, None) else b"false}"

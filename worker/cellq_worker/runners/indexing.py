@@ -1,0 +1,73 @@
+"""Making a segment of the index: from events as they were answered, from commands, or from a cell's file."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import closing
+from pathlib import Path
+
+from cellq_core.api.events import Append, NewEvent
+from cellq_core.api.records import Commit
+from cellq_core.api.seeds import SeededWrite
+from cellq_core.positions import ms_of, rfc3339
+from cellq_core.redis.wire import decode_envelope
+from cellq_worker.cell import schema
+from cellq_worker.runners.work import write_in
+from cellq_worker.search import segments
+from cellq_worker.search.hashes import type_word
+from cellq_worker.search.segments import Reach
+from cellq_worker.search.words import fold, parse, text_of
+
+# A file is read in parts of this size, and one more event.
+PART_BYTES = 4 * 2**20
+
+
+def _text(event_type: str, payload: object) -> str:
+    return f"{fold(text_of(event_type, payload))} {type_word(event_type)}"
+
+
+def _rendered(events: list[bytes]) -> Iterator[str]:
+    return (_text(each["event_type"], each["payload"]) for each in map(parse, map(bytes.decode, events)))
+
+
+def from_events(path: Path, cells: Mapping[str, tuple[Reach, list[bytes]]]) -> None:
+    segments.build(path, {name: (reach, _rendered(events)) for name, (reach, events) in cells.items()})
+
+
+def _appended(messages: list[bytes], count: int) -> list[NewEvent] | None:
+    """The events that these commands ask for, if they are sure to be the `count` that the cell got."""
+    writes = [write_in(decode_envelope(message)) for message in messages]
+    ops = [op for write in writes for op in (write.ops if isinstance(write, Commit) else [write])]
+    events = [event for op in ops if isinstance(op, Append) for event in op.events]
+    return events if len(events) == count and not any(isinstance(op, SeededWrite) for op in ops) else None
+
+
+def from_commands(path: Path, cells: Mapping[str, tuple[Reach, list[bytes], int]]) -> list[str]:
+    """Returns the cells for which that was enough."""
+    found = {
+        name: (reach, (_text(event.event_type, parse(event.payload.decode())) for event in events))
+        for name, (reach, messages, count) in cells.items()
+        if (events := _appended(messages, count)) is not None
+    }
+    segments.build(path, found)
+    return list(found)
+
+
+def from_file(path: Path, file: Path, name: str, start: Reach, goal: Reach) -> Reach | None:
+    """Returns how far it came; or None if the event at `start` is not the one that the index has."""
+    with closing(schema.open_reader(file)) as db:
+        # After a loss of writes, their sequences are given out again, at a later time.
+        made_at = db.execute("SELECT created_at FROM events WHERE sequence = ?", (start.sequence,)).get
+        is_unchanged = start.position == goal.position
+        if start.sequence and not is_unchanged and (made_at or "9") > rfc3339(ms_of(start.position)):
+            return None
+        texts, room_bytes = [], PART_BYTES
+        rows = db.execute(
+            "SELECT sequence, event_type, payload FROM events WHERE sequence > ? AND sequence <= ?",
+            (start.sequence, goal.sequence),
+        )
+        for sequence, event_type, payload in rows:
+            texts.append(_text(str(event_type), parse(payload.decode())))
+            if (room_bytes := room_bytes - len(payload)) < 0:
+                goal = goal._replace(sequence=sequence)
+                break
+    segments.build(path, {name: (goal, texts)})
+    return goal

@@ -1,0 +1,289 @@
+"""A shard's index, which says which of its cells may match a search. It is made behind the replies.
+
+It is never wrong, only slow: a search first has it take in what has changed, and a cell whose events it
+still lacks is *owed*, and a candidate for every search. That is so after a takeover, a redaction or a copy,
+and for what an earlier release stored. Owed cells are read from their commands if the ledger has those, and
+otherwise from their files.
+"""
+
+import asyncio
+import logging
+import math
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from functools import partial
+from itertools import islice
+
+import apsw
+
+from cellq_core.api.search import SearchCell
+from cellq_core.errors import Unavailable
+from cellq_worker.cell.state import Header
+from cellq_worker.protocol.tenure import Setback
+from cellq_worker.runners import indexing
+from cellq_worker.runners.pool import Deadly
+from cellq_worker.search import segments
+from cellq_worker.search.hashes import hashes_of
+from cellq_worker.search.query import parse_query
+from cellq_worker.search.segments import BadSegment, Reach
+from cellq_worker.shard.catalogs import Catalogs
+from cellq_worker.shard.index_files import IndexFiles
+from cellq_worker.shard.loop import Shard
+from cellq_worker.shard.services import in_thread
+from cellq_worker.shard.slot import Slot
+from cellq_worker.shard.unindexed import Pending
+
+log = logging.getLogger(__name__)
+
+_SAVE_ROUNDS = 12
+_CELLS_A_BATCH = 256
+_COMMANDS_BYTES = 2**20
+_RETRY_SECONDS = 2
+_EXPECTED = OSError, apsw.Error, Setback, Deadly, BadSegment
+
+
+class Index:
+    def __init__(self, shard: Shard, catalogs: Catalogs) -> None:
+        self.files = IndexFiles(shard, catalogs)
+        # By cell, the position that it must be read up to. The last come first.
+        self.owed: dict[str, int] = {}
+        self._failure = ""
+        self._shard, self._services, self._unindexed = shard, shard.services, shard.unindexed
+        self._loaded, self._owes = asyncio.Event(), asyncio.Event()
+        self._tasks: list[asyncio.Task[object]] = []
+        self._save_at = self._scrub_at = math.inf
+
+    def start(self) -> None:
+        steps = () if self._tasks else (self._keep_up, self._catch_up)
+        self._tasks += (self._services.spawn(self._repeat(step)) for step in steps)
+
+    async def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    async def candidates(self, search: SearchCell) -> set[str]:
+        """The names of all cells with a hit, in any workspace, and of some others."""
+        if not (query := parse_query(search.q)).terms:
+            return set()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(self._services.settings.request_seconds / 2):
+                await self._loaded.wait()
+        async with self.files.lock:
+            if not self._loaded.is_set():
+                raise Unavailable(f"Shard {self._shard.number} is still loading its index.")
+            try:
+                await self._take_in()
+                paths = self.files.paths
+                found = await in_thread(lambda: segments.matching(paths, hashes_of(query, search.event_type)))
+            except BadSegment as error:
+                self._fail(error)
+                raise Unavailable(f"Shard {self._shard.number} is loading its index again.") from None
+            return found.union(self.owed)
+
+    async def hand_over(self, seconds: float) -> None:
+        """Save, so that the next owner need open no cell."""
+        if self._loaded.is_set():
+            self._tasks.append(saving := self._services.spawn(self._try(self._save)))
+            await asyncio.wait([saving], timeout=seconds)
+
+    async def _repeat(self, step: Callable[[], Awaitable[None]]) -> None:
+        while True:
+            if not await self._try(step):
+                await asyncio.sleep(_RETRY_SECONDS)
+
+    async def _try(self, step: Callable[[], Awaitable[None]]) -> bool:
+        try:
+            await step()
+        except Exception as error:
+            self._fail(error)
+            return False
+        return True
+
+    def _fail(self, error: Exception) -> None:
+        expected = isinstance(error, _EXPECTED)
+        cause = str(error) if expected else type(error).__name__
+        if cause != self._failure:
+            details = {"shard": self._shard.number, "cause": cause}
+            log.warning("indexing failed", extra=details, exc_info=None if expected else error)
+        self._failure = cause
+        if isinstance(error, BadSegment):
+            self._loaded.clear()
+            self._unindexed.news.set()
+
+    async def _keep_up(self) -> None:
+        if not self._loaded.is_set():
+            await self._load()
+        now, settings, files = time.monotonic(), self._services.settings, self.files
+        if files.floors:
+            self._scrub_at = min(self._scrub_at, now + settings.erase_step_seconds)
+        if self._unindexed.cells or not files.is_saved:
+            seconds = min(_SAVE_ROUNDS * settings.round_seconds, settings.erase_step_seconds)
+            self._save_at = min(self._save_at, now + seconds)
+        if now >= self._scrub_at:
+            await files.scrub()
+            self._save_at, self._scrub_at = now, math.inf
+        if now >= self._save_at:
+            await self._save()
+            self._save_at, self._failure = math.inf, ""
+        elif self._unindexed.has_batch:
+            async with files.lock:
+                await self._take_in()
+        else:
+            self._unindexed.news.clear()
+            due = min(self._save_at, self._scrub_at)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(None if due == math.inf else due - now):
+                    await self._unindexed.news.wait()
+
+    async def _save(self) -> None:
+        async with self.files.lock:
+            await self._take_in()
+        await self.files.save()
+
+    async def _load(self) -> None:
+        """Fetch the segments, and find what the cells have that they lack, or no longer have."""
+        files = self.files
+        async with files.lock:
+            await files.load()
+        reaches, files.floors = await in_thread(segments.survey, files.paths)
+        owed = []
+        for digit in "0123456789abcdef":
+            await self._services.turns.line_up()
+            for name, position, sequence in self._shard.listing.current().lengths(digit):
+                reach = reaches.pop(name, None)
+                if not reach or reach.sequence != sequence or reach.position < position:
+                    owed.append((position, name))
+        files.floors |= {name: reach.born + 1 for name, reach in reaches.items()}
+        self.owed = {name: 0 for _, name in sorted(owed)}
+        self._failure = ""
+        self._loaded.set()
+        self._owes.set()
+
+    def _span(self, name: str, header: Header, reach: Reach | None) -> tuple[Reach, Reach]:
+        """From where to where the cell has to be read. Entries that it has outlived are made void."""
+        floors = self.files.floors
+        floor = max(header.incarnation, header.erased_position, floors.get(name, 0))
+        if reach and reach.born >= floor and reach.sequence <= header.event_sequence:
+            return reach, Reach(reach.born, header.event_sequence, header.position)
+        if reach:
+            floor = floors[name] = max(floor, reach.born + 1)
+            self._unindexed.news.set()
+        born = max(floor, header.position)
+        return Reach(born, 0, 0), Reach(born, header.event_sequence, header.position)
+
+    async def _take_in(self) -> None:
+        """Index the changed cells from the events that they were given. The others are then owed."""
+        headers, changed = {}, self._unindexed.take()
+        for name, pending in changed.items():
+            self.owed.pop(name, None)
+            self.owed[name] = pending.slot.state.answered
+            if header := _header_of(pending.slot):
+                headers[name] = header
+        try:
+            reaches, cells = await self.files.reaches(list(headers)), {}
+            for name, header in headers.items():
+                start, goal = self._span(name, header, reaches.get(name))
+                if not goal.sequence or start == goal:
+                    del self.owed[name]
+                elif (events := _events_after(start, header, changed[name])) is not None:
+                    cells[name] = goal, events
+            if cells:
+                size_bytes = sum(len(event) for _, events in cells.values() for event in events)
+                await self.files.add(size_bytes, indexing.from_events, cells)
+            for name in cells:
+                del self.owed[name]
+        finally:
+            if self.owed:
+                self._owes.set()
+
+    async def _catch_up(self) -> None:
+        await self._owes.wait()
+        await self._loaded.wait()
+        async with self.files.lock:
+            names = list(islice(reversed(self.owed), _CELLS_A_BATCH))
+            if not names:
+                self._owes.clear()
+                return
+            rest = await self._read_commands(names)
+        for name in rest:
+            if name in self.owed and (slot := self._shard.known_slot(name)):
+                async with self._services.index_reads:
+                    await self._try(partial(self._read_file, slot))
+                self._unindexed.news.set()
+            else:
+                self.owed.pop(name, None)
+        # Those that cannot be read now go to the back.
+        if stuck := {name: self.owed.pop(name) for name in rest if name in self.owed}:
+            self.owed = stuck | self.owed
+            await asyncio.sleep(_RETRY_SECONDS if len(stuck) == len(names) else 0)
+        self._unindexed.news.set()
+
+    async def _read_commands(self, names: list[str]) -> list[str]:
+        """Returns the cells that need their files."""
+        shard, reaches = self._shard, await self.files.reaches(names)
+        cells, rest, room_bytes = {}, [], _COMMANDS_BYTES
+        for name in names:
+            await self._services.turns.wait()
+            if room_bytes < 0:
+                break
+            rest.append(name)
+            slot = shard.known_slot(name) if shard.ledger.last(name) else None
+            if not slot or not (header := _header_of(slot)):
+                continue
+            start, goal = self._span(name, header, reaches.get(name))
+            after = start.position or header.incarnation - 1
+            is_plain = not header.thread and header.erased_position <= after + 1
+            if is_plain and after >= slot.state.covered and shard.ledger.size_of(name) <= 4 * _COMMANDS_BYTES:
+                messages = [
+                    message for at, message in shard.commands_after(name, after) if at <= goal.position
+                ]
+                cells[name] = goal, messages, goal.sequence - start.sequence
+                room_bytes -= sum(map(len, messages))
+        # They may be what killed the last owner, so never in a thread.
+        done = set(await self.files.add(indexing.PART_BYTES, indexing.from_commands, cells) if cells else ())
+        for name in done:
+            del self.owed[name]
+        return [name for name in rest if name not in done]
+
+    async def _read_file(self, slot: Slot) -> None:
+        was_away, name = slot.local.path is None, slot.name
+        with slot.lent():
+            is_ready = await slot.ready()
+            while is_ready:
+                async with slot.paused:
+                    file = await slot.open_shared()
+                    header = file.outline().header
+                async with self.files.lock:
+                    if header.position < self.owed.get(name, math.inf):
+                        break
+                    start, goal = self._span(name, header, (await self.files.reaches([name])).get(name))
+                    reached: Reach | None = goal
+                    if goal.sequence:
+                        arguments = file.path, name, start, goal
+                        reached = await self.files.add(header.size_bytes, indexing.from_file, *arguments)
+                    if reached is None:
+                        self.files.floors[name] = start.born + 1
+                    elif reached == goal:
+                        del self.owed[name]
+                        break
+        if was_away and not self._shard.ledger.last(name):
+            slot.evict()
+
+
+def _header_of(slot: Slot) -> Header | None:
+    """As of the cell's last answer, if that is known without its file."""
+    outline = slot.outline() and slot.answered_outline()
+    return outline.header if outline else None
+
+
+def _events_after(start: Reach, header: Header, pending: Pending) -> list[bytes] | None:
+    """None unless they are all there, and none may have been erased."""
+    if not start.position and pending.since < header.erased_position:
+        return None
+    known = start.sequence if pending.since <= start.position else 0
+    events = [event for event in pending.events if event[0] > known]
+    wanted = range(start.sequence + 1, header.event_sequence + 1)
+    is_whole = len(events) == len(wanted) and all(e[0] == at for e, at in zip(events, wanted, strict=True))
+    return [event[2] for event in events] if is_whole else None
