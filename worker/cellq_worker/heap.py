@@ -14,13 +14,17 @@ def trim() -> None:
         _malloc_trim(0)
 
 
+def set_thresholds() -> None:
+    """Left to itself, glibc raises both at the first large command, and keeps the buffers of the next."""
+    if _malloc_trim:
+        _libc.mallopt(_M_MMAP_THRESHOLD, _LARGE_BYTES)
+        _libc.mallopt(_M_TRIM_THRESHOLD, 4 * _LARGE_BYTES)
+
+
 class Heap:
     def __init__(self) -> None:
         self._peak_bytes = 0
-        if _malloc_trim:
-            # Left to itself, glibc raises both at the first large command, and keeps the buffers of the next.
-            _libc.mallopt(_M_MMAP_THRESHOLD, _LARGE_BYTES)
-            _libc.mallopt(_M_TRIM_THRESHOLD, 4 * _LARGE_BYTES)
+        set_thresholds()
 
     def note_backlog(self, size_bytes: int) -> None:
         """Trim once the backlog has fallen well below its peak. Under a steady load the memory is reused."""

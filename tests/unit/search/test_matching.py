@@ -16,7 +16,7 @@ REACH = Reach(1, 1, 1)
 
 
 def text_in(payload):
-    return text_of("note", parse((payload if type(payload) is bytes else jsontext.dumps(payload)).decode()))
+    return text_of("note", parse((payload if type(payload) is bytes else jsontext.dumps(payload))))
 
 
 def candidates(tmp_path, texts, query):
@@ -37,6 +37,7 @@ FOUND = [
     ("“was denied”", "it was denied"),
     ("a OR b", "b or a"),
     ("12.50 1e3", b"[12.50, 1e3]"),
+    ("42 " + "9" * 30, [42, int("9" * 30)]),
     ("refund", {"type": "refund"}),
     ("cafe", "CAFE\u0301"),
     ("CAFÉ", "ｃａｆé"),

@@ -13,13 +13,16 @@ from cellq_worker.cell import receipts, registry
 from cellq_worker.cell.registry import Answer
 from cellq_worker.cell.state import CellState
 
+# An event's sequence, type and JSON.
+Appended = tuple[int, str, bytes]
+
 
 class Applied(Struct, gc=False):
     """A result's JSON, or with `code` a refusal's message; the new events; and the cell afterwards."""
 
     body: bytes
     code: str = ""
-    events: Sequence[tuple[int, str, bytes]] = ()
+    events: Sequence[Appended] = ()
     incarnation: int = 0
     event_sequence: int = 0
     # Whether all that the command did was to add each of its events at the head.
@@ -28,9 +31,7 @@ class Applied(Struct, gc=False):
     audit: str = ""
 
 
-def result(
-    cell: CellState, body: bytes, code: str = "", events: Sequence[tuple[int, str, bytes]] = ()
-) -> Applied:
+def result(cell: CellState, body: bytes, code: str = "", events: Sequence[Appended] = ()) -> Applied:
     return Applied(body, code, events, cell.header.incarnation, cell.header.event_sequence)
 
 

@@ -17,6 +17,7 @@ from cellq_worker import heap
 from cellq_worker.processes import die_with_parent
 
 _PIECE_BYTES = 2**20
+_BUSY_SECONDS = 1
 
 
 def _send_pieces(worker: Connection, chunks: Generator[bytes, None, object]) -> object:
@@ -44,6 +45,7 @@ def _answer(worker: Connection) -> None:
 
 def main(descriptor: int, memory_bytes: int) -> None:
     die_with_parent()
+    heap.set_thresholds()
     # A service manager may signal all of a worker's processes, and a handover still needs this one.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     _, hard = resource.getrlimit(resource.RLIMIT_DATA)
@@ -56,7 +58,9 @@ def main(descriptor: int, memory_bytes: int) -> None:
     with Connection(descriptor) as worker, suppress(EOFError, ConnectionError):
         while True:
             _answer(worker)
-            heap.trim()
+            # Memory that has been given back is slow to get again.
+            if not worker.poll(_BUSY_SECONDS):
+                heap.trim()
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ from cellq_core.api.seeds import SeededWrite
 from cellq_core.positions import ms_of, rfc3339
 from cellq_core.redis.wire import decode_envelope
 from cellq_worker.cell import schema
+from cellq_worker.cell.handling import Appended
 from cellq_worker.runners.work import write_in
 from cellq_worker.search import segments
 from cellq_worker.search.hashes import type_word
@@ -24,11 +25,11 @@ def _text(event_type: str, payload: object) -> str:
     return f"{fold(text_of(event_type, payload))} {type_word(event_type)}"
 
 
-def _rendered(events: list[bytes]) -> Iterator[str]:
-    return (_text(each["event_type"], each["payload"]) for each in map(parse, map(bytes.decode, events)))
+def _rendered(events: list[Appended]) -> Iterator[str]:
+    return (_text(event_type, parse(event)["payload"]) for _, event_type, event in events)
 
 
-def from_events(path: Path, cells: Mapping[str, tuple[Reach, list[bytes]]]) -> None:
+def from_events(path: Path, cells: Mapping[str, tuple[Reach, list[Appended]]]) -> None:
     segments.build(path, {name: (reach, _rendered(events)) for name, (reach, events) in cells.items()})
 
 
@@ -43,7 +44,7 @@ def _appended(messages: list[bytes], count: int) -> list[NewEvent] | None:
 def from_commands(path: Path, cells: Mapping[str, tuple[Reach, list[bytes], int]]) -> list[str]:
     """Returns the cells for which that was enough."""
     found = {
-        name: (reach, (_text(event.event_type, parse(event.payload.decode())) for event in events))
+        name: (reach, (_text(event.event_type, parse(event.payload)) for event in events))
         for name, (reach, messages, count) in cells.items()
         if (events := _appended(messages, count)) is not None
     }
@@ -65,7 +66,7 @@ def from_file(path: Path, file: Path, name: str, start: Reach, goal: Reach) -> R
             (start.sequence, goal.sequence),
         )
         for sequence, event_type, payload in rows:
-            texts.append(_text(str(event_type), parse(payload.decode())))
+            texts.append(_text(str(event_type), parse(payload)))
             if (room_bytes := room_bytes - len(payload)) < 0:
                 goal = goal._replace(sequence=sequence)
                 break

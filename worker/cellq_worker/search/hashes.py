@@ -6,7 +6,7 @@ phrase most of the cells that have its words apart.
 """
 
 from collections.abc import Iterable, Iterator
-from functools import cache
+from functools import cache, lru_cache
 from zlib import crc32
 
 import numpy as np
@@ -22,7 +22,7 @@ Keys = NDArray[np.uint64]
 _SIGN, _SPACE, _LETTER, _ALONE = range(4)
 _BASE, _PAIRING, _MIXING = np.uint32(0x01000193), np.uint32(0x9E3779B1), np.uint32(0x85EBCA6B)
 # Longer texts are cut, with so much overlap that two words of any query are whole in one part.
-_BATCH_CHARACTERS, _OVERLAP_CHARACTERS = 2**16, 2**11
+_BATCH_CHARACTERS, _OVERLAP_CHARACTERS = 2**15, 2**11
 
 
 @cache
@@ -74,6 +74,7 @@ def hash_texts(texts: Iterable[tuple[int, str]]) -> Iterator[tuple[Keys, Keys]]:
     yield _hash_batch(numbers, parts)
 
 
+@lru_cache
 def type_word(event_type: str) -> str:
     """Stands in the index for an event's type, and in no text."""
     return f"{crc32(event_type.encode()):08x}type"

@@ -6,9 +6,9 @@ The index is made by these rules and stored. After a change to them, give `segme
 import json
 import re
 import unicodedata
-from collections.abc import Iterator
 from typing import Any
 
+import msgspec
 import regex
 
 from cellq_core.api.events import REWOUND
@@ -37,7 +37,15 @@ _LABELS = frozenset(
     user""".split()  # noqa: SIM905
 )
 # A number is found as it was written.
-parse = json.JSONDecoder(parse_float=str, parse_int=str).decode
+_decode = msgspec.json.Decoder(float_hook=str).decode
+
+
+def parse(source: bytes) -> Any:
+    try:
+        return _decode(source)
+    except ValueError:
+        # msgspec rejects lone surrogates, and very long integers.
+        return json.loads(source, parse_float=str, parse_int=str)
 
 
 def fold(text: str) -> str:
@@ -49,24 +57,28 @@ def fold(text: str) -> str:
     return unicodedata.normalize("NFC", _IGNORED.sub("", unicodedata.normalize("NFKD", text).casefold()))
 
 
-def _texts(value: Any) -> Iterator[str]:
-    waiting = [value]
-    while waiting:
-        kind = type(value := waiting.pop())
-        if kind is dict:
-            waiting += [
-                part
-                for name, part in reversed(value.items())
-                if not (name in ("role", "type") and type(part) is str and part in _LABELS)
-            ]
-        elif kind is list:
-            waiting += reversed(value)
-        elif kind is str and not _BINARY.fullmatch(value):
-            # Tools' arguments and results are often JSON within a string.
-            is_json = "\\" in value and value.lstrip().startswith(("{", "["))
-            yield _ESCAPES.sub(lambda found: parse(f'"{found[0]}"'), value) if is_json else value
+def _gather(value: Any, texts: list[str]) -> None:
+    kind = type(value)
+    if kind is dict:
+        for name, part in value.items():
+            if not (name in ("role", "type") and type(part) is str and part in _LABELS):
+                _gather(part, texts)
+    elif kind is str:
+        # Tools' arguments and results are often JSON within a string.
+        if "\\" in value and value.lstrip().startswith(("{", "[")):
+            texts.append(_ESCAPES.sub(lambda found: json.loads(f'"{found[0]}"'), value))
+        elif " " in value or not _BINARY.fullmatch(value):
+            texts.append(value)
+    elif kind is list:
+        for part in value:
+            _gather(part, texts)
+    elif kind is int:
+        texts.append(str(value))
 
 
 def text_of(event_type: str, payload: Any) -> str:
     """The strings and numbers of a parsed payload. Events that tell of the history itself have none."""
-    return "" if event_type in (REWOUND, REMOVED) else BARRIER.join(_texts(payload))
+    texts: list[str] = []
+    if event_type not in (REWOUND, REMOVED):
+        _gather(payload, texts)
+    return BARRIER.join(texts)

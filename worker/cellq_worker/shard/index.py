@@ -14,11 +14,13 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
 from itertools import islice
+from operator import itemgetter
 
 import apsw
 
 from cellq_core.api.search import SearchCell
 from cellq_core.errors import Unavailable
+from cellq_worker.cell.handling import Appended
 from cellq_worker.cell.state import Header
 from cellq_worker.protocol.tenure import Setback
 from cellq_worker.runners import indexing
@@ -175,7 +177,7 @@ class Index:
 
     async def _take_in(self) -> None:
         """Index the changed cells from the events that they were given. The others are then owed."""
-        headers, changed = {}, self._unindexed.take()
+        headers, size_bytes, changed = {}, self._unindexed.size_bytes, self._unindexed.take()
         for name, pending in changed.items():
             self.owed.pop(name, None)
             self.owed[name] = pending.slot.state.answered
@@ -190,7 +192,6 @@ class Index:
                 elif (events := _events_after(start, header, changed[name])) is not None:
                     cells[name] = goal, events
             if cells:
-                size_bytes = sum(len(event) for _, events in cells.values() for event in events)
                 await self.files.add(size_bytes, indexing.from_events, cells)
             for name in cells:
                 del self.owed[name]
@@ -278,12 +279,12 @@ def _header_of(slot: Slot) -> Header | None:
     return outline.header if outline else None
 
 
-def _events_after(start: Reach, header: Header, pending: Pending) -> list[bytes] | None:
+def _events_after(start: Reach, header: Header, pending: Pending) -> list[Appended] | None:
     """None unless they are all there, and none may have been erased."""
     if not start.position and pending.since < header.erased_position:
         return None
-    known = start.sequence if pending.since <= start.position else 0
-    events = [event for event in pending.events if event[0] > known]
+    events = pending.events
+    if pending.since <= start.position:
+        events = [event for event in events if event[0] > start.sequence]
     wanted = range(start.sequence + 1, header.event_sequence + 1)
-    is_whole = len(events) == len(wanted) and all(e[0] == at for e, at in zip(events, wanted, strict=True))
-    return [event[2] for event in events] if is_whole else None
+    return events if len(events) == len(wanted) and [*map(itemgetter(0), events)] == [*wanted] else None

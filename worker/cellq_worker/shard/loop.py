@@ -18,6 +18,7 @@ from cellq_core.redis.wire import Envelope, LiveEvents, Reply, Spooled, decode_e
 from cellq_worker import witness
 from cellq_worker.cell import Applied, Outline
 from cellq_worker.cell.costs import QUICK_MESSAGE_BYTES
+from cellq_worker.cell.handling import Appended
 from cellq_worker.protocol.lease import Lease
 from cellq_worker.protocol.ledger import DEAD_LETTERS, Command
 from cellq_worker.protocol.pacing import Pacing
@@ -201,7 +202,7 @@ class Shard:
                 if at > slot.plain_after and isinstance(op := write_in(decode_envelope(message)), Append):
                     yield at, op
 
-    def mark_changed(self, slot: Slot, events: Sequence[tuple[int, str, bytes]] = ()) -> None:
+    def mark_changed(self, slot: Slot, events: Sequence[Appended] = ()) -> None:
         self.changed[slot.name] = self.listing.marked[slot.name] = slot
         self.unindexed.note(slot, events)
 

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Sequence
 
+from cellq_worker.cell.handling import Appended
 from cellq_worker.shard.slot import Slot
 
 # Of all shards. The index takes events in at this size. If it falls far behind, it reads them again later.
@@ -16,8 +17,8 @@ class Pending:
 
     def __init__(self, slot: Slot) -> None:
         self.slot, self.since = slot, slot.state.answered
-        # As `Applied` has them. Some may be missing.
-        self.events: list[tuple[int, str, bytes]] = []
+        # In order. Some may be missing.
+        self.events: list[Appended] = []
 
 
 class Unindexed:
@@ -32,7 +33,7 @@ class Unindexed:
     def has_batch(self) -> bool:
         return self.size_bytes >= self._batch_bytes
 
-    def note(self, slot: Slot, events: Sequence[tuple[int, str, bytes]]) -> None:
+    def note(self, slot: Slot, events: Sequence[Appended]) -> None:
         if (pending := self.cells.get(slot.name)) is None:
             if not self.cells:
                 self.news.set()

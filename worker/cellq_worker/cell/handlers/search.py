@@ -29,7 +29,7 @@ def _hits(cell: CellState, op: SearchCell) -> Iterator[bytes]:
     )
     for sequence, event_type, payload in rows if chunks else ():
         cell.spend(costs.of_turn(payload) + len(payload) * (costs.BYTE_EXAMINED + chunks))
-        text = text_of(event_type, parse(payload.decode()))
+        text = text_of(event_type, parse(payload))
         if (place := query.find(text)) is not None:
             yield fields(cell_id=cell.id, sequence=b"%d" % sequence, snippet=snippet(text, place))
 
