@@ -28,12 +28,19 @@ from cellq.models import (
     EventList,
     Hit,
     HitList,
+    Holder,
     KvEntry,
+    ListedWake,
+    LockInfo,
     Message,
     NewEvent,
+    Queue,
+    QueueDetail,
     Restored,
     Turn,
+    Wake,
 )
+from cellq.work import Job
 from cellq_core import __version__
 from cellq_core.api.changes import CursorExpired
 from cellq_core.api.records import Node, Record, RecordQuery
@@ -42,6 +49,7 @@ from cellq_core.errors import (
     BacklogFull,
     CellClosed,
     CellExists,
+    CellLocked,
     CellNotFound,
     CellqError,
     CheckpointNotFound,
@@ -51,6 +59,7 @@ from cellq_core.errors import (
     IdempotencyMismatch,
     InvalidRequest,
     KeyNotFound,
+    LockLost,
     NotFound,
     OutcomeUnknown,
     Refused,
@@ -60,6 +69,7 @@ from cellq_core.errors import (
     Unauthorized,
     Unavailable,
     VersionConflict,
+    WakeNotFound,
 )
 
 __all__ = [
@@ -78,6 +88,7 @@ __all__ = [
     "CellExists",
     "CellInfo",
     "CellList",
+    "CellLocked",
     "CellNotFound",
     "CellqError",
     "Change",
@@ -97,11 +108,16 @@ __all__ = [
     "Forbidden",
     "Hit",
     "HitList",
+    "Holder",
     "IdempotencyMismatch",
     "InMemoryCheckpointer",
     "InvalidRequest",
+    "Job",
     "KeyNotFound",
     "KvEntry",
+    "ListedWake",
+    "LockInfo",
+    "LockLost",
     "Memory",
     "MemoryHit",
     "MemoryNotFound",
@@ -111,6 +127,8 @@ __all__ = [
     "Node",
     "NotFound",
     "OutcomeUnknown",
+    "Queue",
+    "QueueDetail",
     "Record",
     "RecordQuery",
     "Refused",
@@ -125,6 +143,8 @@ __all__ = [
     "Unauthorized",
     "Unavailable",
     "VersionConflict",
+    "Wake",
+    "WakeNotFound",
     "__version__",
     "ops",
 ]

@@ -9,6 +9,7 @@ from typing import Any, Self, Unpack
 import httpx
 
 from cellq.cell import AsyncCell, Cell, Operations, cell_task, transfer
+from cellq.cell.locking import LockOptions
 from cellq.feed import Feed
 from cellq.filters import Filters, as_fields
 from cellq.memory import AsyncMemory, Memory
@@ -31,12 +32,14 @@ from cellq.models import (
 from cellq.transports.base import Target
 from cellq.transports.call import Call, key_for
 from cellq.transports.connection import Connection
+from cellq.work import Job, Work, take
 from cellq_core.api.cells import CreateCell
 from cellq_core.api.changes import GetChanges
 from cellq_core.api.listing import FindCells, Order
 from cellq_core.api.memory.names import TRUNK_NAME, agent_id
+from cellq_core.api.queues import GetQueue, GetQueues
 from cellq_core.api.search import MOST_HITS, Search
-from cellq_core.api.shapes import HitPage
+from cellq_core.api.shapes import HitPage, Queue, QueueDetail, QueuePage
 from cellq_core.errors import SetupError
 from cellq_core.identity import DEFAULT_WORKSPACE, check_workspace, default_cell_id
 from cellq_core.redis.address import is_redis_url, parse_address
@@ -48,6 +51,7 @@ _RAW_CELL_PAGE = page_reader(CellList, "cells", RawCellInfo, "next_cursor", raw=
 _CHANGES = page_reader(ChangeList, "changes", Change, "cursor")
 _RAW_CHANGES = page_reader(ChangeList, "changes", RawChange, "cursor", raw=True)
 _HITS = reader(HitPage)
+_QUEUES, _QUEUE = reader(QueuePage), reader(QueueDetail)
 _FEED_PAGE = 100
 
 
@@ -195,6 +199,31 @@ class ClientOperations(Bound):
             hits.next_cursor = cursor = page.next_cursor
             if cursor is None or len(hits) == limit:
                 return hits
+
+    def work(self, queue: str, **options: Unpack[LockOptions]) -> Work:
+        """The queue's cells as they become due, until the client closes or none comes in `wait_seconds`."""
+        return Work(partial(take, self._connection, queue, **options))
+
+    @task
+    async def take(self, queue: str, **options: Unpack[LockOptions]) -> Job | None:
+        """One such job, or None. By default it does not wait."""
+        return await take(self._connection, queue, **LockOptions(wait_seconds=0) | options)
+
+    @task
+    async def queues(self) -> list[Queue]:
+        """The counts of each queue that has a wake-up."""
+        queues: list[Queue] = []
+        while True:
+            page = await self._connection.run(
+                Call("", GetQueues(queues[-1].queue if queues else None), _QUEUES)
+            )
+            queues += page.queues
+            if not page.has_more:
+                return queues
+
+    @operation
+    def queue(self, name: str) -> Call[QueueDetail]:
+        return Call("", GetQueue(name), _QUEUE)
 
     @cell_task
     async def import_cell(

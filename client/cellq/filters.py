@@ -26,11 +26,12 @@ class Filters(TypedDict, total=False):
 def as_fields(filters: Filters) -> dict[str, Any]:
     """The same fields of a request."""
     return {
-        name: _time(name, value) if isinstance(value, datetime) else value for name, value in filters.items()
+        name: as_time(name, value) if isinstance(value, datetime) else value
+        for name, value in filters.items()
     }
 
 
-def _time(what: str, time: datetime) -> str:
+def as_time(what: str, time: datetime) -> str:
     if time.utcoffset() is None:
         raise InvalidRequest(f"`{what}` needs a time zone, as in datetime.now(UTC).")
     return time.isoformat()

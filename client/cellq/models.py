@@ -11,9 +11,12 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec import Raw, Struct
 
+from cellq_core.api import shapes
 from cellq_core.api.shapes import Branch as Branch
 from cellq_core.api.shapes import CellFields, ChangeFields, CheckpointFields, EventFields, MessageFields
 from cellq_core.api.shapes import Hit as Hit
+from cellq_core.api.shapes import Queue as Queue
+from cellq_core.api.shapes import QueueDetail as QueueDetail
 from cellq_core.api.shapes import Turn as Turn
 from cellq_core.json import jsontext
 
@@ -50,6 +53,27 @@ class Message(MessageFields[datetime, Any]):
 
 class Checkpoint(CheckpointFields[datetime]):
     pass
+
+
+class LockInfo(shapes.LockFields[datetime]):
+    pass
+
+
+class Holder(shapes.HolderFields[datetime]):
+    pass
+
+
+class Taken(shapes.TakenFields[LockInfo]):
+    pass
+
+
+class Wake(shapes.WakeFields[datetime]):
+    pass
+
+
+class ListedWake(Wake):
+    state: shapes.WakeState
+    attempts: int
 
 
 class KvEntry(Struct):

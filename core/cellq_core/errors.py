@@ -50,6 +50,10 @@ class KeyNotFound(NotFound):
     code = "key_not_found"
 
 
+class WakeNotFound(NotFound):
+    code = "wake_not_found"
+
+
 class Conflict(Refused):
     code, status = "conflict", 409
 
@@ -60,6 +64,14 @@ class CellExists(Conflict):
 
 class CellClosed(Conflict):
     code = "cell_closed"
+
+
+class CellLocked(Conflict):
+    code = "cell_locked"
+
+
+class LockLost(Conflict):
+    code = "lock_lost"
 
 
 class SequenceConflict(Conflict):

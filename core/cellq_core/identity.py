@@ -19,6 +19,7 @@ DEFAULT_WORKSPACE = "default"
 # Ids of cellq's own cells start with this control character, which no caller's id can hold.
 INTERNAL_PREFIX = "\x1f"
 
+_QUEUE = re.compile(r"[A-Za-z0-9][\w.:-]{0,127}", re.ASCII)
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 
 
@@ -61,6 +62,13 @@ def check_id(cell_id: str) -> str:
 
 def check_workspace(workspace: str) -> str:
     return check_label("workspace", workspace, 128)
+
+
+def check_queue(queue: str) -> None:
+    if not _QUEUE.fullmatch(queue):
+        raise InvalidRequest(
+            "A queue's name is 1 to 128 ASCII letters, digits and `_.:-`, and starts with a letter or digit."
+        )
 
 
 def new_key() -> str:

@@ -17,6 +17,11 @@ METADATA_BYTES = 4 * 2**20
 QUERY_BYTES = 1024
 TEXT_BYTES = 64 * 2**10
 TTL_SECONDS = 100 * 365 * 86_400
+LOCK_SECONDS = 86_400
+# Of one long poll.
+WAIT_SECONDS = 60
+# A cell's wake-ups travel with its header, in every round that it changes in.
+CELL_WAKES, CELL_QUEUES = 256, 16
 # SQLite's largest integer: the bound on sequences, versions and limits in a request.
 INTEGER = 2**63 - 1
 

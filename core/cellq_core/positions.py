@@ -4,7 +4,7 @@ It is the only clock that applying a command may read. The enqueue script keeps 
 """
 
 import time
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from functools import lru_cache
 
 _COUNTER_BITS = 20
@@ -40,3 +40,8 @@ def _second(seconds: int) -> str:
 @lru_cache(maxsize=64)
 def rfc3339(ms: int) -> str:
     return f"{_second(ms // 1000)}.{ms % 1000:03d}Z"
+
+
+def ms_from(moment: datetime, round_up: bool) -> int:
+    ms, rest = divmod(moment - datetime.fromtimestamp(0, UTC), timedelta(milliseconds=1))
+    return ms + 1 if rest and round_up else ms

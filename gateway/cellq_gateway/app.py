@@ -114,6 +114,8 @@ class App:
         token = call.caller.token if route.needs != "public" else None
         if token and (not route.takes_tokens or call.cell != token.cell):
             raise Forbidden("A token can only read the cell that it was issued for.")
+        if b"cellq-lock" in call.headers and route.needs == "write" and not route.on_cell:
+            raise InvalidRequest("A Cellq-Lock header fences a write to its cell, and this route names none.")
         if route.check:
             call.checked = await route.check(call)
         given, query = [], call.scope["query_string"]
@@ -248,7 +250,9 @@ async def _answer_other(call: Call, result: object) -> None:
 async def _answer_in_pieces(call: Call, route: Route, pieces: AsyncGenerator[bytes, None]) -> None:
     first, second = await anext(pieces), await anext(pieces, None)
     if second is None:
-        if not _answer_at_once(call, route, first):
+        if not first and 204 in route.also_answers:
+            await _answer(call, 204, route.media_type, first, [])
+        elif not _answer_at_once(call, route, first):
             await _answer(call, route.status, route.media_type, first, [])
         return
 

@@ -8,7 +8,7 @@ from time import monotonic
 from typing import Any
 
 from cellq_core import limits
-from cellq_core.api.base import Read, Write
+from cellq_core.api.base import Read, Write, check_token
 from cellq_core.errors import InvalidRequest, TooLarge
 from cellq_gateway import request_ids
 from cellq_gateway.browsers import Headers
@@ -77,6 +77,10 @@ class Call:
     @property
     def idempotency_key(self) -> str | None:
         return self.header(b"idempotency-key")
+
+    @property
+    def fence(self) -> str | None:
+        return check_token(self.header(b"cellq-lock") or "") if b"cellq-lock" in self.headers else None
 
     @property
     def has_body(self) -> bool:

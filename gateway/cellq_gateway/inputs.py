@@ -20,7 +20,7 @@ from cellq_core.json import jsontext
 
 # Any route takes this parameter, in place of a key.
 _TOKEN = "token"
-_SINGLE_HEADERS = b"authorization", b"idempotency-key", b"last-event-id", b"x-claw-session"
+_SINGLE_HEADERS = b"authorization", b"cellq-lock", b"idempotency-key", b"last-event-id", b"x-claw-session"
 _UNKNOWN_FIELD = re.compile(r"Object contains unknown field `(.*?)`(?: - at `(\$[^`]*)`)?\.", re.DOTALL)
 _SHOWN_CHARACTERS = 64
 

@@ -1,6 +1,6 @@
 """Prometheus metrics. A request only bumps plain counters; they become metrics when they are scraped.
 
-Labels are route patterns, statuses and shard numbers: never a caller's text.
+Labels are route patterns, statuses, shard numbers, and the names of workspaces and queues.
 """
 
 from bisect import bisect_left
@@ -14,6 +14,7 @@ from prometheus_client import PROCESS_COLLECTOR, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from cellq_core.api.queues import summed
 from cellq_core.api.shard import ShardStatus
 from cellq_gateway.capacity import Capacity
 from cellq_gateway.routing import Route
@@ -41,7 +42,13 @@ class Metrics:
         tally.seconds += seconds
 
     def render(self, capacity: Capacity, shards: list[ShardStatus]) -> bytes:
-        families = [*self._requests(), *_load(capacity), *_shards(shards), *PROCESS_COLLECTOR.collect()]
+        families = [
+            *self._requests(),
+            *_load(capacity),
+            *_shards(shards),
+            *_queues(shards),
+            *PROCESS_COLLECTOR.collect(),
+        ]
         return generate_latest(_Scrape(families))
 
     def _requests(self) -> Iterator[Metric]:
@@ -86,6 +93,7 @@ def _shards(shards: list[ShardStatus]) -> Iterator[Metric]:
         ("cells", "Cells in the shard."): [s.cells for s in shards],
         ("parked_cells", "Cells whose commands wait for a repair."): [len(s.parked) for s in shards],
         ("pending_erasures", "Erasures that are not yet complete."): [s.pending_erasures for s in shards],
+        ("unindexed_cells", "Cells that every search has to open."): [s.unindexed_cells for s in shards],
         ("problems", "Problems that `cellq status` reports."): [
             len(s.problems) + bool(s.possible_loss) for s in shards
         ],
@@ -102,3 +110,16 @@ def _shards(shards: list[ShardStatus]) -> Iterator[Metric]:
         for status, value in zip(shards, values, strict=True):
             family.add_metric([str(status.shard)], value)
         yield family
+
+
+def _queues(shards: list[ShardStatus]) -> Iterator[Metric]:
+    labels = ["workspace", "queue"]
+    depth = GaugeMetricFamily("cellq_queue_cells", "Cells with a wake-up.", labels=[*labels, "state"])
+    wait = GaugeMetricFamily(
+        "cellq_queue_oldest_wait_seconds", "How long the first cell has been due.", labels=labels
+    )
+    for queue in summed(part for shard in shards for part in shard.queues):
+        wait.add_metric([queue.workspace, queue.queue], queue.oldest_wait_seconds)
+        for state in ("due", "scheduled", "running", "failed"):
+            depth.add_metric([queue.workspace, queue.queue, state], getattr(queue, state))
+    yield from (depth, wait)

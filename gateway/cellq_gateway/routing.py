@@ -40,6 +40,7 @@ JSON = "application/json"
 EVENT_STREAM = "text/event-stream"
 # The header that any write takes, for a route's `headers`.
 IDEMPOTENT = {"Idempotency-Key": "For 24 hours, a repeat with the same key gets the first result."}
+_FENCED = {"Cellq-Lock": "A lock's token. The write gets 409 `lock_lost` unless that lock is held."}
 _PREFER = {"Prefer": "`respond-async` gives 202 as soon as the append is in the log."}
 
 Handler = TypeVar("Handler", bound=Callable[..., Awaitable[object]])
@@ -126,8 +127,14 @@ def serves(kind: type[Request], **options: Any) -> Callable[[Handler], Handler]:
         "answers": operation.answers,
         "status": operation.status,
         "media_type": operation.media_type,
-        "also_answers": {202: Queued} if operation.queueable else {},
-        "headers": (IDEMPOTENT if operation.keyed else {}) | (_PREFER if operation.queueable else {}),
+        "also_answers": {202: Queued}
+        if operation.queueable
+        else {204: None}
+        if operation.may_be_empty
+        else {},
+        "headers": (IDEMPOTENT if operation.keyed else {})
+        | (_FENCED if operation.keyed and operation.path.startswith(CELL) else {})
+        | (_PREFER if operation.queueable else {}),
     }
 
     def add(handler: Handler) -> Handler:

@@ -10,7 +10,7 @@ from datetime import datetime
 
 from msgspec import Raw
 
-from cellq import Branch, CellInfo, Checkpoint, Event
+from cellq import Branch, CellInfo, Checkpoint, Event, Holder, ListedWake
 from cellq_core import transcript
 from cellq_core.transcript.turn import Call, Reasoning, Result, Turn, Unread
 
@@ -70,6 +70,13 @@ def _heading(event: Event, turn: Turn) -> str:
     if turn.role == "assistant" and turn.parts and len(turn.of(Call)) == len(turn.parts):
         return "tool call"
     return turn.role if turn.role in ("system", "user", "assistant") else event.event_type
+
+
+def describe_duty(holder: Holder | None, wakes: list[ListedWake]) -> Iterator[str]:
+    if holder:
+        yield f"Locked by {holder.holder or 'an unnamed holder'} until {when(holder.expires_at)}"
+    for wake in wakes:
+        yield f"Wake-up in {wake.queue} at {when(wake.at)}: {wake.state}"
 
 
 def transcribe(event: Event) -> Iterator[str]:

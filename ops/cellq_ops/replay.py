@@ -16,6 +16,8 @@ import msgspec
 
 from cellq_core.api import op_decoder
 from cellq_core.api.base import Write
+from cellq_core.api.locks import Acquire, Release, Renew
+from cellq_core.api.queues import Take
 from cellq_core.errors import BacklogFull, OutcomeUnknown, Refused, SetupError, Unavailable
 from cellq_core.positions import ms_of, position_of, rfc3339
 from cellq_core.redis import names
@@ -121,6 +123,10 @@ async def _send(sender: Sender, position: int, message: bytes) -> Refusal | None
         op = None
     if not isinstance(op, Write):
         return Refusal(logged_at, None, None, "This cellq cannot read the command.")
+    # The other log's locks mean nothing in this one, and a write that was acknowledged under one must get in.
+    if isinstance(op, Acquire | Renew | Release | Take):
+        return None
+    op.fence = None
     try:
         await sender.send(envelope.workspace, envelope.cell, op, envelope.key)
     except (Unavailable, BacklogFull):

@@ -24,6 +24,8 @@ from cellq_core.api import (
     events,
     kv,
     listing,
+    locks,
+    queues,
     records,
     search,
     seeds,
@@ -165,6 +167,22 @@ async def a_large_description(run, cell):
     await run.send(cell, Commit([kv.SetKv("k", b"1"), cells.Redact(keys=["k"] * MOST)]))
     await run.send(cell, cells.Patch(ttl_seconds=1))
     await run.send(cell, cells.Expire())
+
+
+@story
+async def many_wake_ups(run, cell):
+    names = [f"{number:q>128}" for number in range(limits.CELL_QUEUES)]
+    wakes = [queues.Wake(names[number % len(names)]) for number in range(2 * limits.CELL_WAKES)]
+    await asyncio.gather(*(run.sender.enqueue("w", cell, op) for op in wakes))
+    terms = locks.Terms(limits.LOCK_SECONDS, "h" * limits.ID_BYTES)
+    await run.send(cell, queues.Take(names[0], terms, "claim"))
+    for op in (locks.Acquire(terms), locks.Renew("stale"), locks.Release("stale"), queues.CancelWake("none")):
+        await run.send(cell, op, Refused)
+    for op in (locks.ReadLock(), queues.ReadWakes()):
+        await run.send(cell, op)
+    for number in range(await run.sender.shards()):
+        for op in (queues.Offer(names[1], MOST, True, ["claim"] * MOST), queues.CountQueues()):
+            await run.sender.ask(number, "w", op)
 
 
 @story

@@ -1,10 +1,12 @@
 """Each fault once, on one fleet. Leaving a `Load` checks all that its clients saw."""
 
 import random
+from contextlib import closing
 
 import pytest
 
 from cellq import Client
+from tests.faults.agents import Agents
 from tests.faults.faults import FAULTS, Trial, check_the_bucket_alone, full_fleet, spread_cells
 from tests.faults.load import Load
 from tests.faults.mirror import Mirror
@@ -33,8 +35,15 @@ def final():
     return {}
 
 
+@pytest.fixture(scope="module")
+def agents(shared):
+    """They work through all the faults."""
+    with closing(Agents(shared[0].ports, "agents").start()) as running:
+        yield running
+
+
 @pytest.mark.parametrize("fault", FAULTS, ids=lambda fault: fault.__name__)
-def test_clients_see_one_history_through(fault, fleet, final):
+def test_clients_see_one_history_through(fault, fleet, final, agents):
     with (
         Mirror(fleet.ports, f"mirrored-{fault.__name__}-") as mirror,
         Load(fleet.ports, spread_cells(fault.__name__, per_shard=2)) as load,
@@ -43,6 +52,11 @@ def test_clients_see_one_history_through(fault, fleet, final):
     assert {"acknowledged", "reads", "streamed"} <= load.totals().keys()
     assert mirror.deletions > 0 < len(mirror.known)
     final.update(load.final)
+
+
+def test_no_locks_overlapped_and_every_wake_up_was_delivered_in_its_time(fleet, agents):
+    fleet.wait_for(lambda: min(agents.totals["crashes"], agents.totals["refused"]), "agents to fail")
+    agents.check()
 
 
 def test_a_new_cluster_given_only_the_bucket_serves_every_cell(fleet, final):

@@ -9,11 +9,13 @@ import os
 import random
 import time
 from collections import Counter
+from contextlib import closing
 from itertools import count
 from statistics import mean
 
 import pytest
 
+from tests.faults.agents import Agents
 from tests.faults.faults import (
     FAULTS,
     Trial,
@@ -62,6 +64,7 @@ def test_random_faults_lose_nothing(tmp_path):
     with (
         full_fleet(tmp_path, CELLQ_CACHE_BYTES=_CACHE_BYTES, CELLQ_CONFIRM_SECONDS=_ROUND_SECONDS) as fleet,
         Crowd(fleet.ports, cells, _LAP_SECONDS) as crowd,
+        closing(Agents(fleet.ports, "agents").start()) as agents,
     ):
         for number in count():
             if struck.total() >= least_faults and totals["acknowledged"] >= least_writes:
@@ -80,6 +83,8 @@ def test_random_faults_lose_nothing(tmp_path):
                     fleet.wait_for(lambda due=due: load.totals()["acknowledged"] >= due, "more writes", 300)
             totals += load.totals()
             final |= load.final
+        agents.check()
+        totals += Counter({f"agents: {fate}": count for fate, count in agents.totals.items()})
         crowd.read_all()
         wait_until_most_are_carried(fleet, len(cells))
         crowd.stop()

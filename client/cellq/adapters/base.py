@@ -7,8 +7,12 @@ from hashlib import blake2b
 from typing import Any, TypeVar
 from urllib.parse import quote, unquote
 
+from cellq.cell import AsyncCell
+from cellq.cell.hold import HELD, Hold
+from cellq.cell.locking import LockOptions, acquire
 from cellq.client import AsyncClient, Client
 from cellq_core import limits
+from cellq_core.api.cells import Create
 from cellq_core.api.records import MOST_OPS
 from cellq_core.errors import InvalidRequest
 from cellq_core.identity import check_id
@@ -37,6 +41,20 @@ def connect(server: Server, api_key: str | None, *, shared: bool = False) -> Asy
         return AsyncClient(server, api_key=api_key)
     api_key = os.environ.get("CELLQ_API_KEY", "") if api_key is None else api_key
     return _shared_client(server or os.environ.get("CELLQ_URL"), api_key)
+
+
+def held(cell: AsyncCell, otherwise: Hold | None = None) -> AsyncCell:
+    """The handle to write through: a fenced one, if the running code is in a block with the cell's lock."""
+    hold = HELD.get().get(cell.id, otherwise)
+    return AsyncCell(cell._connection, cell.id, hold) if hold else cell
+
+
+async def hold_of(cell: AsyncCell, options: LockOptions, create: Create | None = None) -> Hold:
+    """For an adapter's `lock`. Inside a job on the cell, it would otherwise wait for itself."""
+    hold = HELD.get().get(cell.id)
+    if hold and hold.is_job and not hold.has_ended:
+        return hold
+    return await acquire(cell._connection, cell.id, create, **options)
 
 
 def escape(text: str, most_bytes: int = limits.ID_BYTES, *, slashes: bool = True) -> str:

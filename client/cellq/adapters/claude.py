@@ -9,7 +9,7 @@ adapter did not do, it is folded afresh from the events.
 import asyncio
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
-from typing import Any, cast
+from typing import Any, Unpack, cast
 from weakref import WeakValueDictionary
 
 from claude_agent_sdk import (
@@ -23,8 +23,10 @@ from claude_agent_sdk import (
 )
 
 from cellq import ops
-from cellq.adapters.base import Server, batches, connect, escape, member, unescape
-from cellq.cell import AsyncCell
+from cellq.adapters.base import Server, batches, connect, escape, held, hold_of, member, unescape
+from cellq.cell import AsyncCell, Locking
+from cellq.cell.hold import Hold
+from cellq.cell.locking import LockOptions
 from cellq.models import CellInfo
 from cellq_core.api.cells import Create
 from cellq_core.api.records import MOST_OPS, AppendOp
@@ -72,14 +74,30 @@ class CellqSessionStore(SessionStore):
         self._client = connect(url, api_key)
         self._prefix = escape(prefix, _PREFIX_BYTES, slashes=False)
         self._turns: WeakValueDictionary[object, asyncio.Lock] = WeakValueDictionary()
+        self._holds: WeakValueDictionary[str, Hold] = WeakValueDictionary()
 
     def cell_id(self, key: SessionKey) -> str:
         """The transcript's cell, as `cellq tail`, fork and restore take it."""
         main = self._project(key["project_key"]) + escape(key["session_id"], _SESSION_BYTES, slashes=False)
         return f"{main}/{escape(subpath, _SUBPATH_BYTES)}" if (subpath := key.get("subpath")) else main
 
+    def lock(self, key: SessionKey, **options: Unpack[LockOptions]) -> Locking:
+        """For `with` and `async with`: one run at a time on the transcript. Appends inside are fenced."""
+
+        async def get() -> Hold:
+            hold = await hold_of(self._client.cell(self.cell_id(key)), options)
+            self._holds[hold.cell_id] = hold
+            return hold
+
+        return Locking(get)
+
+    def _to_write(self, cell_id: str) -> AsyncCell:
+        """The SDK appends from a task of its own, which may have been started before the block."""
+        hold = self._holds.get(cell_id)
+        return held(self._client.cell(cell_id), None if hold is None or hold.has_ended else hold)
+
     async def append(self, key: SessionKey, entries: list[SessionStoreEntry]) -> None:
-        cell = self._client.cell(self.cell_id(key))
+        cell = self._to_write(self.cell_id(key))
         create = ops.create(kind="transcript" if key.get("subpath") else "session", metadata=key)
         pending = list(map(_pending, entries))
         # A lock is fair, so appends that overlap are stored in the order of their calls.
@@ -91,8 +109,10 @@ class CellqSessionStore(SessionStore):
                     await self._append_with_summary(cell, key, batch, create)
 
     async def load(self, key: SessionKey) -> list[SessionStoreEntry] | None:
+        cell = self._client.cell(self.cell_id(key))
         try:
-            return await _entries(self._client.cell(self.cell_id(key)))
+            # A lock or a wake-up may have made the cell.
+            return await _entries(cell) or ([] if await self._is_transcript(await cell.info()) else None)
         except CellNotFound:
             return None
 
@@ -117,7 +137,7 @@ class CellqSessionStore(SessionStore):
                 cells.append(info)
         for each in cells:
             with suppress(CellNotFound):
-                await self._client.cell(each.id).delete()
+                await self._to_write(each.id).delete()
 
     async def list_subkeys(self, key: SessionListSubkeysKey) -> list[str]:
         start = self.cell_id({"project_key": key["project_key"], "session_id": key["session_id"]}) + "/"

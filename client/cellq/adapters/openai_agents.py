@@ -10,15 +10,18 @@ The SDK's wrappers look for the private methods that are not called here. Those 
 from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import aclosing, suppress
 from itertools import dropwhile
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple, Unpack, cast
 
 from agents.items import TResponseInputItem
 from agents.memory.session import SessionABC, _CompactionSnapshot, await_session_mutation
 from agents.memory.session_settings import SessionSettings, coerce_session_settings, resolve_session_limit
 
 from cellq import ops
-from cellq.adapters.base import Server, batches, connect, escape, member
-from cellq.cell import AsyncCell
+from cellq.adapters import base
+from cellq.adapters.base import Server, batches, connect, escape, hold_of, member
+from cellq.cell import AsyncCell, Locking
+from cellq.cell.hold import Hold
+from cellq.cell.locking import LockOptions
 from cellq.models import CellInfo, Event, NewEvent
 from cellq_core import threads
 from cellq_core.api.records import AskedOp
@@ -94,6 +97,14 @@ class CellqSession(SessionABC):
         # Only an id with a slash can be another adapter's.
         self._is_checked = "/" not in self._plain_cell.id
 
+    def lock(self, **options: Unpack[LockOptions]) -> Locking:
+        """For `with` and `async with`: one run at a time on the session, whose writes inside are fenced."""
+
+        async def get() -> Hold:
+            return await hold_of(await self._own_cell(), options)
+
+        return Locking(get)
+
     async def get_items(self, limit: int | None = None) -> list[Item]:
         """The latest `limit` items, oldest first."""
         window, limit = self._take_history_window(), resolve_session_limit(limit, self.session_settings)
@@ -116,7 +127,7 @@ class CellqSession(SessionABC):
     _validatable_pop = pop_item
 
     async def clear_session(self) -> None:
-        """Erase all that the cell holds. It stays only if it has a name, metadata, a caller or an expiry."""
+        """Erase all that the cell holds. It stays only if it has a description, a lock or a wake-up."""
         await await_session_mutation(self._clear())
 
     async def _pop_item_with_validation(self, validate: Callable[[Item], None] | None = None) -> Item | None:
@@ -151,7 +162,7 @@ class CellqSession(SessionABC):
                         f"The cell {self.cell.id!r} is another adapter's; give the session another id."
                     )
             self._is_checked = True
-        return self.cell
+        return base.held(self.cell)
 
     async def _newest_first(self, page_events: int) -> AsyncGenerator[Event, None]:
         before, cell = None, await self._own_cell()
@@ -195,7 +206,7 @@ class CellqSession(SessionABC):
             # The new event is what makes a rival's commit fail. It then reads again.
             changes = ops.redact([sequence]), ops.append("popped", {"sequence": sequence})
             with suppress(SequenceConflict):
-                await self.cell.commit(changes, expected_event_id=newest_id)
+                await base.held(self.cell).commit(changes, expected_event_id=newest_id)
                 return item
 
     async def _replace(
@@ -224,9 +235,9 @@ class CellqSession(SessionABC):
                 *(ops.append(_event_type(i), i) for i in output),
             ]
             with suppress(SequenceConflict):
-                await self.cell.commit(changes, expected_event_id=newest_id)
+                await base.held(self.cell).commit(changes, expected_event_id=newest_id)
                 for some in later:
-                    await self.cell.commit([ops.redact(some)])
+                    await base.held(self.cell).commit([ops.redact(some)])
                 return True
 
     async def _clear(self) -> None:
@@ -234,4 +245,5 @@ class CellqSession(SessionABC):
         with suppress(CellNotFound):
             info = await cell.info()
             is_bare = (info.name, info.metadata, info.caller_id, info.expires_at) == (cell.id, {}, None, None)
-            await (cell.delete() if is_bare and info.kind == "session" else cell.clear())
+            is_bare = is_bare and info.kind == "session" and not (await cell.holder() or await cell.wakes())
+            await (cell.delete() if is_bare else cell.clear())

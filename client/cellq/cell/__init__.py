@@ -1,12 +1,15 @@
 """A cell's handle, blocking and async. Its operations are written once, in the classes that it is made of."""
 
 from collections.abc import Callable, Coroutine
-from typing import Any, Concatenate, ParamSpec, Protocol, overload
+from functools import partial
+from typing import Any, Concatenate, ParamSpec, Protocol, Unpack, overload
 
 from cellq.cell.history import History
 from cellq.cell.lifecycle import Lifecycle
+from cellq.cell.locking import Block, LockOptions, acquire
 from cellq.cell.records import Records
 from cellq.cell.streams import AsyncStream, Stream
+from cellq.cell.wakes import Wakes
 from cellq.methods import Awaiting, Blocking, task
 from cellq.models import nothing
 from cellq.transports.call import key_for
@@ -29,7 +32,23 @@ def cell_task(work: Callable[Concatenate[Any, P], Coroutine[Any, Any, "Operation
     return task(work)  # type: ignore[arg-type]
 
 
-class Operations(History, Lifecycle, Records):
+class Locking(Block):
+    """For `with` and `async with`. Gives a handle whose writes are fenced."""
+
+    def __enter__(self) -> "Cell":
+        hold = self._enter()
+        return Cell(hold.connection, hold.cell_id, hold)
+
+    async def __aenter__(self) -> "AsyncCell":
+        hold = await self._aenter()
+        return AsyncCell(hold.connection, hold.cell_id, hold)
+
+
+class Operations(History, Lifecycle, Records, Wakes):
+    def lock(self, **options: Unpack[LockOptions]) -> Locking:
+        """Hold the cell's lock for a block, renewing it meanwhile. A missing cell is created."""
+        return Locking(partial(acquire, self._connection, self.id, **options))
+
     @cell_task
     async def fork(
         self,

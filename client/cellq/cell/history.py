@@ -71,15 +71,17 @@ class History(Handle):
         key: str | None = None,
         expected_sequence: int | None = None,
         parent_sequence: int | None = None,
+        wake: str | None = None,
         idempotency_key: str | None = None,
     ) -> Call[Event]:
         """Append an event, creating the cell if need be, and return it once it is durable.
 
         `expected_sequence` must equal the cell's `event_sequence`. `parent_sequence` starts a sibling branch
-        after that event. If the cell has an event with this `key`, that one is returned instead.
+        after that event. If the cell has an event with this `key`, that one is returned instead. `wake`
+        names a queue in which the same write makes the cell due.
         """
         request = api.AppendEvent(
-            event_type, to_json(payload), turn_id, key, expected_sequence, parent_sequence
+            event_type, to_json(payload), turn_id, key, expected_sequence, parent_sequence, wake
         )
         return self._call(request, _EVENT, idempotency_key)
 
@@ -90,10 +92,11 @@ class History(Handle):
         *,
         expected_sequence: int | None = None,
         parent_sequence: int | None = None,
+        wake: str | None = None,
         idempotency_key: str | None = None,
     ) -> Call[list[Event]]:
         """Append all of the events or none."""
-        request = api.AppendEvents(list(map(_new_event, events)), expected_sequence, parent_sequence)
+        request = api.AppendEvents(list(map(_new_event, events)), expected_sequence, parent_sequence, wake)
         return self._call(request, _EVENTS, idempotency_key)
 
     @task
@@ -102,7 +105,8 @@ class History(Handle):
     ) -> None:
         """Append in the background, in order. This waits only while the client's queue is full.
 
-        The event is not durable until `flush` has returned. Later calls on this cell come after it.
+        The event is not durable until `flush` has returned. Later calls on this cell come after it. Under a
+        lock it is appended at once, since it must not outlast that.
         """
         event = api.NewEvent(event_type, to_json(payload), turn_id, key)
         # A bad event is refused here, where it cannot take its batch down with it.
@@ -110,7 +114,10 @@ class History(Handle):
         jsontext.canonical(event.payload)
         if len(event.payload) > limits.REQUEST_BYTES:
             raise TooLarge(f"The payload is over {limits.REQUEST_BYTES // 2**20} MiB.")
-        await self._connection.channel().queue.add(self.id, event)
+        if self.lock_token is None:
+            await self._connection.channel().queue.add(self.id, event)
+        else:
+            await self._connection.run(self._call(api.AppendEvents([event]), nothing))
 
     @task
     async def flush(self) -> None:

@@ -68,7 +68,8 @@ class Lifecycle(Handle):
 
     @operation
     def delete(self, *, idempotency_key: str | None = None) -> Call[None]:
-        return self._call(api.Delete(), nothing, idempotency_key)
+        """The cell's lock and wake-ups go with it."""
+        return self._call(api.Delete(), lambda _: self._hold.end() if self._hold else None, idempotency_key)
 
     @operation
     def clear(self, *, idempotency_key: str | None = None) -> Call[CellInfo]:

@@ -37,6 +37,8 @@ class Call(Generic[T]):
     read: Callable[[bytes], T]
     # The idempotency key of a write.
     key: str | None = None
+    # The token of the lock that it needs.
+    fence: str | None = None
 
 
 def key_for(idempotency_key: str | None) -> str:

@@ -22,6 +22,7 @@ from cellq.transports.enqueued import EventQueue
 from cellq.transports.http import GatewayTransport
 from cellq_core import tracing
 from cellq_core.api.cells import Delete, Redact, Reopen
+from cellq_core.api.locks import Release, Renew
 from cellq_core.errors import Unavailable
 from cellq_core.redis.address import is_redis_url
 
@@ -36,7 +37,7 @@ def _open_transport(target: Target) -> Transport:
 
 def _builds_on_history(call: Call[Any]) -> bool:
     """Whether a call would leave a hole where enqueued events are missing."""
-    return call.key is not None and not isinstance(call.request, Reopen | Redact | Delete)
+    return call.key is not None and not isinstance(call.request, Reopen | Redact | Delete | Release)
 
 
 class Channel:
@@ -121,7 +122,7 @@ class Connection:
     async def run(self, call: Call[T]) -> T:
         channel = self.channel()
         queue = channel.queue
-        if call.cell in queue.lanes or call.cell in queue.failures:
+        if (call.cell in queue.lanes or call.cell in queue.failures) and not isinstance(call.request, Renew):
             await (queue.make_way(call.cell) if _builds_on_history(call) else queue.settle(call.cell))
         if not tracing.is_on():
             return call.read(await channel.transport.run(call))

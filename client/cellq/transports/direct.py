@@ -7,7 +7,7 @@ from typing import Any
 
 from cellq.transports.base import SLOW_FACTOR, Attempts, Page, Target
 from cellq.transports.call import Call, HttpRequest, check_types
-from cellq_core.api.base import Asked, GatewayRequest, Read, Request, Steps
+from cellq_core.api.base import Asked, GatewayRequest, Read, Request, Steps, Write
 from cellq_core.api.events import AppendEvent, AppendEvents
 from cellq_core.api.streams import Bookmark
 from cellq_core.errors import BacklogFull, InvalidRequest
@@ -19,6 +19,12 @@ _HTTP_ONLY, _APPENDS = (HttpRequest, GatewayRequest), (AppendEvent, AppendEvents
 
 async def _joined(pieces: AsyncIterator[bytes]) -> bytes:
     return b"".join([piece async for piece in pieces])
+
+
+def _is_plain_append(request: Request) -> bool:
+    if not isinstance(request, _APPENDS):
+        return False
+    return request.expected_sequence is request.parent_sequence is None and request.wake is None
 
 
 class DirectTransport:
@@ -38,9 +44,7 @@ class DirectTransport:
         if isinstance(request, _HTTP_ONLY):
             raise InvalidRequest("This works only over HTTP; give the client the gateway's http:// address.")
         # The sender checks each command's values. A plain append holds only text, so that covers its types.
-        if not (
-            isinstance(request, _APPENDS) and request.expected_sequence is request.parent_sequence is None
-        ):
+        if not _is_plain_append(request):
             check_types(request)
         if not self._reached:
             await self._reach()
@@ -59,8 +63,13 @@ class DirectTransport:
     def _attempt(self, call: Call[Any], request: Request, seconds: float) -> Awaitable[bytes]:
         if isinstance(request, Steps):
             request.check()
-            return _joined(request.run(Asked(self._sender, self._workspace, call.cell, call.key)))
-        return self._sender.send(self._workspace, call.cell, request.command(), call.key, seconds)
+            return _joined(
+                request.run(Asked(self._sender, self._workspace, call.cell, call.key, fence=call.fence))
+            )
+        command = request.command()
+        if call.fence is not None and isinstance(command, Write):
+            command = command.under(call.fence)
+        return self._sender.send(self._workspace, call.cell, command, call.key, seconds)
 
     async def export(self, cell: str, read: Read) -> AsyncGenerator[bytes, None]:
         await self._reach()

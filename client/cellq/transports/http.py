@@ -8,7 +8,7 @@ import asyncio
 import ipaddress
 import ssl
 from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import aclosing, asynccontextmanager, suppress
+from contextlib import aclosing, asynccontextmanager, nullcontext, suppress
 from typing import Any
 from urllib.request import getproxies, proxy_bypass
 
@@ -19,6 +19,7 @@ from cellq.transports.base import SLOW_FACTOR, Attempts, Page, Target
 from cellq.transports.call import Call, HttpRequest, over_http, segment
 from cellq_core import __version__, errors, limits, tracing
 from cellq_core.api.base import CELLS, Read
+from cellq_core.api.locks import Renew
 from cellq_core.api.streams import Bookmark
 from cellq_core.errors import CellqError, OutcomeUnknown, Unavailable
 from cellq_core.json import jsontext
@@ -93,8 +94,12 @@ class GatewayTransport:
         )
         if len(request.body) > limits.REQUEST_BYTES:
             raise errors.TooLarge(f"The request is over {limits.REQUEST_BYTES // 2**20} MiB.")
+        if call.fence is not None:
+            request.headers = {**(request.headers or {}), "cellq-lock": call.fence}
         attempts = self._attempts(call.key, request.slow)
-        async with self._slots:
+        # Those who wait for a lock must not use up the connections that its holder needs.
+        is_apart = isinstance(call.request, Renew) or getattr(call.request, "wait_seconds", False)
+        async with nullcontext() if is_apart else self._slots:
             if self._loop.time() > attempts.deadline:
                 raise Unavailable(
                     "Nothing was sent: earlier requests held every connection until the deadline."

@@ -12,18 +12,22 @@ half understood. So a field with a default can be added freely, since it travels
 """
 
 import asyncio
+from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, suppress
 from dataclasses import dataclass
 from hashlib import sha256
+from time import monotonic
 from typing import Any, ClassVar, Literal, NamedTuple, Protocol, Self, TypeVar
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from cellq_core import limits
 from cellq_core.api.forms import Form, form_of
 from cellq_core.errors import InvalidRequest, TooLarge
-from cellq_core.identity import check_text
+from cellq_core.identity import check_label, check_text
 
 CELLS = "/api/v1/cells"
 CELL = f"{CELLS}/{{id}}"
@@ -35,6 +39,7 @@ Role = Literal["read", "write", "operator"]
 R = TypeVar("R", bound="type[Request]")
 S = TypeVar("S", bound=Struct)
 
+_CHECK_SECONDS = 1
 _encode = msgspec.msgpack.Encoder().encode
 
 
@@ -54,6 +59,7 @@ class Operation:
     in_query: bool
     form: Form
     media_type: str
+    may_be_empty: bool
 
 
 def declare(
@@ -68,13 +74,14 @@ def declare(
     slow: bool = False,
     queueable: bool = False,
     media_type: str = "application/json",
+    may_be_empty: bool = False,
 ) -> Callable[[R], R]:
     """Make a request an operation of the API. The first line of its docstring is its summary in OpenAPI.
 
     Its fields are the query of a GET or DELETE, and otherwise the body; `{name}` in the path holds one.
     It `needs` a key that may write unless it is a GET or a `Read`, and then takes an idempotency key unless
     `keyed` is false. A client gives a `slow` one ten times its deadline. A `queueable` one may be answered
-    as soon as it is in the log.
+    as soon as it is in the log. One that `may_be_empty` answers 204 if its result is no bytes.
     """
 
     def add(kind: R) -> R:
@@ -82,7 +89,9 @@ def declare(
         in_query = method in ("GET", "DELETE")
         in_path = tuple(part[1:-1] for part in path.removeprefix(CELL).split("/") if part.startswith("{"))
         how = role, keyed and role == "write", slow, queueable, in_query, form_of(kind, in_query, in_path)
-        kind.operation = Operation(name, method, path, answers, status if answers else 204, *how, media_type)
+        kind.operation = Operation(
+            name, method, path, answers, status if answers else 204, *how, media_type, may_be_empty
+        )
         return kind
 
     return add
@@ -111,11 +120,17 @@ class Op(Request, tag_field="op", omit_defaults=True, forbid_unknown_fields=True
         return ""
 
 
-class Write(Op):
+class Write(Op, kw_only=True):
     """Changes one cell. It goes through the log, and leaves a receipt."""
+
+    # The token of a lock that has to be held. Over HTTP it is a header.
+    fence: str | None = None
 
     def command(self) -> Self:
         return self
+
+    def under(self, fence: str | None) -> Self:
+        return self if fence is None else replace(self, fence=check_token(fence))
 
     def request(self) -> object:
         """What the caller asked for, for comparing a repeat: no seeds or vectors, and JSON made canonical.
@@ -126,7 +141,8 @@ class Write(Op):
 
     def fingerprint(self) -> bytes:
         """Tells a repeat of a request from another request with the same key. Raises if its JSON is bad."""
-        return sha256(_encode(self.request())).digest()[:12]
+        asked = self if self.fence is None else replace(self, fence=None)
+        return sha256(_encode(asked.request())).digest()[:12]
 
 
 class Read(Op):
@@ -143,6 +159,29 @@ class ShardOp(Op):
     """A request to a shard's owner that names no cell."""
 
 
+class Notices(Protocol):
+    """A channel's messages. `news` is set by each, and when one may have been missed."""
+
+    news: asyncio.Event
+    messages: deque[bytes]
+    missed: bool
+
+    def take(self) -> bytes: ...
+
+    async def subscribe(self) -> None:
+        """From here on nothing is missed without that being told."""
+
+
+class Ticket(Protocol):
+    """See `redis.desk`."""
+
+    is_served: asyncio.Event
+
+    async def stop_waiting(self) -> None: ...
+
+    def cell(self) -> str | None: ...
+
+
 class Sends(Protocol):
     """What several commands need of a sender."""
 
@@ -155,6 +194,12 @@ class Sends(Protocol):
     ) -> bytes: ...
 
     async def ask(self, shard: int, workspace: str, op: ShardOp) -> bytes: ...
+
+    def notices(
+        self, name: str, news: asyncio.Event | None = ...
+    ) -> AbstractAsyncContextManager[Notices]: ...
+
+    def line_up(self, workspace: str, queue: str, claim: str) -> AbstractContextManager[Ticket]: ...
 
 
 async def _sleep(seconds: float) -> bool:
@@ -170,6 +215,22 @@ class Asked(NamedTuple):
     key: str | None
     # For a long poll: waits so many seconds, and says whether to go on.
     pause: Callable[[float], Awaitable[bool]] = _sleep
+    fence: str | None = None
+
+    def write(self, op: Write, key: str | None) -> Awaitable[bytes]:
+        return self.sender.send(self.workspace, self.cell, op.under(self.fence), key)
+
+    async def wait(self, event: asyncio.Event, until: float) -> bool:
+        """Whether the event comes by that monotonic time, and while the request is still wanted."""
+        while (seconds := until - monotonic()) > 0:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(min(seconds, _CHECK_SECONDS)):
+                    await event.wait()
+            if not await self.pause(0):
+                break
+            if event.is_set():
+                return True
+        return False
 
 
 class Steps(Request):
@@ -205,3 +266,12 @@ def check_count(what: str, number: int | None, least: int = 0, most: int = limit
 def check_filter(what: str, text: str | None, most_bytes: int = limits.ID_BYTES) -> None:
     if text is not None and not check_text(what, text, most_bytes):
         raise InvalidRequest(f"The {what} is empty; give it a value, or leave it out.")
+
+
+def check_seconds(what: str, seconds: float, most: float, least: float = 0) -> None:
+    if not least <= seconds <= most:
+        raise InvalidRequest(f"The {what} must be between {least} and {most}.")
+
+
+def check_token(token: str) -> str:
+    return check_label("lock's token", token, limits.IDEMPOTENCY_KEY_BYTES)

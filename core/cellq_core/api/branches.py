@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from cellq_core import limits
 from cellq_core.api.base import CELL, Asked, Read, Request, Steps, Write, check_count, declare, recast
-from cellq_core.api.cells import new_cell
+from cellq_core.api.cells import Expire, new_cell
 from cellq_core.api.seeds import NO_SEED, SeededWrite, SeedRead, copy
 from cellq_core.api.shapes import BranchesResult, CellResult, CheckpointResult, CheckpointsResult, Restored
 from cellq_core.errors import InvalidRequest
@@ -128,6 +128,9 @@ class ForkCell(Point, Steps):
 
     async def run(self, asked: Asked) -> AsyncIterator[bytes]:
         (child, key), point = new_cell(self.id, asked.key), recast(self, Point)
+        if asked.fence is not None:
+            # The lock is this cell's, and a fork writes only to another.
+            await asked.write(Expire(), None)
         write = Fork(asked.cell, point, self.name, seed=NO_SEED)
         yield await copy(
             asked.sender, asked.workspace, asked.cell, ReadForkSeed(point, target=child), write, key

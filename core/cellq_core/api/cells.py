@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator
 from typing import Literal
 
 import msgspec
-from msgspec import UNSET, Struct, UnsetType
+from msgspec import UNSET, UnsetType
 from msgspec.structs import replace
 
 from cellq_core import limits
@@ -51,16 +51,14 @@ def _check_description(name: str | None, metadata: bytes | None, ttl_seconds: in
         raise TooLarge(f"The metadata is over {limits.METADATA_BYTES // 2**20} MiB.")
 
 
-class _Described(Struct):
+class Create(Write, tag="create"):
+    """Answers `CellResult`."""
+
     name: str | None = None
     metadata: Metadata = b"{}"
     kind: str = "session"
     caller_id: str | None = None
     ttl_seconds: int | None = None
-
-
-class Create(Write, _Described, tag="create"):
-    """Answers `CellResult`."""
 
     def check(self) -> None:
         _check_description(self.name, self.metadata, self.ttl_seconds)
@@ -73,9 +71,14 @@ class Create(Write, _Described, tag="create"):
 
 
 @declare("create_cell", "POST", CELLS, CellResult, status=201)
-class CreateCell(Steps, _Described):
+class CreateCell(Steps):
     """Create a cell."""
 
+    name: str | None = None
+    metadata: Metadata = b"{}"
+    kind: str = "session"
+    caller_id: str | None = None
+    ttl_seconds: int | None = None
     id: str | None = None
 
     def check(self) -> None:
@@ -164,11 +167,10 @@ class Redact(Write, Steps, tag="redact"):
 
     async def run(self, asked: Asked) -> AsyncIterator[bytes]:
         """The command alone answers `Done`."""
-        sender, workspace, cell, key, _ = asked
-        key = new_key() if key is None else key
-        await sender.send(workspace, cell, self, key)
+        key = new_key() if asked.key is None else asked.key
+        await asked.write(self, key)
         try:
-            forks = await descendants(sender, workspace, cell)
+            forks = await descendants(asked.sender, asked.workspace, asked.cell)
         except Unavailable as error:
             message = f"The redaction applied, but its forks could not be listed. {error}"
             raise OutcomeUnknown(message, key) from None

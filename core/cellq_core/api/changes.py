@@ -14,8 +14,9 @@ import msgspec
 from msgspec import Raw, Struct
 from msgspec.structs import replace
 
+from cellq_core import limits
 from cellq_core.api import cursors
-from cellq_core.api.base import Asked, ShardOp, Steps, check_count, declare
+from cellq_core.api.base import Asked, ShardOp, Steps, check_count, check_seconds, declare
 from cellq_core.api.cursors import Count
 from cellq_core.api.forms import MayBeEmpty
 from cellq_core.api.listing import CellFilter, Filters, part_of
@@ -24,7 +25,7 @@ from cellq_core.errors import InvalidRequest, Refused
 from cellq_core.json import jsontext
 
 NOW = "now"
-MOST_CHANGES, MOST_WAIT_SECONDS = 1000, 60
+MOST_CHANGES = 1000
 FOREIGN = "The cursor is not one that this workspace's feed gave."
 
 _POLL_SECONDS = 0.25
@@ -96,8 +97,7 @@ class GetChanges(Filters, Steps):
     def check(self) -> None:
         self.for_shards().check()
         check_count("limit", self.limit, 1, MOST_CHANGES)
-        if not 0 <= self.wait_seconds <= MOST_WAIT_SECONDS:
-            raise InvalidRequest(f"The wait_seconds must be between 0 and {MOST_WAIT_SECONDS}.")
+        check_seconds("wait_seconds", self.wait_seconds, limits.WAIT_SECONDS)
 
     async def run(self, asked: Asked) -> AsyncIterator[bytes]:
         until, shards = monotonic() + self.wait_seconds, await asked.sender.shards()

@@ -17,7 +17,7 @@ from cellq_core.api.shapes import (
     TurnPage,
 )
 from cellq_core.errors import InvalidRequest, TooLarge
-from cellq_core.identity import check_label, check_text
+from cellq_core.identity import check_label, check_queue, check_text
 from cellq_core.json import jsontext
 
 REWOUND = "rewound"
@@ -54,8 +54,11 @@ class Append(Write, tag="append"):
     batch: bool = False
     expected_sequence: int | None = None
     parent_sequence: int | None = None
+    wake: str | None = None
 
     def check(self) -> None:
+        if self.wake is not None:
+            check_queue(self.wake)
         if len(self.events) > limits.BATCH_EVENTS:
             raise TooLarge(f"A batch holds at most {limits.BATCH_EVENTS} events.")
         if not self.batch and len(self.events) != 1:
@@ -67,7 +70,9 @@ class Append(Write, tag="append"):
 
     def request(self) -> object:
         events = [(e.event_type, jsontext.canonical(e.payload), e.turn_id, e.key) for e in self.events]
-        return "append", events, self.batch, self.expected_sequence, self.parent_sequence
+        request = "append", events, self.batch, self.expected_sequence, self.parent_sequence
+        # Stored receipts hold the digest of these five.
+        return request if self.wake is None else (*request, self.wake)
 
 
 @declare("append_event", "POST", f"{CELL}/events", EventResult, status=201, queueable=True)
@@ -76,9 +81,10 @@ class AppendEvent(Entry, Request):
 
     expected_sequence: int | None = None
     parent_sequence: int | None = None
+    wake: str | None = None
 
     def command(self) -> Append:
-        return Append([self.event()], False, self.expected_sequence, self.parent_sequence)
+        return Append([self.event()], False, self.expected_sequence, self.parent_sequence, self.wake)
 
 
 @declare("append_events", "POST", f"{CELL}/events/batch", EventsResult, status=201, queueable=True)
@@ -88,9 +94,10 @@ class AppendEvents(Request):
     events: list[NewEvent]
     expected_sequence: int | None = None
     parent_sequence: int | None = None
+    wake: str | None = None
 
     def command(self) -> Append:
-        return Append(self.events, True, self.expected_sequence, self.parent_sequence)
+        return Append(self.events, True, self.expected_sequence, self.parent_sequence, self.wake)
 
 
 class ReadEvents(Read, tag="read_events"):

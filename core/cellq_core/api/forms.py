@@ -1,8 +1,9 @@
 """How a struct travels over HTTP.
 
 It differs from JSON of the struct itself in three ways. A field of users' JSON is bytes in the struct, and
-stands as itself. A field that is left out, or is null, takes its default. And a field may come in the path.
-So each struct gets a *shape*, another struct that msgspec reads and writes, with one field for each of those.
+stands as itself. A field that is left out, or is null, takes its default. And a field may come in the path,
+or like `fence` in a header. So each struct gets a *shape*, another struct that msgspec reads and writes, with
+one field for each of the rest.
 """
 
 from collections.abc import Callable
@@ -49,7 +50,8 @@ class Form:
         self.kind, self.in_path = kind, in_path
         # The forms of the structs within, by the field that holds them.
         self.inner: dict[str, list[Form]] = {}
-        self.fields = [self._field(each) for each in msgspec.structs.fields(kind) if each.name not in in_path]
+        apart = (*in_path, "fence")
+        self.fields = [self._field(each) for each in msgspec.structs.fields(kind) if each.name not in apart]
         self.is_upload = any(each.hint == Upload for each in self.fields)
         config = kind.__struct_config__
         self.shape = msgspec.defstruct(

@@ -3,7 +3,7 @@
 import asyncio
 import re
 from collections.abc import AsyncIterator, Sequence
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime
 from typing import Literal
 
 import msgspec
@@ -25,8 +25,8 @@ from cellq_core.api.forms import MayBeEmpty
 from cellq_core.api.shapes import CellPage, Outcome
 from cellq_core.errors import InvalidRequest
 from cellq_core.json import jsontext
+from cellq_core.positions import ms_from
 
-_EPOCH = datetime.fromtimestamp(0, UTC)
 _CURSOR = re.compile(r"(u?)([0-9a-f]{1,16})\.([0-9a-f]{32})")
 _CURSOR_MARKS = {"created": "", "updated": "u"}
 _CELLS_A_STEP = 1000
@@ -134,9 +134,8 @@ def _bound_ms(name: str, text: str | None) -> int | None:
         raise InvalidRequest(
             f"The {name} is not a time such as 2030-01-31T12:00:00Z; in a query, '+' is written %2B."
         ) from None
-    ms, rest = divmod(moment.replace(tzinfo=moment.tzinfo or UTC) - _EPOCH, timedelta(milliseconds=1))
     # Cells change on whole milliseconds, and all bounds are inclusive.
-    return ms + 1 if rest and name != "until" else ms
+    return ms_from(moment.replace(tzinfo=moment.tzinfo or UTC), round_up=name != "until")
 
 
 def _order(cell: Listed) -> tuple[int, str]:

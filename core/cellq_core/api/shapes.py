@@ -11,6 +11,7 @@ from msgspec import UNSET, Raw, Struct, UnsetType
 from cellq_core.transcript.turn import Role
 
 Outcome = Literal["open", "success", "failure", "aborted"]
+WakeState = Literal["scheduled", "due", "running", "failed"]
 Time = TypeVar("Time")
 Value = TypeVar("Value")
 
@@ -225,6 +226,89 @@ class Restored(Struct):
 
 class BranchesResult(Struct):
     branches: list[Branch]
+
+
+class LockFields(Struct, Generic[Time]):
+    token: str
+    holder: str | None
+    expires_at: Time
+
+
+class Lock(LockFields[str]):
+    pass
+
+
+class LockResult(Struct):
+    lock: Lock
+
+
+class HolderFields(Struct, Generic[Time]):
+    """A lock as others see it. `queue` is the one that its cell was taken from, if any."""
+
+    holder: str | None
+    expires_at: Time
+    queue: str | None
+
+
+class Holder(HolderFields[str]):
+    pass
+
+
+class HolderResult(Struct):
+    lock: Holder | None
+
+
+class TakenFields(Struct, Generic[Value]):
+    cell_id: str
+    lock: Value
+    attempt: int
+
+
+class Taken(TakenFields[Lock]):
+    pass
+
+
+class WakeFields(Struct, Generic[Time]):
+    id: str
+    queue: str
+    at: Time
+
+
+class Wake(WakeFields[str]):
+    pass
+
+
+class WakeResult(Struct):
+    wake: Wake
+
+
+class ListedWake(Wake):
+    state: WakeState
+    attempts: int
+
+
+class WakesResult(Struct):
+    wakes: list[ListedWake]
+
+
+class Queue(Struct):
+    """Each of its cells counts once: as running, or else as due, failed or scheduled, in that order."""
+
+    queue: str
+    due: int = 0
+    scheduled: int = 0
+    running: int = 0
+    failed: int = 0
+    oldest_wait_seconds: float = 0
+
+
+class QueueDetail(Queue):
+    failed_cells: list[str] = []
+
+
+class QueuePage(Struct):
+    queues: list[Queue]
+    has_more: bool
 
 
 class Redacted(Struct):

@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from cellq_core.api.base import ShardOp
 from cellq_core.api.keys import ApiKey
+from cellq_core.api.queues import Counted
 
 
 class Ping(ShardOp, tag="ping"):
@@ -61,6 +62,7 @@ class ShardStatus(Struct):
     pending_erasures: int = 0
     # Cells that every search has to open, until the index has caught up with them.
     unindexed_cells: int = 0
+    queues: list[Counted] = []
     dead_letters: int = 0
     # Why the shard is stopped, or why its rounds, erasures or restore drills fail.
     problems: list[str] = []

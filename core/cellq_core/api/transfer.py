@@ -81,8 +81,8 @@ async def finish(asked: Asked, parts: list[str]) -> bytes:
     pieces = [piece for part in parts for piece in part.split(_JOINER)]
     # A piece's name ends in the hash of its bytes, so the same document staged again is the same request.
     digest = blake2b(jsontext.dumps([piece.rpartition("-")[2] for piece in pieces]), digest_size=16).digest()
-    sender, workspace, cell, key, _ = asked
-    write, seal = Import(digest, True, seed=NO_SEED), SealSeed(cell, pieces)
+    sender, workspace, cell, key, *_ = asked
+    write, seal = Import(digest, True, seed=NO_SEED).under(asked.fence), SealSeed(cell, pieces)
     return await send_seeded(sender, workspace, cell, write, key, lambda: _ask(asked, seal))
 
 

@@ -20,12 +20,9 @@ from cellq_core.errors import SequenceConflict, Unavailable
 from cellq_core.identity import cell_name
 from cellq_core.json import jsontext
 from cellq_core.positions import now_ms, position_at
-from cellq_core.redis.live import Listener
+from cellq_core.redis.live import REREAD_SECONDS, Listener
 from cellq_core.redis.sender import Sender
 from cellq_core.redis.wire import decode_live
-
-# A worker publishes a cell's events for three times this long after a `ReadStream`.
-REREAD_SECONDS = 15
 
 _PAGE = msgspec.json.Decoder(StreamPage)
 _ADVICE = "Read the cell again, and open a new stream."
@@ -42,7 +39,7 @@ async def follow(
     """
     start.check()
     loop, place = asyncio.get_running_loop(), start
-    async with sender.live.listen(cell_name(workspace, cell)) as listener:
+    async with sender.notices(cell_name(workspace, cell)) as listener:
         page = await _read(sender, listener, workspace, cell, start.sequence)
         while continues(place, page):
             reread_at = loop.time() + REREAD_SECONDS
@@ -109,8 +106,7 @@ async def _next_live(listener: Listener, deadline: float, page: StreamPage) -> l
 async def _read(
     sender: Sender, listener: Listener, workspace: str, cell: str, since: int | None
 ) -> StreamPage:
-    listener.missed = False
-    await sender.live.subscribe(listener, asyncio.get_running_loop().time() + sender.request_seconds)
+    await listener.subscribe()
     return jsontext.decode(_PAGE, await sender.send(workspace, cell, ReadStream(since)))
 
 

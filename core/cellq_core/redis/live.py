@@ -1,4 +1,4 @@
-"""Subscriptions to cells' live events. Any message may be lost, and `follow` reads what is missing."""
+"""Subscriptions to cells' live events, and to notices. Any message may be lost, so listeners also read."""
 
 import asyncio
 from collections import deque
@@ -9,18 +9,28 @@ from cellq_core.identity import shard_of
 from cellq_core.redis.connection import RedisConnection, RedisFailure
 from cellq_core.redis.delivery import Delivery
 
+# A listener reads this often regardless, and a worker publishes for three times as long after that.
+REREAD_SECONDS = 15
 # A listener that falls this far behind drops what it holds, and reads instead.
 _BUFFER_BYTES = 256 * 2**10
 
 
 class Listener:
-    def __init__(self, name: str) -> None:
-        self.name = name
+    def __init__(
+        self, channels: "LiveChannels", name: str, seconds: float, shared: asyncio.Event | None
+    ) -> None:
+        """One with a `shared` event hears from every shard, and any other from that of its name."""
+        self.name, self.hears_all = name, shared is not None
+        self._channels, self._seconds = channels, seconds
         self.messages: deque[bytes] = deque()
         # Set when a message may have been lost.
         self.missed = True
-        self.news = asyncio.Event()
+        self.news = shared or asyncio.Event()
         self._buffered_bytes = 0
+
+    async def subscribe(self) -> None:
+        self.missed = False
+        await self._channels.subscribe(self, asyncio.get_running_loop().time() + self._seconds)
 
     def put(self, message: bytes) -> None:
         self._buffered_bytes += len(message)
@@ -52,8 +62,10 @@ class LiveChannels:
         delivery.on_live, delivery.on_gap = self._on_live, self._on_gap
 
     @asynccontextmanager
-    async def listen(self, name: str) -> AsyncIterator[Listener]:
-        channel, listener = self._delivery.channels.live(name).encode(), Listener(name)
+    async def listen(
+        self, name: str, seconds: float, shared: asyncio.Event | None
+    ) -> AsyncIterator[Listener]:
+        channel, listener = self._delivery.channels.live(name).encode(), Listener(self, name, seconds, shared)
         self._listeners.setdefault(channel, set()).add(listener)
         try:
             yield listener
@@ -81,5 +93,5 @@ class LiveChannels:
     def _on_gap(self, shard: int | None) -> None:
         for listeners in self._listeners.values():
             for listener in listeners:
-                if shard in (None, shard_of(listener.name, self._delivery.shards)):
+                if listener.hears_all or shard in (None, shard_of(listener.name, self._delivery.shards)):
                     listener.miss()

@@ -5,7 +5,7 @@ A result is the JSON of the HTTP response, as bytes. A refusal is raised.
 
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
-from contextlib import aclosing
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, aclosing
 from functools import partial
 from types import TracebackType
 from typing import Self
@@ -24,7 +24,8 @@ from cellq_core.redis.address import parse_address
 from cellq_core.redis.budget import Budget
 from cellq_core.redis.connection import RedisConnection
 from cellq_core.redis.delivery import MOVED, Delivery
-from cellq_core.redis.live import LiveChannels
+from cellq_core.redis.desk import Desk, Ticket
+from cellq_core.redis.live import Listener, LiveChannels
 from cellq_core.redis.outgoing import Outgoing
 from cellq_core.redis.wire import COMMAND_VERSION, PIECE_BYTES, Envelope, Fetch, Origin, Spooled, encode
 
@@ -52,7 +53,8 @@ class Sender:
         self._small_pieces = Budget(_SMALL_PIECES_BYTES, "results")
         self._large_pieces = Budget(_LARGE_PIECES_BYTES, "results")
         self._large_requests = Budget(_LARGE_REQUESTS_BYTES, "large requests")
-        self.live = LiveChannels(self._delivery)
+        self._live = LiveChannels(self._delivery)
+        self._desks: dict[tuple[str, str], Desk] = {}
 
     async def __aenter__(self) -> Self:
         return self
@@ -63,7 +65,21 @@ class Sender:
         await self.close()
 
     async def close(self) -> None:
+        for task in (tasks := [desk.task for desk in self._desks.values()]):
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
         await self._delivery.close()
+
+    def notices(self, name: str, news: asyncio.Event | None = None) -> AbstractAsyncContextManager[Listener]:
+        """Listen to the channel of a cell, or with `news` to one that every shard publishes on."""
+        return self._live.listen(name, self.request_seconds, news)
+
+    def line_up(self, workspace: str, queue: str, claim: str) -> AbstractContextManager[Ticket]:
+        key = workspace, queue
+        if not (desk := self._desks.get(key)) or not desk.is_open:
+            desk = self._desks[key] = Desk(self, workspace, queue)
+            desk.task.add_done_callback(lambda _: self._desks.get(key) is desk and self._desks.pop(key))
+        return desk.line_up(claim)
 
     async def connection(self, seconds: float | None = None) -> RedisConnection:
         """The current connection, for plain Redis commands. Raises `Unavailable` if none comes in time."""

@@ -2,11 +2,11 @@
 
 import { cellActions } from "./actions.js";
 import { address, cellAddress, setTitle } from "./address.js";
-import { readCell, readEvents, requestJson } from "./api.js";
+import { cellPath, readCell, readEvents, requestJson } from "./api.js";
 import { branchesPane } from "./branches.js";
 import { fill, h, painter } from "./dom.js";
 import { detailsOf, valuesPane } from "./facts.js";
-import { ago, count, size } from "./format.js";
+import { ago, clock, count, size } from "./format.js";
 import { coalesced, pause, poll } from "./pacing.js";
 import { follow } from "./stream.js";
 import { transcriptPane } from "./transcript.js";
@@ -27,7 +27,23 @@ async function countForks(id, signal) {
   return cells.length > 0 && `${next_cursor ? "over " : ""}${count(cells.length, "fork")}`;
 }
 
-function headingOf(cell, forks, actions) {
+/** Who holds the cell, and its next wake-up. */
+async function readDuty(id, signal) {
+  const read = (route) => requestJson(`${cellPath(id)}/${route}`, { signal });
+  const [{ lock }, { wakes }] = await Promise.all([read("lock"), read("wakes")]);
+  const waiting = wakes.filter(({ state }) => state !== "running");
+  return {
+    holder: lock && (lock.holder ?? "an unnamed holder"),
+    wake: waiting.find(({ state }) => state !== "failed") ?? waiting[0],
+  };
+}
+
+function wakeOf({ queue, at, state }) {
+  const link = h("a", { href: address("queues", { id: queue }) }, queue);
+  return h("span", {}, state === "scheduled" ? ["wakes ", clock(at)] : state, " in ", link);
+}
+
+function headingOf(cell, { forks, holder, wake }, actions) {
   const origin = cell.forked_from;
   const originLink =
     origin && h("a", { href: cellAddress(origin.cell_id, { at: origin.sequence || null }) }, origin.cell_id);
@@ -44,6 +60,8 @@ function headingOf(cell, forks, actions) {
       h("span", {}, "active ", ago(cell.updated_at)),
       origin && h("span", {}, "forked from ", originLink, ` at #${origin.sequence}`),
       forks && h("span", {}, h("a", { href: address("cells", { forked_from: cell.id }) }, forks)),
+      holder && h("span", {}, "locked by ", h("span.mono", {}, holder)),
+      wake && wakeOf(wake),
     ),
     h(
       "div.actions",
@@ -83,7 +101,7 @@ function open(root, { cell, last, identity, reload }, viewSignal) {
   const signal = AbortSignal.any([viewSignal, life.signal]);
   let newest = last?.sequence ?? 0;
   let refreshValues = null;
-  let forks = false;
+  let around = {};
 
   const refresh = coalesced(
     async () => {
@@ -112,7 +130,7 @@ function open(root, { cell, last, identity, reload }, viewSignal) {
   function drawCell() {
     setTitle(cell.name || id);
     root.classList.toggle("closed", cell.status !== "active");
-    paintHeader([cell, forks], () => headingOf(cell, forks, actions));
+    paintHeader([cell, around], () => headingOf(cell, around, actions));
     paintDetails(cell, () => detailsOf(cell));
   }
 
@@ -145,13 +163,14 @@ function open(root, { cell, last, identity, reload }, viewSignal) {
   onState("connecting");
   follow(id, last, { onEvents, onState, signal });
   poll(refresh, signal);
-  const readForks = async () => {
-    forks = await countForks(id, signal).catch(() => forks);
+  const readAround = async () => {
+    const reads = Promise.all([countForks(id, signal), readDuty(id, signal)]);
+    around = await reads.then(([forks, duty]) => ({ forks, ...duty })).catch(() => around);
     if (!signal.aborted) drawCell();
   };
-  const refreshForks = coalesced(readForks, REFRESH_REST_MS, signal);
-  refreshForks();
-  poll(refreshForks, signal);
+  const refreshAround = coalesced(readAround, REFRESH_REST_MS, signal);
+  refreshAround();
+  poll(refreshAround, signal);
   const dropRedacted = () => transcript.dropRedacted(cell.updated_at).catch(() => {});
   poll(coalesced(dropRedacted, REFRESH_REST_MS, signal), signal);
 

@@ -12,6 +12,7 @@ import { fill, h, isShortcut } from "./dom.js";
 import { refreshTimes } from "./format.js";
 import { memoryView } from "./memory.js";
 import { poll, turns } from "./pacing.js";
+import { queuesView } from "./queues.js";
 import { forgetSearch, searchView } from "./search.js";
 import { signIn } from "./sign-in.js";
 import { badge, button, empty, failure, loading } from "./widgets.js";
@@ -21,6 +22,7 @@ const VIEWS = new Map(
     cells: cellsView,
     cell: cellView,
     search: searchView,
+    queues: queuesView,
     memory: memoryView,
     cluster: clusterView,
   }),
@@ -45,6 +47,7 @@ function drawSections(page) {
     sections,
     link("cells", "Cells"),
     link("search", "Search"),
+    link("queues", "Queues"),
     link("memory", "Memory"),
     identity.isOperator && link("cluster", "Cluster"),
   );

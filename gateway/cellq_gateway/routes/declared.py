@@ -2,7 +2,7 @@
 
 import asyncio
 import re
-from collections.abc import Awaitable
+from collections.abc import AsyncIterator, Awaitable
 from functools import partial
 
 import msgspec
@@ -10,7 +10,7 @@ import msgspec
 from cellq_core.api import declared
 from cellq_core.api.base import Asked, GatewayRequest, Read, Request, Steps, Write
 from cellq_core.api.shapes import Queued
-from cellq_gateway.call import Call, Response
+from cellq_gateway.call import Call, Response, race
 from cellq_gateway.routing import serves
 
 _RESPOND_ASYNC = re.compile(rb"(?:^|,)\s*respond-async\s*(?:$|[,;])", re.IGNORECASE)
@@ -25,9 +25,20 @@ async def _pause(call: Call, seconds: float) -> bool:
 
 async def _run_steps(call: Call, request: Steps) -> object:
     request.check()
-    return request.run(
-        Asked(call.gateway.sender, call.workspace, call.cell, call.idempotency_key, partial(_pause, call))
-    )
+    about = call.workspace, call.cell, call.idempotency_key, partial(_pause, call), call.fence
+    pieces = request.run(Asked(call.gateway.sender, *about))
+    return _while_wanted(call, pieces) if getattr(request, "wait_seconds", 0) else pieces
+
+
+async def _while_wanted(call: Call, pieces: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+    """A long poll must not take a lock for a caller who has hung up."""
+    result: list[bytes] = []
+
+    async def gather() -> None:
+        result.extend([piece async for piece in pieces])
+
+    await race(gather(), call.until_gone())
+    yield b"".join(result)
 
 
 async def _read(call: Call, command: Read) -> object:
@@ -44,6 +55,8 @@ def _run_command(call: Call, request: Request) -> Awaitable[object]:
     command, prefer = request.command(), call.headers.get(b"prefer")
     if not isinstance(command, Write):
         return _read(call, command)
+    if b"cellq-lock" in call.headers:
+        command = command.under(call.fence)
     if prefer and request.operation.queueable and _RESPOND_ASYNC.search(prefer):
         return _enqueue(call, command)
     return call.write(command)

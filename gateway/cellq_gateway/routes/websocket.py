@@ -103,7 +103,9 @@ async def _obey(call: Call, text: bytes) -> None:
         try:
             await gateway.guard.confirm(call.caller)
             append = inputs.read_body(form_of(_AppendAction), text, {})
-            await gateway.sender.send(call.workspace, call.cell, append.command(), append.idempotency_key)
+            await gateway.sender.send(
+                call.workspace, call.cell, append.command().under(call.fence), append.idempotency_key
+            )
         finally:
             gateway.capacity.body_bytes -= len(text)
 

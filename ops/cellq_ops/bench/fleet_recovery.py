@@ -7,12 +7,13 @@ from statistics import median
 from time import perf_counter
 
 from cellq_core.cluster import check_ready
-from cellq_ops.bench import searching
+from cellq_ops.bench import queues, searching
 from cellq_ops.bench.carrying import level_fleet
 from cellq_ops.bench.lab import Lab, Measure, say
 from cellq_ops.bench.load import for_each, open_loop, timed
 from cellq_ops.bench.plan import BenchError, Figures, at_most
 from cellq_ops.bench.programs import Program
+from cellq_ops.bench.scale_cells import idle_percent
 from cellq_ops.bench.stack import Stack
 from cellq_ops.bench.workload import Cells
 
@@ -126,16 +127,18 @@ async def _one_on_each(stack: Stack, cells: Cells, shards: list[int]) -> list[in
 
 
 async def _add_sessions(lab: Lab, stack: Stack, wave: int, size: int) -> None:
-    """Store whole sessions, and take them off the worker."""
+    """Store whole sessions, each with a timer for a day later, and take them off the worker."""
     cells = stack.new_cells(size)
     await stack.append(cells.ids[0], cells.plant(0, searching.rare_event(wave)))
     cells.acknowledged[0] += 1
     await for_each(range(size), lambda cell: stack.add(cells, cell, lab.corpus.session_events(cell)))
+    await for_each(cells.ids, lambda cell: stack.client.cell(cell).wake(queues.QUEUE, delay_seconds=86_400))
     await stack.back_up(cells.ids, evict=True)
 
 
 async def _many_cells(lab: Lab) -> Figures:
     stack = await lab.stack("many cells", env=lab.plan.timers())
+    idle_before = await idle_percent(lab, stack)
     waves, size, began = lab.plan.size(_WAVES), max(lab.plan.size(_WAVE_CELLS), _PAGE), perf_counter()
     for wave in range(1, waves + 1):
         await _add_sessions(lab, stack, wave - 1, size)
@@ -146,6 +149,8 @@ async def _many_cells(lab: Lab) -> Figures:
     start_seconds = await stack.restart_worker()
     pages = [await timed(stack.client.list_cells(limit=_PAGE)) for _ in range(_PAGE)]
     searches = await searching.search_stored(lab, stack, waves)
+    await stack.back_up(stack.ledger[-1].ids, evict=True)
+    idle, timers = await idle_percent(lab, stack), await queues.time_timers(lab, stack)
     async with _second_worker(stack) as victim:
         await lab.wait_for_quiet()
         stored = stack.ledger[0]
@@ -156,6 +161,9 @@ async def _many_cells(lab: Lab) -> Figures:
         "listing_p50_ms": 1000 * median(pages),
         "first_listing_ms": 1000 * pages[0],
         **searches,
+        "idle_percent_empty": sum(idle_before.values()),
+        "idle_percent": sum(idle.values()),
+        **timers,
         **_named("takeover", takeover),
     }
 
@@ -180,7 +188,7 @@ MEASURES = [
     Measure(
         "many_cells",
         _many_cells,
-        {"listing_p50_ms": at_most(50), **searching.TARGETS, **_RECOVERY},
+        {"listing_p50_ms": at_most(50), **searching.TARGETS, "latest_timer_seconds": at_most(1), **_RECOVERY},
         extra_seconds=lambda plan: plan.size(_STORING_SECONDS),
     ),
 ]

@@ -25,6 +25,7 @@ from cellq_ops.bench import (
     fleet_load,
     fleet_recovery,
     machine,
+    queues,
     scale_bucket,
     scale_cells,
     scale_load,
@@ -52,7 +53,7 @@ async def _memory(lab: Lab) -> Figures:
 
 
 COMPARISONS = [*fleet_comparisons.COMPARISONS, *comparisons.COMPARISONS]
-FLEET = [*fleet_load.MEASURES, scale_bucket.TRICKLE, *fleet_recovery.MEASURES]
+FLEET = [*fleet_load.MEASURES, scale_bucket.TRICKLE, *fleet_recovery.MEASURES, queues.MEASURE]
 SCALE = [*scale_cells.MEASURES, *scale_load.MEASURES, scale_bucket.LARGE_CELL]
 MEMORY = Measure("memory", _memory)
 _ALL: list[Comparison | Measure] = [*COMPARISONS, *FLEET, *SCALE, MEMORY]

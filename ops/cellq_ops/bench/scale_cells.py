@@ -106,14 +106,18 @@ async def _worker_memory(lab: Lab) -> Figures:
     }
 
 
-async def _idle_cpu(lab: Lab) -> Figures:
-    stack = await lab.stack("crowd")
+async def idle_percent(lab: Lab, stack: Stack) -> dict[str, float]:
+    """Of a core, by role."""
     await stack.wait_for_empty_log()
     await lab.wait_for_quiet()
     meter = lab.meter(stack)
     await asyncio.sleep(lab.plan.period_seconds)
     cores = meter(0)["cores"]
-    percent = {role: 100 * cores[role] for role in stack.cpu_seconds()}
+    return {role: 100 * cores[role] for role in stack.cpu_seconds()}
+
+
+async def _idle_cpu(lab: Lab) -> Figures:
+    percent = await idle_percent(lab, stack := await lab.stack("crowd"))
     return {"cells": _population(stack), "percent_of_core": sum(percent.values()), "percent": percent}
 
 

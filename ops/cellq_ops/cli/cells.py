@@ -148,11 +148,18 @@ def show(
         info, kv = cell.info(raw=True), cell.kv(raw=True)
         branches, checkpoints = cell.branches(), cell.checkpoints()
         events = reversed(cell.events(order="desc", limit=last, raw=True)) if last else _events(cell)
+        holder, wakes = cell.holder(), cell.wakes()
         if json:
-            parts = {"events": list(events), "kv": kv, "branches": branches, "checkpoints": checkpoints}
+            parts: dict[str, object] = {
+                "events": list(events),
+                "kv": kv,
+                "branches": branches,
+                "checkpoints": checkpoints,
+            }
+            parts |= {"lock": holder, "wakes": wakes}
             _emit({"cell": info, **parts})
             return
-        _say(*rendering.describe(info), "")
+        _say(*rendering.describe(info), *rendering.describe_duty(holder, wakes), "")
         for event in events:
             _say(*rendering.transcribe(event))
         if kv:

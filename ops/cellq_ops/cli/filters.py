@@ -14,7 +14,7 @@ class Outcome(StrEnum):
     aborted = "aborted"
 
 
-def _time(text: str) -> datetime:
+def parse_time(text: str) -> datetime:
     time = datetime.fromisoformat(text)
     return time if time.tzinfo else time.replace(tzinfo=UTC)
 
@@ -24,11 +24,11 @@ PrefixOption = Annotated[str | None, typer.Option(help="Only ids that start with
 CallerOption = Annotated[str | None, typer.Option(help="Only this caller's cells.")]
 OutcomeOption = Annotated[Outcome | None, typer.Option(help="Only cells with this outcome.")]
 SinceOption = Annotated[
-    datetime | None, typer.Option(parser=_time, metavar="TIME", help="Created then or later (UTC).")
+    datetime | None, typer.Option(parser=parse_time, metavar="TIME", help="Created then or later (UTC).")
 ]
 UntilOption = Annotated[
-    datetime | None, typer.Option(parser=_time, metavar="TIME", help="Created then or earlier (UTC).")
+    datetime | None, typer.Option(parser=parse_time, metavar="TIME", help="Created then or earlier (UTC).")
 ]
 UpdatedSinceOption = Annotated[
-    datetime | None, typer.Option(parser=_time, metavar="TIME", help="Changed then or later (UTC).")
+    datetime | None, typer.Option(parser=parse_time, metavar="TIME", help="Changed then or later (UTC).")
 ]

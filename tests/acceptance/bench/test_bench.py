@@ -46,9 +46,14 @@ FLEET_TARGETS = {
     "many_cells": {
         "start_seconds": 15,
         "listing_p50_ms": 50,
+        "rare_seconds": 1,
+        "common_seconds": 2,
+        "absent_seconds": 0.5,
+        "latest_timer_seconds": 1,
         "takeover_seconds": 20,
         "takeover_slowest_other_write_seconds": 1,
     },
+    "queues": {"wake_to_take_p99_ms": 50, "cycles_per_second": 500},
 }
 
 
@@ -117,13 +122,14 @@ def test_the_fleets_comparisons_lead_and_its_other_measures_have_a_flag():
 def test_a_fleet_run_judges_every_figure_and_loses_nothing(data):
     def take(names):
         options = ["--json", "--seconds", "0.1", "--data", data, *(f"--only={name}" for name in names)]
+        options += ["--peers"] if "queues" in names else []
         done = run_cellq("bench", *options, env=clean_env(), timeout=220)
         assert done.returncode == 0, done.stderr + done.stdout
         return json.loads(done.stdout)
 
     # These mostly wait, for timers and for SeaweedFS, so they run side by side.
     groups = [
-        "fleet_steady many_cells",
+        "fleet_steady many_cells queues",
         "fleet_on_s3 fleet_sessions large_cell_trickle",
         "takeover loaded_takeover",
     ]
@@ -144,6 +150,11 @@ def test_a_fleet_run_judges_every_figure_and_loses_nothing(data):
     trickle = report["measures"]["large_cell_trickle"]
     assert trickle["sent_mib"] > trickle["sent_mib_in_the_hour"]
     assert report["measures"]["takeover"]["replicated_cells_ahead_of_replica"] == 0
+    assert (
+        report["measures"]["many_cells"]["earliest_timer_seconds"]
+        >= 0
+        < report["measures"]["queues"]["over_peer"]
+    )
     for stored in (one["stored"]["cellq"] for one in runs):
         assert stored["events"] >= stored["events_read_back"] > 0
         assert stored["problems"] == []

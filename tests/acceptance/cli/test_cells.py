@@ -133,3 +133,15 @@ def test_ls_finds_langgraph_threads_and_show_prints_them(cellq, client, name):
     (row,) = cellq("ls", "--prefix", name).splitlines()[1:]
     assert row.split()[:3] == [f"{name}/t", "langgraph", "2"]
     assert "user\n    Hello there\n" in cellq("show", f"{name}/t")
+
+
+def test_a_command_is_run_under_a_lock_and_for_each_due_cell(cellq, stack, client, name):
+    cellq("wake", name, name)
+    cellq("wake", name, name, "--delay", "3600")
+    assert f"Wake-up in {name}" in cellq("show", name)
+    script = 'echo "$CELL_ID $CELL_ATTEMPT"; [ "$CELL_ATTEMPT" = 2 ]'
+    assert cellq("work", name, "--wait", "2", "--", "sh", "-c", script).split() == [name, "1", name, "2"]
+    assert cellq("queues", name).splitlines()[1].split()[:5] == [name, "0", "1", "0", "0"]
+    locked = stack.cli("lock", name, "--", "sh", "-c", f'"{CELLQ}" show "$CELL_ID"; exit 7')
+    assert (locked.returncode, "Locked by" in locked.stdout, client.cell(name).holder()) == (7, True, None)
+    assert cellq("wake", name, name, "--cancel") == "Cancelled: 1.\n"

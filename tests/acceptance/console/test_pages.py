@@ -122,6 +122,35 @@ def test_a_cell_is_searched_from_one_match_to_the_next(console, cell):
     expect(page.locator(".find [role=status]")).to_have_text("None")
 
 
+def test_queues_are_counted_and_a_cell_shows_its_holder_and_next_wake_up(
+    console, name, cell, cell_named, http
+):
+    cell.post("/wake", queue=name)
+    cell.post("/wake", queue=name, at="2040-01-01T12:00:00Z")
+    http.post(f"/api/v1/queues/{name}/take", json={"holder": "<b>agent</b>", "ttl_seconds": 600})
+    cell_named(f"{name}-due").post("/wake", queue=name)
+    page = console.open_cell(cell.id)
+    expect(page.locator(".summary")).to_contain_text(
+        re.compile(f"locked by <b>agent</b>wakes .*2040.* in {name}")
+    )
+    page.get_by_role("link", name="Queues").click()
+    cells = page.get_by_role("row").filter(has_text=name).get_by_role("cell")
+    expect(cells).to_have_text([name, "1", re.compile(r"[\d.]+ s"), "1", "0", "0"])
+    failed = {
+        "queue": name,
+        "due": 0,
+        "scheduled": 0,
+        "running": 0,
+        "failed": 1,
+        "failed_cells": [f"{name}-x"],
+    }
+    # Five attempts take a quarter of a minute.
+    page.route(f"**/queues/{name}", lambda route: route.fulfill(json=failed), times=1)
+    cells.first.get_by_role("link").click()
+    console.button("Wake again").click()
+    expect(page.locator(".tiles dd").first).to_have_text("2")
+
+
 def test_loading_failure_and_absence_each_say_so(console, cell):
     cell.say("hello")
     console.allow_failed_requests("net::ERR_|404")

@@ -26,6 +26,10 @@ DATA_COMMANDS = {
     "memory",
     "changes",
     "search",
+    "queues",
+    "wake",
+    "work",
+    "lock",
 }
 FENCE = re.compile(r"^( *)```(\w*)[^\n]*\n(.*?)^\1```", re.MULTILINE | re.DOTALL)
 HERE_DOCUMENT = re.compile(r"<<-?\s*['\"]?(\w+)['\"]?([^\n]*)\n.*?^\1$", re.MULTILINE | re.DOTALL)

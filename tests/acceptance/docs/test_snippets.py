@@ -20,6 +20,8 @@ SAYS = {
     "openai_agents_session.py": "The model saw 5 items",
     "claude_sessions.py": "The fork has 2 messages",
     "score_finished.py": "ended in success and scores 1.0",
+    "chat_service.py": "my order. / I found your order. / You have been refunded.\n"
+    "The tool ran 2 times, and paid 1.",
     "fleet.py": "20 of 20 agents stored 260 events",
     "two_approaches.py": "Kept: The exhaustive way",
 }

@@ -178,11 +178,31 @@ def test_workspaces_with_one_cell_id_see_nothing_of_each_other(keyed, blue_has_o
     assert ok(keyed.blue.get("/api/v1/search", params={"q": marker, "cursor": cursor}))["hits"] == []
 
 
-def test_a_long_poll_ends_when_its_key_is_revoked(keyed):
+def test_workspaces_share_no_queue_and_no_lock(keyed):
+    red, blue = Cell(keyed.red, "woken"), Cell(keyed.blue, "woken")
+    ok(red.post("/wake", queue="same"), 201)
+    assert [ok(each.get("/api/v1/queues/same"))["due"] for each in (keyed.reader, keyed.blue)] == [1, 0]
+    assert "same" not in keyed.blue.get("/api/v1/queues").text
+    key = {"Idempotency-Key": "same"}
+    token = ok(keyed.red.post("/api/v1/queues/same/take", headers=key))["lock"]["token"]
+    ok(keyed.blue.post("/api/v1/queues/same/take", headers=key), 204)
+    ok(blue.post("/lock"), 201)
+    refused(blue.post("/lock/release", token=token), 409, "lock_lost")
+    assert token not in keyed.reader.get(f"{red.path}/lock").text
+
+
+@pytest.mark.parametrize("route", ["changes", "queues/quiet/take", "cells/held/lock"])
+def test_a_long_poll_ends_when_its_key_is_revoked(keyed, route):
     key = new_key(keyed.stack, "--workspace", "quiet")
     with http(keyed.stack.url, key) as client, ThreadPoolExecutor(1) as pool:
-        ok(client.get("/api/v1/changes"))
-        waiting = pool.submit(client.get, "/api/v1/changes", params={"wait_seconds": 50})
+        if route == "changes":
+            cursor = ok(client.get("/api/v1/changes", params={"cursor": "now"}))["cursor"]
+            waiting = pool.submit(
+                client.get, "/api/v1/changes", params={"wait_seconds": 50, "cursor": cursor}
+            )
+        else:
+            client.post(f"{CELLS}/held/lock", json={"ttl_seconds": 600})
+            waiting = pool.submit(client.post, f"/api/v1/{route}", json={"wait_seconds": 50})
         keyed.stack.cli("keys", "revoke", key)
         refused(waiting.result(), 401, "unauthorized")
 

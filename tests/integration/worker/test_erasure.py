@@ -67,6 +67,7 @@ def test_a_marker_that_was_redacted_deleted_or_expired_is_gone_though_the_worker
 ):
     stack = new_stack(CELLQ_ERASE_SECONDS=str(ERASE_SECONDS), CELLQ_SHARDS="2")
     names = "event", "kv", "deleted", "metadata", "expired", "large", "seed", "staged", "late", "kept"
+    names += "holder", "queue"
     markers = {name: secrets.token_hex(12) for name in names}
     with httpx.Client(base_url=f"{stack.url}/api/v1/cells", trust_env=False, timeout=60) as http:
 
@@ -91,6 +92,8 @@ def test_a_marker_that_was_redacted_deleted_or_expired_is_gone_though_the_worker
         post("/redacted/kv", key="k", value="newer")
         post(f"{stack.url}/api/v1/cells", id="deleted", metadata={"note": markers["metadata"]})
         append("deleted", markers["deleted"])
+        post("/deleted/wake", queue=markers["queue"])
+        post(f"{stack.url}/api/v1/queues/{markers['queue']}/take", holder=markers["holder"], ttl_seconds=600)
         append("expired", markers["expired"])
         # Large enough to be scrubbed late, and for its fork's seed to go through the bucket.
         append("large", markers["large"])

@@ -16,7 +16,7 @@ REACH = Reach(1, 1, 1)
 
 
 def text_in(payload):
-    return text_of("note", parse((payload if type(payload) is bytes else jsontext.dumps(payload))))
+    return text_of("note", parse(payload if type(payload) is bytes else jsontext.dumps(payload)))
 
 
 def candidates(tmp_path, texts, query):

@@ -10,6 +10,7 @@ from cellq_core.api.events import Append
 from cellq_core.api.seeds import SeededWrite
 from cellq_core.errors import InvalidRequest, Refused
 from cellq_worker.cell import receipts, registry
+from cellq_worker.cell.duty import Duty
 from cellq_worker.cell.registry import Answer
 from cellq_worker.cell.state import CellState
 
@@ -29,15 +30,19 @@ class Applied(Struct, gc=False):
     plain: bool = False
     # The command's name in the audit log, if it belongs there and is no repeat.
     audit: str = ""
+    duty: Duty | None = None
 
 
 def result(cell: CellState, body: bytes, code: str = "", events: Sequence[Appended] = ()) -> Applied:
-    return Applied(body, code, events, cell.header.incarnation, cell.header.event_sequence)
+    header = cell.header
+    return Applied(body, code, events, header.incarnation, header.event_sequence, False, "", header.duty)
 
 
 def handle(cell: CellState, key: str, digest: bytes, op: Write) -> Applied:
     """The command has begun, and its key has no receipt."""
     try:
+        if op.fence is not None:
+            cell.require_lock(op.fence)
         if isinstance(op, SeededWrite) and cell.ms > op.seed.expires_ms:
             raise InvalidRequest("The copy took too long to reach the log. Send it again with a new key.")
         if registry.WRITERS[type(op)].checks_first:

@@ -16,10 +16,11 @@ from msgspec import Raw, Struct
 
 from cellq_core import limits, threads
 from cellq_core.api import shapes
-from cellq_core.errors import CellClosed, CellNotFound, Refused, SequenceConflict, TooLarge
+from cellq_core.errors import CellClosed, CellNotFound, LockLost, Refused, SequenceConflict, TooLarge
 from cellq_core.identity import cell_name
 from cellq_core.positions import ms_of, position_at, rfc3339
 from cellq_worker.cell import costs, schema
+from cellq_worker.cell.duty import NO_DUTY, Duty, Lock
 from cellq_worker.cell.schema import BadCellFile
 
 # What each event, change, checkpoint and record adds to a cell's size, beside the user's own bytes.
@@ -84,6 +85,7 @@ class Header(Struct, omit_defaults=True, gc=False):
     has_tails: bool = False
     tail: int | None = None
     thread: Thread | None = None
+    duty: Duty | None = None
 
 
 class Description(Struct, frozen=True, omit_defaults=True):
@@ -244,6 +246,20 @@ class CellState:
     def awaits_adoption(self) -> bool:
         header = self.header
         return self.description.kind == threads.KIND and header.record_version > 0 and header.thread is None
+
+    @property
+    def duty(self) -> Duty:
+        """As it is at the time at hand."""
+        return self.header.duty.at(self.ms) if self.header.duty else NO_DUTY
+
+    @duty.setter
+    def duty(self, duty: Duty) -> None:
+        self.header.duty = duty if duty.lock or duty.wakes else None
+
+    def require_lock(self, token: str) -> Lock:
+        if (lock := self.duty.lock) is None or lock.token != token:
+            raise LockLost("The lock is not held: it has expired or been released, or the cell was deleted.")
+        return lock
 
     def require(self) -> None:
         if not self.exists:

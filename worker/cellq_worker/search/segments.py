@@ -20,7 +20,7 @@ _FORMAT = b"celqidx1"
 # The format, and how many there are of each of `_ARRAYS`.
 _HEAD = struct.Struct("<8s3Q")
 _ENTRY = np.dtype([("name", "S32"), ("reach", "<i8", 3), ("ends", "<u4", 2)])
-_ARRAYS = _ENTRY, np.dtype("<u4"), np.dtype("<u2")
+_ARRAYS: "Sequence[np.dtype[Any]]" = _ENTRY, np.dtype("<u4"), np.dtype("<u2")
 
 
 class Reach(NamedTuple):

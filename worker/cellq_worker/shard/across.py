@@ -7,6 +7,7 @@ from msgspec.json import encode
 
 from cellq_core.api.changes import FOREIGN, CursorExpired, ListChanges, Place
 from cellq_core.api.listing import ListCells, Listed
+from cellq_core.api.queues import CountQueues
 from cellq_core.api.search import Candidate, Candidates, ListCandidates
 from cellq_core.errors import InvalidRequest
 from cellq_core.positions import ms_of, now_ms
@@ -52,3 +53,8 @@ async def list_candidates(shard: Shard, index: Index, workspace: str, op: ListCa
     parked = {name for name, slot in shard.parked.items() if slot.state.work is Work.PARKED}
     cells = [Listed(ms, name, Raw(encode(Candidate(cell, name in parked)))) for ms, name, cell in rows]
     return encode(Candidates(cells, has_more, next_ms))
+
+
+async def count_queues(shard: Shard, workspace: str, op: CountQueues) -> bytes:
+    await _settle(shard, workspace)
+    return encode(shard.queues.cells.count(shard.clock_ms(), workspace, op.queue, op.after))

@@ -45,6 +45,9 @@ class Catalogs:
             slot.tidy()
             outline, state = slot.outline(), slot.state
             self._review(slot, outline)
+            # A replica may hold commands that this owner has never answered.
+            if outline and outline.position == state.answered and outline.header.duty is not slot.duty:
+                self._shard.queues.note(slot, outline.header.duty)
             if outline and state.may_store_outline and state.note(outline.position):
                 self.changes.outlines[slot.name] = (
                     self._shard.listing.entry(slot, outline),

@@ -86,6 +86,7 @@ async def _status(owner: Owner) -> ShardStatus:
     status.dead_letters = shard.ledger.count_above(DEAD_LETTERS, -1)
     status.pending_erasures = owner.upkeep.pending_erasures()
     status.unindexed_cells = len(owner.index.owed)
+    status.queues = shard.queues.cells.count(shard.clock_ms())
     status.parked = [
         ParkedCell(slot.workspace, slot.id, str(slot.failure), _unanswered(owner, slot))
         for slot in shard.parked.values()

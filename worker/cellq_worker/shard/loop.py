@@ -9,11 +9,11 @@ from typing import IO
 import msgspec
 
 from cellq_core.api.events import Append
-from cellq_core.errors import CellqError
+from cellq_core.errors import CellLocked, CellqError
 from cellq_core.identity import cell_name, shard_of
-from cellq_core.positions import ms_of, position_of
+from cellq_core.positions import ms_of, now_ms, position_of
 from cellq_core.redis import names
-from cellq_core.redis.follow import REREAD_SECONDS
+from cellq_core.redis.live import REREAD_SECONDS
 from cellq_core.redis.wire import Envelope, LiveEvents, Reply, Spooled, decode_envelope
 from cellq_worker import witness
 from cellq_worker.cell import Applied, Outline
@@ -26,6 +26,7 @@ from cellq_worker.protocol.slot import Work
 from cellq_worker.protocol.tenure import Tenure, World
 from cellq_worker.runners.work import LIVE_BYTES, write_in
 from cellq_worker.shard.listing import Listing
+from cellq_worker.shard.queues import Queues
 from cellq_worker.shard.services import Services
 from cellq_worker.shard.slot import Slot
 from cellq_worker.shard.unindexed import Unindexed
@@ -58,6 +59,7 @@ class Shard:
         self.changed: dict[str, Slot] = {}
         self.listing = Listing(epoch)
         self.unindexed = Unindexed(services.shards)
+        self.queues = Queues(self.clock_ms, self._notify, self.parked)
         # What has been read since the last round took its watermark.
         self.unconfirmed_bytes = 0
         # The log's time of the shard's first possible loss of writes, or 0; and how many there have been.
@@ -117,6 +119,10 @@ class Shard:
         """A result comes in `applied`, or as the file `body`."""
         self.mark_changed(slot, applied.events)
         position = slot.state.answered
+        if applied.duty is not slot.duty:
+            self.queues.note(slot, applied.duty)
+        if applied.code == CellLocked.code:
+            self.queues.refused_lock(slot)
         if applied.audit:
             where = {"workspace": slot.workspace, "cell_id": slot.id, "position": str(position)}
             witness.audit(applied.audit, envelope, applied.code, **where)
@@ -138,6 +144,14 @@ class Shard:
             witness.trace_answer(envelope, code, envelope.origin.taken_ns)
         size_bytes = len(body) if type(body) is bytes else 0
         self.services.outbox.reply(self, envelope.sender, Reply(envelope.token, body, code), size_bytes)
+
+    def clock_ms(self) -> int:
+        """This machine's time, but never before the log's."""
+        return max(now_ms(), ms_of(self.tenure.cursor))
+
+    def _notify(self, channel: str) -> None:
+        if self.tenure.answering:
+            self.services.outbox.publish(self, self.services.channels.live(channel), b"%d" % self.number)
 
     def refuse(self, envelope: Envelope, error: CellqError) -> None:
         self.reply(envelope, str(error).encode(errors="backslashreplace"), error.code)
@@ -220,6 +234,7 @@ class Shard:
         self._watchers.setdefault(name, {})[sender] = time.monotonic() + 3 * REREAD_SECONDS
 
     def forget_old_watches(self) -> None:
+        self.queues.forget_old()
         now = time.monotonic()
         self._watchers = {
             name: left

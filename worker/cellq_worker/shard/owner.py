@@ -26,6 +26,7 @@ from cellq_worker.shard.services import Services, in_thread
 from cellq_worker.shard.upkeep import Upkeep
 from cellq_worker.storage import layout
 from cellq_worker.storage.bucket import Bucket
+from cellq_worker.storage.queued import QueuedCells
 from cellq_worker.storage.rebuild import rebuild_catalog
 
 log = logging.getLogger(__name__)
@@ -116,6 +117,7 @@ class Owner:
         await self.replicas.close()
         for slot in list(self.shard.slots.values()):
             await slot.close()
+        self.shard.queues.close()
         if self.has_catalog:
             self.has_catalog = False
             await self.catalogs.close()
@@ -166,6 +168,7 @@ class Owner:
                 )
             else:
                 catalog = await services.restorer.catalog(shard.number, path)
+            shard.queues.cells = await in_thread(QueuedCells, catalog.path)
             shard.use_catalog(catalog)
             self.has_catalog = True
             restored, self._answered = await in_thread(catalog.restored), await in_thread(catalog.answered)

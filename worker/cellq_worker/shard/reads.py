@@ -26,6 +26,7 @@ from cellq_core.api.delivery import ReadPending
 from cellq_core.api.events import ReadEvents
 from cellq_core.api.listing import ListCells
 from cellq_core.api.memory.commands import SearchMemories
+from cellq_core.api.queues import CountQueues, Offer
 from cellq_core.api.search import ListCandidates
 from cellq_core.api.seeds import SeedRead
 from cellq_core.api.shard import Ping
@@ -263,6 +264,12 @@ class Reads:
                 self._beside(
                     envelope, across.list_candidates(self._shard, self._index, envelope.workspace, op)
                 )
+            case Offer():
+                self._shard.reply(
+                    envelope, msgspec.json.encode(self._shard.queues.offer(envelope.workspace, op))
+                )
+            case CountQueues():
+                self._beside(envelope, across.count_queues(self._shard, envelope.workspace, op))
             case StagePart(target, data):
                 self._beside(envelope, self._stage(cell_name(envelope.workspace, target), data))
             case SealSeed(target, parts):

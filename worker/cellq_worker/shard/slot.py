@@ -18,6 +18,7 @@ import apsw
 from cellq_core.errors import Unavailable
 from cellq_core.redis.wire import Envelope, decode_envelope
 from cellq_worker.cell import Applied, BadCellFile, CellFile, Costly, Outline
+from cellq_worker.cell.duty import NO_DUTY, Duty
 from cellq_worker.cell.outline import LastAppend
 from cellq_worker.protocol.ledger import Command
 from cellq_worker.protocol.slot import File, SlotState, Step, Work
@@ -64,6 +65,8 @@ class Slot:
         self.plain_after = self.state.answered
         # The position of its last change that has a stamp, and that stamp; None until `listing` looks.
         self.stamped: tuple[int, int] | None = None
+        # As the queues have it. No cell has an empty one, so that stands for unknown.
+        self.duty: Duty | None = NO_DUTY
         self._host, self._services = host, host.services
         self._outline = outlined.outline
         self._last: LastAppend | None = None

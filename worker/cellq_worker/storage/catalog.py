@@ -34,6 +34,7 @@ _TABLES = (
     "chores",
     "garbage",
     "segments",
+    "queued",
 )
 _decode_entries = msgspec.json.Decoder(list[tuple[int, int]]).decode
 

@@ -103,3 +103,17 @@ CREATE TABLE IF NOT EXISTS garbage (path TEXT PRIMARY KEY, erasures INTEGER NOT 
 
 -- The objects that are the shard's search index.
 CREATE TABLE IF NOT EXISTS segments (path TEXT PRIMARY KEY) WITHOUT ROWID;
+
+-- The cells that have wake-ups, a row for each of their queues. `cell.duty.Queued` explains the last columns.
+CREATE TABLE IF NOT EXISTS queued (
+    name TEXT NOT NULL,
+    workspace TEXT NOT NULL,
+    id TEXT NOT NULL,
+    queue TEXT NOT NULL,
+    ready_ms INTEGER,
+    due_ms INTEGER,
+    has_failed INTEGER NOT NULL,
+    running_until_ms INTEGER NOT NULL,
+    claim TEXT,
+    PRIMARY KEY (name, queue)
+) WITHOUT ROWID;

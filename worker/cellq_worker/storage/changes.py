@@ -10,6 +10,7 @@ import msgspec
 
 from cellq_worker.protocol.tenure import Round
 from cellq_worker.storage.listings import Entry, write_listed
+from cellq_worker.storage.queued import rows_of
 from cellq_worker.storage.tables import insert
 
 _NAMES = "(SELECT value FROM json_each(?))"
@@ -110,7 +111,7 @@ def _forget(db: apsw.Connection, changes: Changes) -> None:
         " ON CONFLICT DO UPDATE SET stamp = max(stamp, excluded.stamp)",
         names,
     )
-    for table in ("listed", "chores", "ancestors", "runs"):
+    for table in ("listed", "chores", "ancestors", "runs", "queued"):
         db.execute(f"DELETE FROM {table} WHERE name IN {_NAMES}", names)
     if voided:
         db.execute(f"DELETE FROM outlines WHERE name IN {_NAMES}", _listed(voided))
@@ -134,6 +135,11 @@ def _write_outlines(db: apsw.Connection, changes: Changes) -> None:
     insert(db, "REPLACE INTO outlines", rows)
     db.execute(f"DELETE FROM chores WHERE name IN {_NAMES}", _listed(outlines))
     insert(db, "INSERT INTO chores", ((n, *chore) for n, o in outlines.items() for chore in o.chores.items()))
+    db.execute(f"DELETE FROM queued WHERE name IN {_NAMES}", _listed(outlines))
+    headers = ((name, outline.header) for name, outline in outlines.items() if outline.header.duty)
+    insert(
+        db, "INSERT INTO queued", (r for n, h in headers for r in rows_of(n, h.workspace, h.cell_id, h.duty))
+    )
     write_listed(db, {name: entry for name, (entry, _) in changes.outlines.items()})
 
 

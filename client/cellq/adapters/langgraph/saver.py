@@ -14,8 +14,9 @@ from collections.abc import (
     Sequence,
 )
 from contextlib import suppress
+from functools import partial
 from itertools import groupby
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import (
@@ -32,14 +33,16 @@ from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph.checkpoint.serde.types import _Transcript, _TranscriptRef
 
 from cellq import background
-from cellq.adapters.base import Server, connect, escape, member, unescape
+from cellq.adapters.base import Server, connect, escape, held, hold_of, member, unescape
 from cellq.adapters.langgraph import copying, listing, pruning, transcripts
 from cellq.adapters.langgraph.copying import Blocking
 from cellq.adapters.langgraph.ledger import Ledger
 from cellq.adapters.langgraph.pieces import Memos
 from cellq.adapters.langgraph.putting import CheckpointPut, WritesPut
 from cellq.adapters.langgraph.relay import Relay
-from cellq.adapters.langgraph.thread import Thread
+from cellq.adapters.langgraph.thread import Thread, description_of
+from cellq.cell import Locking
+from cellq.cell.locking import LockOptions
 from cellq_core import limits, threads
 from cellq_core.errors import CellNotFound
 
@@ -81,6 +84,11 @@ class CellqSaver(BaseCheckpointSaver[Any]):
 
     def cell_id(self, thread_id: Any) -> str:
         return self._prefix + escape(str(thread_id), limits.ID_BYTES - _PREFIX_BYTES - 1)
+
+    def lock(self, thread_id: Any, **options: Unpack[LockOptions]) -> Locking:
+        """For `with` and `async with`: one run at a time on the thread, whose writes inside are fenced."""
+        cell = self._client.cell(self.cell_id(thread_id))
+        return Locking(partial(hold_of, cell, options, description_of(thread_id)))
 
     def get_next_version(self, current: Any, channel: None) -> Any:
         """In the form of LangGraph's own savers, so that a copied thread's versions go on rising."""
@@ -263,7 +271,7 @@ class CellqSaver(BaseCheckpointSaver[Any]):
         await self.aclose()
 
     def _thread(self, thread_id: Any) -> Thread:
-        cell = self._client.cell(self.cell_id(thread_id))
+        cell = held(self._client.cell(self.cell_id(thread_id)))
         return Thread(thread_id, cell, self.serde, self._memos, self._ledger)
 
     def _thread_in(self, config: RunnableConfig) -> Thread:

@@ -22,6 +22,7 @@ from cellq.adapters.langgraph.ledger import Ledger
 from cellq.adapters.langgraph.pieces import Fetched, Head, Memos, Piece
 from cellq.cell import AsyncCell
 from cellq_core import threads
+from cellq_core.api.cells import Create
 from cellq_core.api.records import MOST_QUERIES, PutRecord, Record, RecordQuery
 from cellq_core.errors import CellNotFound, CheckpointNotFound, KeyNotFound
 from cellq_core.threads import CHECKPOINT, DIGEST, WRITE
@@ -31,6 +32,10 @@ _PAGE_CHECKPOINTS = 32
 _ATTEMPTS = 4
 # A digest can be read as a checkpoint, for whoever walks from parent to parent. Its id sorts first.
 _DIGEST_ID = "0-before-"
+
+
+def description_of(thread_id: Any) -> Create:
+    return ops.create(kind=threads.KIND, metadata={"thread_id": str(thread_id)})
 
 
 class Thread:
@@ -131,7 +136,7 @@ class Thread:
         self, roots: list[Piece], records: list[PutRecord], relied_on: Sequence[bytes] = ()
     ) -> None:
         """Put the records all at once, with the pieces under `roots` that the cell lacks."""
-        create = ops.create(kind=threads.KIND, metadata={"thread_id": str(self.id)})
+        create = description_of(self.id)
         for attempt in range(1, _ATTEMPTS + 1):
             new = pieces.unsent(roots, self.memo.stored if attempt == 1 else {})
             puts = [piece.put() for piece in new]

@@ -14,6 +14,7 @@ from cellq_core.api.events import Append, NewEvent
 from cellq_core.errors import CellNotFound
 from cellq_core.positions import ms_of, rfc3339
 from cellq_worker.cell import costs, events, tree
+from cellq_worker.cell.handlers import wakes
 from cellq_worker.cell.handlers.lifecycle import bring_to_life
 from cellq_worker.cell.registry import Answer, repeats, writes
 from cellq_worker.cell.state import CellState
@@ -77,6 +78,8 @@ def _append(cell: CellState, op: Append) -> Answer:
         fresh.append(event)
         size_bytes += events.size_of(event)
     cell.require_room(size_bytes)
+    if op.wake:
+        wakes.require_room(cell, op.wake)
     place = None if op.parent_sequence is None else tree.place_at(cell, op.parent_sequence)
 
     header = cell.header
@@ -91,6 +94,9 @@ def _append(cell: CellState, op: Append) -> Answer:
         row = events.echo(cell, sequence)
         memo.known[index] = _Stamp(row[0], row[1], row[5], row[6])
         rendered.insert(index, events.render(cell.id, row))
+    # After the events, whose ids are the first that the command makes.
+    if op.wake:
+        wakes.wake_now(cell, op.wake)
     return Answer(_body(op.batch, rendered), "append", _pack(memo))
 
 

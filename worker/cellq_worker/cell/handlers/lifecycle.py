@@ -124,8 +124,9 @@ def delete(cell: CellState, op: Delete) -> Answer:
 @writes(Clear, checks_first=True)
 def clear(cell: CellState, op: Clear) -> Answer:
     cell.require()
-    about = cell.description
+    about, duty = cell.description, cell.duty
     erase(cell)
+    cell.duty = duty
     kept = {name: getattr(about, name) for name in ("name", "kind", "caller_id", "expires_ms")}
     bring_to_life(cell, metadata=without_derived(about.metadata), **kept)
     return answer_with_cell(cell)
