@@ -42,6 +42,8 @@ def fill(client, part):
     cell.append("compaction", {"summary": "So far"})
     cell.commit([ops.append("note", 1.0), ops.put_record(b"\0key", b"\xffvalue")])
     cell.update(name="Renamed")
+    cell.wake("frozen")
+    cell.wake("frozen", delay_seconds=3 * 10**9)
     child = cell.fork(f"{part}/child")
     child.close("failure")
     child.reopen()

@@ -74,6 +74,8 @@ def assert_whole(frozen, fleet):
         if frozen != "format-1":
             # From the frozen outline and the receipts behind it, before a read makes the cell's file.
             assert client.cell("carried/plain").append("note", 1, key="carried-1").sequence == 2
+            assert client.queue("frozen").due == 2
+            assert [wake.state for wake in client.cell("queued/会话").wakes()] == ["due", "scheduled"]
         assert as_stored(observe(client)) == as_stored(expected["seen"])
         cells = client.list_cells(kind="*", order="updated")
         assert [info.updated_at for info in cells] == sorted(
