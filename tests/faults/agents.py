@@ -53,7 +53,7 @@ class Agents:
             for step in range(_MOST_STEPS):
                 if self._asking.wait(0.3):
                     return
-                if step % 5:
+                if step % 25:
                     ask = {"event_type": "ask", "payload": step, "wake": self.queue}
                     self._post(caller, f"/cells/{caller.random.choice(self._cells)}/events", ask)
                 else:

@@ -119,7 +119,9 @@ def test_the_fleets_comparisons_lead_and_its_other_measures_have_a_flag():
     assert names(peers=True, fleet=True) == names() + names(fleet=True)
 
 
-def test_a_fleet_run_judges_every_figure_and_loses_nothing(data):
+def fleet_run(data, groups):
+    """Returns the figures. The groups mostly wait, for timers and for SeaweedFS, so they run at once."""
+
     def take(names):
         options = ["--json", "--seconds", "0.1", "--data", data, *(f"--only={name}" for name in names)]
         options += ["--peers"] if "queues" in names else []
@@ -127,37 +129,36 @@ def test_a_fleet_run_judges_every_figure_and_loses_nothing(data):
         assert done.returncode == 0, done.stderr + done.stdout
         return json.loads(done.stdout)
 
-    # These mostly wait, for timers and for SeaweedFS, so they run side by side.
-    groups = [
-        "fleet_steady many_cells queues",
-        "fleet_on_s3 fleet_sessions large_cell_trickle",
-        "takeover loaded_takeover",
-    ]
     with ThreadPoolExecutor() as pool:
         runs = list(pool.map(take, map(str.split, groups)))
-
     report = {part: ChainMap(*(one[part] for one in runs)) for part in ("targets", "measures")}
     assert {name: verdict["bound"] for name, verdict in report["targets"].items()} == {
         f"{name}.{figure}": bound
-        for name, bounds in FLEET_TARGETS.items()
-        for figure, bound in bounds.items()
+        for name in " ".join(groups).split()
+        for figure, bound in FLEET_TARGETS[name].items()
     }
-    sessions = report["measures"]["fleet_sessions"]
+    for stored in (one["stored"]["cellq"] for one in runs):
+        assert stored["events"] >= stored["events_read_back"] > 0
+        assert stored["problems"] == []
+    return report["measures"]
+
+
+def test_a_fleet_run_judges_every_figure_and_loses_nothing(data):
+    measures = fleet_run(data, ["fleet_steady many_cells queues"])
+    assert measures["many_cells"]["earliest_timer_seconds"] >= 0 < measures["queues"]["over_peer"]
+
+
+@pytest.mark.soak
+def test_so_does_one_on_s3_and_one_that_kills_workers(data):
+    measures = fleet_run(data, ["fleet_on_s3 fleet_sessions large_cell_trickle", "takeover loaded_takeover"])
+    sessions = measures["fleet_sessions"]
     assert sessions["appends"] / sessions["sessions"] == pytest.approx(26, abs=1)
     assert sessions["puts_and_lists_per_1000"] == sessions["per_1000"]["put"] + sessions["per_1000"]["list"]
     # Every session's replica takes a PUT, and the count goes on until all have one.
     assert sessions["per_1000"]["put"] * sessions["appends"] / 1000 > sessions["sessions"]
-    trickle = report["measures"]["large_cell_trickle"]
+    trickle = measures["large_cell_trickle"]
     assert trickle["sent_mib"] > trickle["sent_mib_in_the_hour"]
-    assert report["measures"]["takeover"]["replicated_cells_ahead_of_replica"] == 0
-    assert (
-        report["measures"]["many_cells"]["earliest_timer_seconds"]
-        >= 0
-        < report["measures"]["queues"]["over_peer"]
-    )
-    for stored in (one["stored"]["cellq"] for one in runs):
-        assert stored["events"] >= stored["events_read_back"] > 0
-        assert stored["problems"] == []
+    assert measures["takeover"]["replicated_cells_ahead_of_replica"] == 0
 
 
 def test_a_run_fails_when_either_side_loses_or_changes_an_event(data, monkeypatch):

@@ -140,7 +140,8 @@ def test_a_command_is_run_under_a_lock_and_for_each_due_cell(cellq, stack, clien
     cellq("wake", name, name, "--delay", "3600")
     assert f"Wake-up in {name}" in cellq("show", name)
     script = 'echo "$CELL_ID $CELL_ATTEMPT"; [ "$CELL_ATTEMPT" = 2 ]'
-    assert cellq("work", name, "--wait", "2", "--", "sh", "-c", script).split() == [name, "1", name, "2"]
+    worked = stack.cli("work", name, "--wait", "2", "--", "sh", "-c", script)
+    assert (worked.stdout.split(), "status 1" in worked.stderr) == ([name, "1", name, "2"], True)
     assert cellq("queues", name).splitlines()[1].split()[:5] == [name, "0", "1", "0", "0"]
     locked = stack.cli("lock", name, "--", "sh", "-c", f'"{CELLQ}" show "$CELL_ID"; exit 7')
     assert (locked.returncode, "Locked by" in locked.stdout, client.cell(name).holder()) == (7, True, None)

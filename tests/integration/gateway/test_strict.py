@@ -41,7 +41,7 @@ def example(label, shape):
     match shape:
         case msgspec.inspect.UnionType(types=[first, *_]):
             return example(label, first)
-        case msgspec.inspect.IntType():
+        case msgspec.inspect.IntType() | msgspec.inspect.FloatType():
             return 1
         case msgspec.inspect.RawType():
             return {}

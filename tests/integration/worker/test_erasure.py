@@ -11,7 +11,6 @@ import redis
 from cellq import Client
 from cellq_ops.tables.refresh import refresh
 from cellq_worker.search import segments
-from cellq_worker.search.hashes import hashes_of
 from cellq_worker.search.query import Query
 from cellq_worker.storage import litestream
 from cellq_worker.storage.opening import open_bucket
@@ -41,9 +40,7 @@ def in_any_index(folder, markers):
     found = set()
     for path in folder.glob("**/index/*"):
         with suppress(segments.BadSegment):
-            found |= {
-                n for n, text in markers.items() if segments.matching([path], hashes_of(Query(text), None))
-            }
+            found |= {n for n, text in markers.items() if segments.matching([path], Query(text))}
     return found
 
 

@@ -7,9 +7,8 @@ import pytest
 
 from cellq_core.json import jsontext
 from cellq_worker.search import segments
-from cellq_worker.search.hashes import hashes_of
 from cellq_worker.search.query import Query, snippet
-from cellq_worker.search.segments import Reach
+from cellq_worker.search.reach import Reach
 from cellq_worker.search.words import fold, parse, text_of
 
 REACH = Reach(1, 1, 1)
@@ -21,7 +20,7 @@ def text_in(payload):
 
 def candidates(tmp_path, texts, query):
     segments.build(tmp_path / "s", {f"{n:032}": (REACH, [fold(text)]) for n, text in enumerate(texts)})
-    return {int(name) for name in segments.matching([tmp_path / "s"], hashes_of(Query(query), None))}
+    return {int(name) for name in segments.matching([tmp_path / "s"], Query(query))}
 
 
 FOUND = [
@@ -144,7 +143,7 @@ def test_the_index_has_every_match_through_any_merges(tmp_path, seed):
     for _ in range(150):
         query = Query(chance.choice(["{}", '"{}"']).format(make(chance.randint(1, 4))))
         wanted = {name for name, some in texts.items() if any(query.find(t) is not None for t in some)}
-        assert wanted <= segments.matching(paths, hashes_of(query, None)), query.terms
+        assert wanted <= segments.matching(paths, query), query.terms
         hits += len(wanted)
     assert hits > 300
 
@@ -155,5 +154,5 @@ def test_a_merge_leaves_out_what_is_void(tmp_path):
     segments.build(second, {"a" * 32: (Reach(10, 2, 10), ["new"])})
     assert segments.survey([first, second])[1] == {"a" * 32: 10}
     segments.merge(both, [first, second], {"b" * 32: 2})
-    assert segments.matching([both], hashes_of(Query("old"), None)) == {"c" * 32}
+    assert segments.matching([both], Query("old")) == {"c" * 32}
     assert segments.reaches_in([both]) == {"a" * 32: (10, 2, 10), "c" * 32: (1, 5, 9)}

@@ -1,6 +1,6 @@
 """Making a segment of the index: from events as they were answered, from commands, or from a cell's file."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing
 from pathlib import Path
 
@@ -12,13 +12,17 @@ from cellq_core.redis.wire import decode_envelope
 from cellq_worker.cell import schema
 from cellq_worker.cell.handling import Appended
 from cellq_worker.runners.work import write_in
-from cellq_worker.search import segments
-from cellq_worker.search.hashes import type_word
-from cellq_worker.search.segments import Reach
-from cellq_worker.search.words import fold, parse, text_of
+from cellq_worker.search.reach import Reach
+from cellq_worker.search.words import fold, parse, text_of, type_word
 
 # A file is read in parts of this size, and one more event.
 PART_BYTES = 4 * 2**20
+
+
+def _build(path: Path, cells: Mapping[str, tuple[Reach, Iterable[str]]]) -> None:
+    from cellq_worker.search import segments
+
+    segments.build(path, cells)
 
 
 def _text(event_type: str, payload: object) -> str:
@@ -30,7 +34,7 @@ def _rendered(events: list[Appended]) -> Iterator[str]:
 
 
 def from_events(path: Path, cells: Mapping[str, tuple[Reach, list[Appended]]]) -> None:
-    segments.build(path, {name: (reach, _rendered(events)) for name, (reach, events) in cells.items()})
+    _build(path, {name: (reach, _rendered(events)) for name, (reach, events) in cells.items()})
 
 
 def _appended(messages: list[bytes], count: int) -> list[NewEvent] | None:
@@ -48,7 +52,7 @@ def from_commands(path: Path, cells: Mapping[str, tuple[Reach, list[bytes], int]
         for name, (reach, messages, count) in cells.items()
         if (events := _appended(messages, count)) is not None
     }
-    segments.build(path, found)
+    _build(path, found)
     return list(found)
 
 
@@ -70,5 +74,5 @@ def from_file(path: Path, file: Path, name: str, start: Reach, goal: Reach) -> R
             if (room_bytes := room_bytes - len(payload)) < 0:
                 goal = goal._replace(sequence=sequence)
                 break
-    segments.build(path, {name: (goal, texts)})
+    _build(path, {name: (goal, texts)})
     return goal

@@ -6,15 +6,14 @@ phrase most of the cells that have its words apart.
 """
 
 from collections.abc import Iterable, Iterator
-from functools import cache, lru_cache
-from zlib import crc32
+from functools import cache
 
 import numpy as np
 import regex
 from numpy.typing import NDArray
 
 from cellq_worker.search.query import Query
-from cellq_worker.search.words import ALONE, LETTER
+from cellq_worker.search.words import ALONE, LETTER, type_word
 
 # Each is a text's number, and in the lower 32 bits a hash.
 Keys = NDArray[np.uint64]
@@ -72,12 +71,6 @@ def hash_texts(texts: Iterable[tuple[int, str]]) -> Iterator[tuple[Keys, Keys]]:
                 yield _hash_batch(numbers, parts)
                 numbers, parts, characters = [], [], 0
     yield _hash_batch(numbers, parts)
-
-
-@lru_cache
-def type_word(event_type: str) -> str:
-    """Stands in the index for an event's type, and in no text."""
-    return f"{crc32(event_type.encode()):08x}type"
 
 
 def hashes_of(query: Query, event_type: str | None) -> list[list[int]]:

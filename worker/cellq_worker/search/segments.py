@@ -14,27 +14,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from cellq_worker.search.hashes import Keys, hash_texts
+from cellq_worker.search.hashes import Keys, hash_texts, hashes_of
+from cellq_worker.search.query import Query
+from cellq_worker.search.reach import BadSegment, Reach
 
 _FORMAT = b"celqidx1"
 # The format, and how many there are of each of `_ARRAYS`.
 _HEAD = struct.Struct("<8s3Q")
 _ENTRY = np.dtype([("name", "S32"), ("reach", "<i8", 3), ("ends", "<u4", 2)])
 _ARRAYS: "Sequence[np.dtype[Any]]" = _ENTRY, np.dtype("<u4"), np.dtype("<u2")
-
-
-class Reach(NamedTuple):
-    """How far a cell's entries go. A later one is greater."""
-
-    # The cell's position when its entries were begun. An erasure after that means beginning again.
-    born: int
-    # They have the events up to this one, as the cell had them at this position.
-    sequence: int
-    position: int
-
-
-class BadSegment(Exception):
-    """The file is missing, damaged or of another format."""
 
 
 class _Segment(NamedTuple):
@@ -147,9 +135,9 @@ def _having(segment: _Segment, kind: int, wanted: int, rows: NDArray[np.int64]) 
     return rows[hashes[at] == wanted]  # type: ignore[no-any-return]
 
 
-def matching(paths: Sequence[Path], hashes: Sequence[Sequence[int]]) -> set[str]:
-    """The cells that have an entry with all these strong and weak hashes."""
-    names: set[str] = set()
+def matching(paths: Sequence[Path], query: Query, event_type: str | None = None) -> set[str]:
+    """The cells that have an entry with all the query's hashes."""
+    hashes, names = hashes_of(query, event_type), set[str]()
     for segment in map(_read, paths):
         rows = np.arange(len(segment.entries))
         for kind, wanted in ((kind, each) for kind, some in enumerate(hashes) for each in some):

@@ -6,7 +6,9 @@ The index is made by these rules and stored. After a change to them, give `segme
 import json
 import re
 import unicodedata
+from functools import lru_cache
 from typing import Any
+from zlib import crc32
 
 import msgspec
 import regex
@@ -82,3 +84,9 @@ def text_of(event_type: str, payload: Any) -> str:
     if event_type not in (REWOUND, REMOVED):
         _gather(payload, texts)
     return BARRIER.join(texts)
+
+
+@lru_cache
+def type_word(event_type: str) -> str:
+    """Stands in the index for an event's type, and in no text."""
+    return f"{crc32(event_type.encode()):08x}type"

@@ -25,16 +25,14 @@ from cellq_worker.cell.state import Header
 from cellq_worker.protocol.tenure import Setback
 from cellq_worker.runners import indexing
 from cellq_worker.runners.pool import Deadly
-from cellq_worker.search import segments
-from cellq_worker.search.hashes import hashes_of
 from cellq_worker.search.query import parse_query
-from cellq_worker.search.segments import BadSegment, Reach
+from cellq_worker.search.reach import BadSegment, Reach
 from cellq_worker.shard.catalogs import Catalogs
 from cellq_worker.shard.index_files import IndexFiles
 from cellq_worker.shard.loop import Shard
-from cellq_worker.shard.services import in_thread
 from cellq_worker.shard.slot import Slot
 from cellq_worker.shard.unindexed import Pending
+from cellq_worker.storage.restores import DamagedReplica
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +40,7 @@ _SAVE_ROUNDS = 12
 _CELLS_A_BATCH = 256
 _COMMANDS_BYTES = 2**20
 _RETRY_SECONDS = 2
-_EXPECTED = OSError, apsw.Error, Setback, Deadly, BadSegment
+_EXPECTED = OSError, apsw.Error, Setback, Deadly, BadSegment, DamagedReplica
 
 
 class Index:
@@ -69,16 +67,13 @@ class Index:
         """The names of all cells with a hit, in any workspace, and of some others."""
         if not (query := parse_query(search.q)).terms:
             return set()
-        with suppress(TimeoutError):
-            async with asyncio.timeout(self._services.settings.request_seconds / 2):
-                await self._loaded.wait()
+        await _until(self._loaded, self._services.settings.request_seconds / 2)
         async with self.files.lock:
             if not self._loaded.is_set():
                 raise Unavailable(f"Shard {self._shard.number} is still loading its index.")
             try:
                 await self._take_in()
-                paths = self.files.paths
-                found = await in_thread(lambda: segments.matching(paths, hashes_of(query, search.event_type)))
+                found = await self.files.matching(query, search.event_type)
             except BadSegment as error:
                 self._fail(error)
                 raise Unavailable(f"Shard {self._shard.number} is loading its index again.") from None
@@ -135,9 +130,7 @@ class Index:
         else:
             self._unindexed.news.clear()
             due = min(self._save_at, self._scrub_at)
-            with suppress(TimeoutError):
-                async with asyncio.timeout(None if due == math.inf else due - now):
-                    await self._unindexed.news.wait()
+            await _until(self._unindexed.news, None if due == math.inf else due - now)
 
     async def _save(self) -> None:
         async with self.files.lock:
@@ -148,8 +141,7 @@ class Index:
         """Fetch the segments, and find what the cells have that they lack, or no longer have."""
         files = self.files
         async with files.lock:
-            await files.load()
-        reaches, files.floors = await in_thread(segments.survey, files.paths)
+            reaches = await files.load()
         owed = []
         for digit in "0123456789abcdef":
             await self._services.turns.line_up()
@@ -218,8 +210,11 @@ class Index:
         # Those that cannot be read now go to the back.
         if stuck := {name: self.owed.pop(name) for name in rest if name in self.owed}:
             self.owed = stuck | self.owed
-            await asyncio.sleep(_RETRY_SECONDS if len(stuck) == len(names) else 0)
         self._unindexed.news.set()
+        if len(stuck) == len(names):
+            self._owes.clear()
+            await _until(self._owes, self._services.settings.round_seconds)
+            self._owes.set()
 
     async def _read_commands(self, names: list[str]) -> list[str]:
         """Returns the cells that need their files."""
@@ -251,6 +246,7 @@ class Index:
     async def _read_file(self, slot: Slot) -> None:
         was_away, name = slot.local.path is None, slot.name
         with slot.lent():
+            await slot.prefetch()
             is_ready = await slot.ready()
             while is_ready:
                 async with slot.paused:
@@ -271,6 +267,12 @@ class Index:
                         break
         if was_away and not self._shard.ledger.last(name):
             slot.evict()
+
+
+async def _until(event: asyncio.Event, seconds: float | None) -> None:
+    with suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await event.wait()
 
 
 def _header_of(slot: Slot) -> Header | None:

@@ -13,12 +13,13 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from hashlib import file_digest
+from importlib import import_module
 from io import BufferedIOBase, BufferedReader
 from pathlib import Path
 from typing import TypeVar
 
-from cellq_worker.search import segments
-from cellq_worker.search.segments import BadSegment, Reach
+from cellq_worker.search.query import Query
+from cellq_worker.search.reach import BadSegment, Reach
 from cellq_worker.shard.catalogs import Catalogs
 from cellq_worker.shard.loop import Shard
 from cellq_worker.shard.services import in_thread
@@ -42,6 +43,11 @@ class Segment:
     # Its path in the bucket, from before it may be there.
     copy: str = ""
     is_saved: bool = False
+
+
+async def _import_segments() -> None:
+    """It needs numpy, which a worker does not wait for at its start, nor on its loop."""
+    await asyncio.to_thread(import_module, "cellq_worker.search.segments")
 
 
 def _digest(file: BufferedIOBase) -> str:
@@ -87,34 +93,53 @@ class IndexFiles:
         self._serial += 1
         return self._folder / str(self._serial)
 
-    async def load(self) -> None:
-        """Start from the bucket's copies; or, if one is lost, from nothing."""
+    async def load(self) -> dict[str, Reach]:
+        """Start from the bucket's copies; or, if one is lost, from nothing. Returns every cell's reach."""
         self.segments, self.floors = [], {}
         self._named = self._shard.catalog.segments() if self._named is None else self._named
         await in_thread(partial(shutil.rmtree, self._folder, ignore_errors=True))
         self._folder.mkdir()
+        if not self._named:
+            return {}
+        await _import_segments()
+        from cellq_worker.search import segments
+
         try:
             async with self._services.restores:
                 for copy in self._named:
                     self.segments.append(await in_thread(self._download, copy, self._new_path()))
+            reaches, self.floors = await in_thread(segments.survey, self.paths)
         except (FileNotFoundError, BadSegment) as error:
             await self._services.look()
             log.warning("the index is made again", extra={"shard": self._shard.number, "cause": str(error)})
-            self.segments = []
+            self.segments, reaches = [], {}
+        return reaches
 
     def _download(self, copy: str, path: Path) -> Segment:
         with path.open("w+b") as file:
             file.writelines(self._services.bucket.read(copy))
             if not copy.endswith(_digest(file)):
                 raise BadSegment(f"{copy} is damaged")
-        segments.reaches_in([path], ())
         return Segment(path, path.stat().st_size, copy, is_saved=True)
 
-    async def reaches(self, names: list[str]) -> dict[str, Reach]:
-        return await in_thread(segments.reaches_in, self.paths, names) if names and self.segments else {}
+    async def reaches(self, names: Collection[str], paths: list[Path] | None = None) -> dict[str, Reach]:
+        if not (names and self.segments):
+            return {}
+        from cellq_worker.search import segments
+
+        return await in_thread(segments.reaches_in, paths or self.paths, names)
+
+    async def matching(self, query: Query, event_type: str | None) -> set[str]:
+        if not self.segments:
+            return set()
+        from cellq_worker.search import segments
+
+        return await in_thread(segments.matching, self.paths, query, event_type)
 
     async def add(self, input_bytes: int, make: Callable[..., T], *arguments: object) -> T:
         """`make` takes a path, and may write a segment there."""
+        if not self.segments:
+            await _import_segments()
         outcome = await self._make(input_bytes, make, *arguments)
         while crowd := self._crowd():
             await self._merge(crowd)
@@ -143,6 +168,8 @@ class IndexFiles:
         return next((each for each in by_size.values() if len(each) >= _MERGED_AT_ONCE), [])
 
     async def _merge(self, old: list[Segment]) -> None:
+        from cellq_worker.search import segments
+
         paths = [segment.path for segment in old]
         await self._make(sum(each.size_bytes for each in old), segments.merge, paths, dict(self.floors))
         self.segments = [segment for segment in self.segments if segment not in old]
@@ -156,7 +183,7 @@ class IndexFiles:
         for segment in list(self.segments):
             async with self.lock:
                 if segment in self.segments:
-                    reaches = await in_thread(segments.reaches_in, [segment.path], floors)
+                    reaches = await self.reaches(floors, [segment.path])
                     if any(reach.born < floors[name] for name, reach in reaches.items()):
                         await self._merge([segment])
         self.floors = {name: floor for name, floor in self.floors.items() if floor != floors.get(name)}

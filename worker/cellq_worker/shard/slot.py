@@ -8,6 +8,7 @@ writes: they are in the shard's ledger.
 
 import asyncio
 import logging
+import shutil
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -134,6 +135,18 @@ class Slot:
         outcome: asyncio.Future[object] = asyncio.get_running_loop().create_future()
         self.when_ready(lambda refusal: None if outcome.done() else outcome.set_result(refusal), needs_file)
         return await outcome is None
+
+    async def prefetch(self) -> None:
+        """Restore the cell for background work. Writes go on meanwhile, and a failure does not park it."""
+        if self.local.path is None and (row := self.row):
+            path = self._host.new_path(self.name)
+            async with self._services.restores:
+                await self._services.restorer.cell(row, path)
+            async with self._lock:
+                if self.local.path is None and self.row is row:
+                    self.local.adopt(path, self.state.covered, row.scrubbed)
+                    return
+            await asyncio.to_thread(shutil.rmtree, path.parent, ignore_errors=True)
 
     def wake(self) -> None:
         if self._task is None:
