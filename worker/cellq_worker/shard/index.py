@@ -73,6 +73,9 @@ class Index:
                 raise Unavailable(f"Shard {self._shard.number} is still loading its index.")
             try:
                 await self._take_in()
+                if self.owed:
+                    # Far cheaper than making the file of each.
+                    await self._try(self._read_commands)
                 found = await self.files.matching(query, search.event_type)
             except BadSegment as error:
                 self._fail(error)
@@ -90,7 +93,7 @@ class Index:
             if not await self._try(step):
                 await asyncio.sleep(_RETRY_SECONDS)
 
-    async def _try(self, step: Callable[[], Awaitable[None]]) -> bool:
+    async def _try(self, step: Callable[[], Awaitable[object]]) -> bool:
         try:
             await step()
         except Exception as error:
@@ -195,11 +198,10 @@ class Index:
         await self._owes.wait()
         await self._loaded.wait()
         async with self.files.lock:
-            names = list(islice(reversed(self.owed), _CELLS_A_BATCH))
-            if not names:
+            if not (count := min(len(self.owed), _CELLS_A_BATCH)):
                 self._owes.clear()
                 return
-            rest = await self._read_commands(names)
+            rest = await self._read_commands()
         for name in rest:
             if name in self.owed and (slot := self._shard.known_slot(name)):
                 async with self._services.index_reads:
@@ -211,13 +213,14 @@ class Index:
         if stuck := {name: self.owed.pop(name) for name in rest if name in self.owed}:
             self.owed = stuck | self.owed
         self._unindexed.news.set()
-        if len(stuck) == len(names):
+        if len(stuck) == count:
             self._owes.clear()
             await _until(self._owes, self._services.settings.round_seconds)
             self._owes.set()
 
-    async def _read_commands(self, names: list[str]) -> list[str]:
-        """Returns the cells that need their files."""
+    async def _read_commands(self) -> list[str]:
+        """Index a batch of the owed cells. Returns those of them that need their files."""
+        names = list(islice(reversed(self.owed), _CELLS_A_BATCH))
         shard, reaches = self._shard, await self.files.reaches(names)
         cells, rest, room_bytes = {}, [], _COMMANDS_BYTES
         for name in names:
