@@ -37,13 +37,17 @@ from cellq.models import (
     Queue,
     QueueDetail,
     Restored,
+    TrashedCell,
     Turn,
     Wake,
 )
 from cellq.work import Job
 from cellq_core import __version__
+from cellq_core.api.callers import DeletedCaller
+from cellq_core.api.cells import Defaults
 from cellq_core.api.changes import CursorExpired
 from cellq_core.api.records import Node, Record, RecordQuery
+from cellq_core.api.retention import Retention
 from cellq_core.api.streams import EventsLost
 from cellq_core.errors import (
     BacklogFull,
@@ -100,6 +104,8 @@ __all__ = [
     "CommitResult",
     "Conflict",
     "CursorExpired",
+    "Defaults",
+    "DeletedCaller",
     "EntryNotFound",
     "Event",
     "EventList",
@@ -133,12 +139,14 @@ __all__ = [
     "RecordQuery",
     "Refused",
     "Restored",
+    "Retention",
     "SequenceConflict",
     "SetupError",
     "Stream",
     "Todo",
     "TooLarge",
     "TransactionNotFound",
+    "TrashedCell",
     "Turn",
     "Unauthorized",
     "Unavailable",

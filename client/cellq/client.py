@@ -23,6 +23,9 @@ from cellq.models import (
     HitList,
     RawCellInfo,
     RawChange,
+    RawTrashedCell,
+    TrashedCell,
+    TrashList,
     nothing,
     page_reader,
     reader,
@@ -33,13 +36,16 @@ from cellq.transports.base import Target
 from cellq.transports.call import Call, key_for
 from cellq.transports.connection import Connection
 from cellq.work import Job, Work, take
+from cellq_core.api.callers import DeleteCaller, DeletedCaller
 from cellq_core.api.cells import CreateCell
 from cellq_core.api.changes import GetChanges
 from cellq_core.api.listing import FindCells, Order
 from cellq_core.api.memory.names import TRUNK_NAME, agent_id
 from cellq_core.api.queues import GetQueue, GetQueues
+from cellq_core.api.retention import GetRetention, PutRetention, Retention
 from cellq_core.api.search import MOST_HITS, Search
 from cellq_core.api.shapes import HitPage, Queue, QueueDetail, QueuePage
+from cellq_core.api.trash import GetTrash
 from cellq_core.errors import SetupError
 from cellq_core.identity import DEFAULT_WORKSPACE, check_workspace, default_cell_id
 from cellq_core.redis.address import is_redis_url, parse_address
@@ -50,6 +56,9 @@ _CELL_PAGE = page_reader(CellList, "cells", CellInfo, "next_cursor")
 _RAW_CELL_PAGE = page_reader(CellList, "cells", RawCellInfo, "next_cursor", raw=True)
 _CHANGES = page_reader(ChangeList, "changes", Change, "cursor")
 _RAW_CHANGES = page_reader(ChangeList, "changes", RawChange, "cursor", raw=True)
+_TRASH = page_reader(TrashList, "cells", TrashedCell, "next_cursor")
+_RAW_TRASH = page_reader(TrashList, "cells", RawTrashedCell, "next_cursor", raw=True)
+_DELETED_CALLER, _RETENTION = reader(DeletedCaller), reader(Retention)
 _HITS = reader(HitPage)
 _QUEUES, _QUEUE = reader(QueuePage), reader(QueueDetail)
 _FEED_PAGE = 100
@@ -127,12 +136,13 @@ class ClientOperations(Bound):
         kind: str = "session",
         caller_id: str | None = None,
         ttl_seconds: int | None = None,
+        idle_seconds: int | None = None,
         idempotency_key: str | None = None,
     ) -> Operations:
         """Create a cell. Raises `CellExists`. A default id comes from the key, so a retry finds its cell."""
         key = key_for(idempotency_key)
         cell = self.cell(default_cell_id(key) if id is None else id)
-        request = CreateCell(name, to_metadata(metadata), kind, caller_id, ttl_seconds, cell.id)
+        request = CreateCell(name, to_metadata(metadata), kind, caller_id, ttl_seconds, idle_seconds, cell.id)
         await self._connection.run(Call(cell.id, request, nothing, key))
         return cell
 
@@ -149,6 +159,38 @@ class ClientOperations(Bound):
         """Cells, by default sessions, from the latest. With `raw`, metadata stays JSON."""
         request = FindCells(**as_fields(filters), limit=limit, cursor=cursor or "", order=order)
         return Call("", request, _RAW_CELL_PAGE if raw else _CELL_PAGE)
+
+    @operation
+    def trash(
+        self,
+        *,
+        id_prefix: str | None = None,
+        caller_id: str | None = None,
+        limit: int | None = None,
+        cursor: str | None = None,
+        raw: bool = False,
+    ) -> Call[TrashList]:
+        """The cells that can be undeleted, from the one that was deleted last."""
+        return Call("", GetTrash(id_prefix, caller_id, limit, cursor or ""), _RAW_TRASH if raw else _TRASH)
+
+    @operation
+    def delete_caller(
+        self, caller_id: str, *, now: bool = False, idempotency_key: str | None = None
+    ) -> Call[DeletedCaller]:
+        """Delete an end user's cells, store items and memories. Only cells go to the trash."""
+        return Call("", DeleteCaller(caller_id, now), _DELETED_CALLER, key_for(idempotency_key))
+
+    @operation
+    def retention(self, idle_seconds: int | None = None) -> Call[Retention]:
+        """The workspace's default idle time; or with one, how many cells setting it would expire."""
+        return Call("", GetRetention(idle_seconds), _RETENTION)
+
+    @operation
+    def set_retention(
+        self, idle_seconds: int | None, *, idempotency_key: str | None = None
+    ) -> Call[Retention]:
+        """It holds for existing cells too, unless they have their own. None keeps cells for good."""
+        return Call("", PutRetention(idle_seconds), _RETENTION, key_for(idempotency_key))
 
     @operation
     def changes(
@@ -257,9 +299,15 @@ class Client(ClientOperations, Blocking):
     def cell(self, id: str) -> Cell:
         return Cell(self._connection, id)
 
-    def memory(self, agent: str = "default-agent", *, scopes: Sequence[str] | None = None) -> Memory:
-        """The workspace's long-term memory, as this agent. It needs a gateway's URL."""
-        return Memory(self._session(agent, scopes), TRUNK_NAME)
+    def memory(
+        self,
+        agent: str = "default-agent",
+        *,
+        caller_id: str | None = None,
+        scopes: Sequence[str] | None = None,
+    ) -> Memory:
+        """The workspace's long-term memory, as this agent, and for this end user."""
+        return Memory(self._session(agent, scopes), TRUNK_NAME, caller_id)
 
     def __enter__(self) -> Self:
         return self
@@ -274,9 +322,15 @@ class AsyncClient(ClientOperations, Awaiting):
     def cell(self, id: str) -> AsyncCell:
         return AsyncCell(self._connection, id)
 
-    def memory(self, agent: str = "default-agent", *, scopes: Sequence[str] | None = None) -> AsyncMemory:
-        """The workspace's long-term memory, as this agent. It needs a gateway's URL."""
-        return AsyncMemory(self._session(agent, scopes), TRUNK_NAME)
+    def memory(
+        self,
+        agent: str = "default-agent",
+        *,
+        caller_id: str | None = None,
+        scopes: Sequence[str] | None = None,
+    ) -> AsyncMemory:
+        """The workspace's long-term memory, as this agent, and for this end user."""
+        return AsyncMemory(self._session(agent, scopes), TRUNK_NAME, caller_id)
 
     async def aclose(self) -> None:
         await self.close()

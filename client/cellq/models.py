@@ -30,6 +30,11 @@ class CellInfo(CellFields[datetime, Any]):
     pass
 
 
+class TrashedCell(CellInfo, kw_only=True):
+    deleted_at: datetime
+    undelete_until: datetime
+
+
 class Change(ChangeFields[CellInfo]):
     """A cell as it now is, or its deletion."""
 
@@ -99,6 +104,10 @@ class RawCellInfo(CellInfo):
     metadata: Raw
 
 
+class RawTrashedCell(TrashedCell):
+    metadata: Raw
+
+
 class RawChange(Change):
     cell: RawCellInfo | None
 
@@ -116,6 +125,10 @@ class EventList(list[Event]):
 class CellList(list[CellInfo]):
     """Cells, and the cursor of the next page if `limit` left some out."""
 
+    next_cursor: str | None = None
+
+
+class TrashList(list[TrashedCell]):
     next_cursor: str | None = None
 
 

@@ -33,8 +33,12 @@ def update(
     metadata: Any = None,
     summary: str | UnsetType | None = UNSET,
     ttl_seconds: int | UnsetType | None = UNSET,
+    caller_id: str | UnsetType | None = UNSET,
+    idle_seconds: int | UnsetType | None = UNSET,
 ) -> Patch:
-    return Patch(name, None if metadata is None else to_json(metadata), summary, ttl_seconds)
+    return Patch(
+        name, None if metadata is None else to_json(metadata), summary, ttl_seconds, caller_id, idle_seconds
+    )
 
 
 def redact(sequences: Iterable[int] = (), keys: Iterable[str] = ()) -> Redact:
@@ -48,6 +52,7 @@ def create(
     kind: str = "session",
     caller_id: str | None = None,
     ttl_seconds: int | None = None,
+    idle_seconds: int | None = None,
 ) -> Create:
     """For a commit's `create`: how to describe the cell if it is missing."""
-    return Create(name, to_metadata(metadata), kind, caller_id, ttl_seconds)
+    return Create(name, to_metadata(metadata), kind, caller_id, ttl_seconds, idle_seconds)

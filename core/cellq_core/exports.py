@@ -35,6 +35,7 @@ class ExportedMeta(Struct):
     summary: str | None = None
     ended_at: str | None = None
     expires_at: str | None = None
+    idle_seconds: int | None = None
     forked_from: ForkOrigin | None = None
 
 

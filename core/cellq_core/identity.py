@@ -18,6 +18,7 @@ from cellq_core.errors import InvalidRequest
 DEFAULT_WORKSPACE = "default"
 # Ids of cellq's own cells start with this control character, which no caller's id can hold.
 INTERNAL_PREFIX = "\x1f"
+WORKSPACE_CELL = f"{INTERNAL_PREFIX}workspace"
 
 _QUEUE = re.compile(r"[A-Za-z0-9][\w.:-]{0,127}", re.ASCII)
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")

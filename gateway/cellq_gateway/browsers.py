@@ -70,7 +70,7 @@ class Origins:
         if not self.allow(headers[b"origin"]):
             raise Forbidden("This Origin is not named in CELLQ_CORS_ORIGINS.")
         return [
-            (b"access-control-allow-methods", b"GET, POST, PATCH, DELETE"),
+            (b"access-control-allow-methods", b"GET, POST, PUT, PATCH, DELETE"),
             (b"access-control-allow-headers", headers.get(b"access-control-request-headers", b"")),
             (b"access-control-max-age", b"600"),
         ]

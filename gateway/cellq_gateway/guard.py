@@ -1,9 +1,9 @@
-"""Who is calling, judged from a recent snapshot of the cluster's keys.
+"""Who is calling, judged from a recent reading of the cluster's keys.
 
-The guard polls Redis, so a request costs a hash and a lookup. Three rules make that safe. A snapshot counts
+The guard polls Redis, so a request costs a hash and a lookup. Three rules make that safe. A reading counts
 for `_FRESH_SECONDS` from when its read began; without one, requests wait briefly and then get 503. What
 closes access is remembered: a gateway that has seen a key is never open again, and a key seen revoked stays
-so. And a key that the snapshot does not know may be newer than it, so it is judged by a later one.
+so. And a key that the reading does not know may be newer than it, so it is judged by a later one.
 """
 
 import asyncio

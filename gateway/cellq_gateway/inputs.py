@@ -14,7 +14,7 @@ from urllib.parse import parse_qsl
 import msgspec
 from msgspec import Struct
 
-from cellq_core.api.forms import Form, MayBeEmpty, form_of
+from cellq_core.api.forms import Form, MayBeEmpty, Members, form_of
 from cellq_core.errors import InvalidRequest
 from cellq_core.json import jsontext
 
@@ -60,6 +60,12 @@ def read_query(form: Form, query: bytes, path: dict[str, str]) -> Any:
     given: dict[str, Any] = {}
     for name, value in _parameters(query):
         if name == _TOKEN:
+            continue
+        field, dot, key = name.partition(".")
+        if hints.get(field) == Members:
+            if not (dot and key and value) or key in given.setdefault(field, {}):
+                raise InvalidRequest(f"Give each member once, and with a value, as {field}.KEY=VALUE.")
+            given[field][key] = value
             continue
         if name not in hints:
             raise _unknown("parameter", name, list(hints))

@@ -105,6 +105,12 @@ def _shards(shards: list[ShardStatus]) -> Iterator[Metric]:
             for s in shards
         ],
     }
+    taken_at = max((s.last_snapshot_at or "" for s in shards), default="")
+    yield GaugeMetricFamily(
+        "cellq_last_snapshot_seconds",
+        "The Unix time of the last snapshot, or 0.",
+        datetime.fromisoformat(taken_at).timestamp() if taken_at else 0,
+    )
     for (name, meaning), values in gauges.items():
         family = GaugeMetricFamily(f"cellq_shard_{name}", meaning, labels=["shard"])
         for status, value in zip(shards, values, strict=True):

@@ -7,7 +7,7 @@ import msgspec
 from msgspec import NODEFAULT
 
 from cellq_core import __version__
-from cellq_core.api.forms import Field
+from cellq_core.api.forms import Field, Members
 from cellq_gateway.routing import JSON, Route
 
 _REFERENCE = "#/components/schemas/{name}"
@@ -85,6 +85,17 @@ def _parameters(route: Route) -> list[Schema]:
 
 
 def _in_query(field: Field) -> Schema:
+    if field.hint == Members:
+        meaning = f"Each member is a parameter of its own, whose name starts with `{field.label}.`"
+        names = {"pattern": f"^{field.label}\\."}
+        members = {"type": "object", "propertyNames": names, "additionalProperties": {"type": "string"}}
+        return {
+            "name": field.label,
+            "in": "query",
+            "description": meaning,
+            "explode": True,
+            "schema": members,
+        }
     schema = msgspec.json.schema(field.codec.shape)
     if (value := schema.get("items", schema)).get("type") == "string":
         value.setdefault("minLength", 1)

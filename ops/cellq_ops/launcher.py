@@ -48,6 +48,8 @@ def launch(data: Path, port: int, workers: int) -> None:
     with directory.hold() as lock:
         directory.prepare_redis()
         open_bucket(bucket_url)
+        if settings.snapshot_url:
+            open_bucket(settings.snapshot_url, "CELLQ_SNAPSHOT_URL")
         _Launcher(directory, settings, redis_program, lock, _check_port(port), workers).run()
 
 

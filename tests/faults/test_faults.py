@@ -1,7 +1,7 @@
 """Each fault once, on one fleet. Leaving a `Load` checks all that its clients saw."""
 
 import random
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 import pytest
 
@@ -10,6 +10,7 @@ from tests.faults.agents import Agents
 from tests.faults.faults import FAULTS, Trial, check_the_bucket_alone, full_fleet, spread_cells
 from tests.faults.load import Load
 from tests.faults.mirror import Mirror
+from tests.faults.snapshots import Snapshot
 
 
 @pytest.fixture(scope="module")
@@ -51,6 +52,24 @@ def test_clients_see_one_history_through(fault, fleet, final, agents):
         Trial(fleet, load, random.Random(fault.__name__)).strike(fault)
     assert {"acknowledged", "reads", "streamed"} <= load.totals().keys()
     assert mirror.deletions > 0 < len(mirror.known)
+    final.update(load.final)
+
+
+def test_snapshots_taken_through_faults_restore_all_that_was_acknowledged(fleet, final):
+    on_s3 = fleet.bucket.settings["CELLQ_BUCKET_URL"]
+    with ExitStack() as snapshots:
+
+        def begin(url, name):
+            return snapshots.enter_context(closing(Snapshot(fleet, load, url, name)))
+
+        with Load(fleet.ports, spread_cells("snapshots", per_shard=2)) as load:
+            trial = Trial(fleet, load, random.Random(0))
+            trial.wait_for_writes()
+            in_folder = begin((fleet.folder / "snapshots").as_uri(), "from-a-folder")
+            in_bucket = begin(on_s3.replace("/fleet?", "/snapshots?"), "from-s3")
+            trial.strike(FAULTS[0])
+        in_folder.check(on_s3.replace("/fleet?", "/restored?"))
+        in_bucket.check()
     final.update(load.final)
 
 

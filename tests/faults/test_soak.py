@@ -9,7 +9,7 @@ import os
 import random
 import time
 from collections import Counter
-from contextlib import closing
+from contextlib import ExitStack, closing
 from itertools import count
 from statistics import mean
 
@@ -25,8 +25,9 @@ from tests.faults.faults import (
     spread_cells,
 )
 from tests.faults.load import Crowd, Load
+from tests.faults.snapshots import Snapshot
 
-_FAULTS_A_LOAD = 5
+_FAULTS_A_LOAD, _LOADS_A_SNAPSHOT = 5, 8
 # A lap and a fault together are under the 30 rounds after which a quiet cell gets a replica.
 _LAP_SECONDS, _ROUND_SECONDS = 40, 3
 # The crowd's files must fit on one worker's small disk.
@@ -57,7 +58,7 @@ def test_random_faults_lose_nothing(tmp_path):
     least_faults = int(os.environ.get("SOAK_FAULTS", 100))
     least_writes = int(os.environ.get("SOAK_WRITES", 100_000))
     cells = [f"crowd-{number}" for number in range(int(os.environ.get("SOAK_CELLS", 3000)))]
-    choices, shares = random.Random(seed), []
+    choices, shares, snapshots = random.Random(seed), [], []
     faults = shuffled_faults(choices)
     struck, totals, final, started = Counter(), Counter(), {}, time.monotonic()
     print(f"\nSeed {seed}. The servers' logs are in {tmp_path}.")
@@ -65,11 +66,18 @@ def test_random_faults_lose_nothing(tmp_path):
         full_fleet(tmp_path, CELLQ_CACHE_BYTES=_CACHE_BYTES, CELLQ_CONFIRM_SECONDS=_ROUND_SECONDS) as fleet,
         Crowd(fleet.ports, cells, _LAP_SECONDS) as crowd,
         closing(Agents(fleet.ports, "agents").start()) as agents,
+        ExitStack() as running,
     ):
         for number in count():
             if struck.total() >= least_faults and totals["acknowledged"] >= least_writes:
                 break
             with Load(fleet.ports, spread_cells(f"load{number}"), f"{seed}-{number}") as load:
+                fleet.wait_for(load.progress(), "every cell to take a write")
+                if number % _LOADS_A_SNAPSHOT == 1:
+                    place = (tmp_path / "snapshots").as_uri()
+                    snapshots.append(
+                        running.enter_context(closing(Snapshot(fleet, load, place, f"snapshot-{number}")))
+                    )
                 for _ in range(_FAULTS_A_LOAD):
                     fault = next(faults)
                     shares.append(wait_until_most_are_carried(fleet, len(cells)))
@@ -88,6 +96,9 @@ def test_random_faults_lose_nothing(tmp_path):
         crowd.read_all()
         wait_until_most_are_carried(fleet, len(cells))
         crowd.stop()
+        for snapshot in snapshots:
+            snapshot.check()
+        totals["snapshots restored"] = len(snapshots)
         # Leaving the crowd then checks its cells as the new fleet serves them.
         check_the_bucket_alone(fleet, final, len(cells))
     seconds = time.monotonic() - started

@@ -51,7 +51,7 @@ def fill(client, part):
     cell.export_to(document)
     document.seek(0)
     client.import_cell(document, f"{part}/imported")
-    client.create(f"{part}/deleted").delete()
+    client.create(f"{part}/deleted", idle_seconds=3 * 10**9).delete()
 
     # Branches that are written in turn get tails, and long metadata is quoted by its receipts.
     turns = client.create(f"{part}/turns", metadata={"long": "x" * 5000})
@@ -70,10 +70,10 @@ def fill(client, part):
     with memory.transaction() as transaction:
         transaction.remember(f"{part} was staged")
     cell.close("success", summary=f"{part} is done")
-    wait_until(lambda: memory.memories(session_id=cell.id), "the summary's memory")
+    wait_until(lambda: memory.memories(session_id=cell.id, caller_id="caller"), "the summary's memory")
 
     graph(CellqSaver(client)).invoke({"messages": [("user", "Hi")]}, thread(part))
-    CellqStore(client).put(("users", part), "seat", {"text": "Window"})
+    CellqStore(client, caller_id="caller").put(("users", part), "seat", {"text": "Window"})
     asyncio.run(CellqSession(part, client).add_items([{"role": "user", "content": "Hi"}]))
     asyncio.run(CellqSessionStore(client).append(transcript(part), [{"type": "user", "uuid": "u1"}]))
 
@@ -99,8 +99,8 @@ def observe(client):
         return json.loads(document.getvalue())
 
     def memories(branch):
-        found = memory.on(branch).search("dark mode", semantic=False)
-        listed = memory.on(branch).memories()
+        found = memory.on(branch).search("dark mode", semantic=False, caller_id="*")
+        listed = memory.on(branch).memories(caller_id="*")
         return [[[each.id, each.content, each.tags] for each in some] for some in (found, listed)]
 
     def history(part):

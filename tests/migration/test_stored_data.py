@@ -6,6 +6,7 @@ import shutil
 import threading
 from base64 import b64decode
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 
 import apsw
@@ -48,6 +49,7 @@ def as_stored(seen):
     """Leaves out what is worked out from stored data, and has since been added to."""
     for document in seen["cells"].values():
         export = document["export"]
+        export["meta"].setdefault("idle_seconds", None)
         export["messages"] = [
             {k: v for k, v in each.items() if k != "sequence"} for each in export["messages"]
         ]
@@ -68,6 +70,16 @@ def assert_is_a_real_cell(client, part):
     assert [message.content for message in compiled.get_state(thread(part)).values["messages"]] == ["Hi"]
 
 
+def assert_summaries_are_their_callers(client):
+    """The branch `queued` has a copy of one."""
+    for branch, count in ("trunk", 2), ("queued", 1):
+        found = partial(client.memory().on(branch).search, "done", semantic=False)
+        assert found() == found(caller_id="another") == []
+        wait_until(
+            lambda f=found, n=count: len(f(caller_id="caller")) == n, "the summaries to get their owner"
+        )
+
+
 def assert_whole(frozen, fleet):
     expected = json.loads((HERE / frozen / "expected.json").read_text())
     with Client(fleet.url, api_key=expected["key"]) as client:
@@ -77,6 +89,7 @@ def assert_whole(frozen, fleet):
             assert client.queue("frozen").due == 2
             assert [wake.state for wake in client.cell("queued/会话").wakes()] == ["due", "scheduled"]
         assert as_stored(observe(client)) == as_stored(expected["seen"])
+        assert_summaries_are_their_callers(client)
         cells = client.list_cells(kind="*", order="updated")
         assert [info.updated_at for info in cells] == sorted(
             (info.updated_at for info in cells), reverse=True

@@ -48,6 +48,12 @@ async def join(bucket: Bucket, connection: RedisConnection, shards: int) -> Reco
     cached = await connection.call("HGET", names.CLUSTER, "id")
     record = await asyncio.to_thread(read_record, bucket)
     if record is None and cached is None:
+        if await asyncio.to_thread(bucket.exists, layout.ARCHIVE):
+            raise SetupError(
+                "The bucket holds snapshots: make a cluster from one with `cellq snapshot restore`."
+            )
+        if await asyncio.to_thread(bucket.exists, layout.RESTORING):
+            raise SetupError("A snapshot is being restored into the bucket: wait for that, or run it again.")
         if await asyncio.to_thread(bucket.prefixes, "shards/"):
             # The founder may have been quick; otherwise the number of shards is lost, and no guess is safe.
             if (record := await asyncio.to_thread(read_record, bucket)) is None:
@@ -61,18 +67,23 @@ async def join(bucket: Bucket, connection: RedisConnection, shards: int) -> Reco
     return record
 
 
-def _read_keys(bucket: Bucket) -> tuple[dict[str, bytes], list[str]]:
-    paths = [path for path in bucket.objects(layout.KEYS) if path.endswith(".json")]
-    keys = [msgspec.json.decode(bucket.get(path), type=ApiKey) for path in paths]
-    return {key.id: encode(key) for key in keys}, [
-        layout.last_part(p) for p in bucket.objects(layout.REVOKED)
-    ]
+def read_access(bucket: Bucket) -> dict[str, bytes]:
+    """The objects of the keys and their revocations."""
+    keys = {path: bucket.get(path) for path in bucket.objects(layout.KEYS) if path.endswith(".json")}
+    return keys | dict.fromkeys(bucket.objects(layout.REVOKED), b"")
 
 
 async def load_into_redis(bucket: Bucket, connection: RedisConnection, record: Record) -> None:
     nonce = f"cellq:loading:{secrets.token_hex(8)}"
     await connection.call("SET", nonce, 1, "EX", 600)
-    keys, revoked = await asyncio.to_thread(_read_keys, bucket)
+    access = await asyncio.to_thread(read_access, bucket)
+    found = (
+        msgspec.json.decode(data, type=ApiKey)
+        for path, data in access.items()
+        if path.startswith(layout.KEYS)
+    )
+    keys = {key.id: encode(key) for key in found}
+    revoked = [layout.last_part(path) for path in access if path.startswith(layout.REVOKED)]
     if (
         await scripts.load_cluster(
             connection, nonce, (record.id, record.shards, record.secret), keys, revoked

@@ -147,7 +147,7 @@ async def _serve(
         syncs=asyncio.Semaphore(at_once),
         slow_syncs=asyncio.Semaphore(at_once * 3 // 4),
         restores=asyncio.Semaphore(at_once + 1),
-        snapshots=asyncio.Semaphore(4),
+        views=asyncio.Semaphore(4),
     )
     leases: Leases = Leases(services)
     _export_metrics(settings, services, leases)

@@ -7,6 +7,9 @@ import sys
 # The exit status of a worker whose bucket another cluster has taken over.
 SUPERSEDED_STATUS = 3
 
+# A runner's memory is for the command at hand, so it keeps no caches.
+is_runner = False
+
 _PR_SET_PDEATHSIG = 1
 _libc = ctypes.CDLL(None)
 

@@ -13,6 +13,9 @@ class WorkerSettings(Settings):
     confirm_seconds: float = Field(10, gt=0)
     erase_seconds: float = Field(3600, ge=10)
     drill_seconds: float = Field(3600, gt=0)
+    snapshot_url: str | None = None
+    snapshot_seconds: float = Field(3600, ge=1)
+    snapshot_keep: int = Field(24, ge=1)
     backlog_bytes: int = Field(2**30, ge=2**16)
     carry_bytes: int = Field(2**30, ge=2**16)
     workspace_share: float = Field(0.5, gt=0, le=1)
@@ -41,6 +44,10 @@ class WorkerSettings(Settings):
     @property
     def survey_seconds(self) -> float:
         return self.erase_seconds / 4
+
+    @property
+    def trash_ms(self) -> int:
+        return int(self.erase_seconds * 1000 / 2)
 
     @property
     def seed_seconds(self) -> float:

@@ -6,13 +6,14 @@ from functools import lru_cache
 from hashlib import blake2b
 from typing import Any, TypeVar
 from urllib.parse import quote, unquote
+from uuid import UUID
 
 from cellq.cell import AsyncCell
 from cellq.cell.hold import HELD, Hold
 from cellq.cell.locking import LockOptions, acquire
 from cellq.client import AsyncClient, Client
 from cellq_core import limits
-from cellq_core.api.cells import Create
+from cellq_core.api.cells import Create, Defaults
 from cellq_core.api.records import MOST_OPS
 from cellq_core.errors import InvalidRequest
 from cellq_core.identity import check_id
@@ -41,6 +42,16 @@ def connect(server: Server, api_key: str | None, *, shared: bool = False) -> Asy
         return AsyncClient(server, api_key=api_key)
     api_key = os.environ.get("CELLQ_API_KEY", "") if api_key is None else api_key
     return _shared_client(server or os.environ.get("CELLQ_URL"), api_key)
+
+
+def defaults_of(caller_id: object, idle_seconds: int | None) -> Defaults | None:
+    """For each write, since a wake-up, a lock or an earlier release may have made the cell."""
+    if isinstance(caller_id, int | UUID):
+        caller_id = str(caller_id)
+    if not isinstance(caller_id, str | None):
+        raise InvalidRequest("A caller_id is text, a whole number or a UUID.")
+    (defaults := Defaults(caller_id, idle_seconds)).check()
+    return None if defaults == Defaults() else defaults
 
 
 def held(cell: AsyncCell, otherwise: Hold | None = None) -> AsyncCell:

@@ -9,6 +9,7 @@ adapter did not do, it is folded afresh from the events.
 import asyncio
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
+from time import monotonic
 from typing import Any, Unpack, cast
 from weakref import WeakValueDictionary
 
@@ -21,20 +22,23 @@ from claude_agent_sdk import (
     SessionSummaryEntry,
     fold_session_summary,
 )
+from msgspec.structs import replace
 
 from cellq import ops
-from cellq.adapters.base import Server, batches, connect, escape, held, hold_of, member, unescape
+from cellq.adapters.base import Server, batches, connect, defaults_of, escape, held, hold_of, member, unescape
 from cellq.cell import AsyncCell, Locking
 from cellq.cell.hold import Hold
 from cellq.cell.locking import LockOptions
 from cellq.models import CellInfo
-from cellq_core.api.cells import Create
+from cellq_core import limits
+from cellq_core.api.cells import Create, Defaults
 from cellq_core.api.records import MOST_OPS, AppendOp
 from cellq_core.errors import CellNotFound, SequenceConflict
 from cellq_core.transcript.reading import ENTRY
 
 _REDACTED = {"redacted": True}
 _FIRST_EVENTS = 20
+_RENEW_SECONDS = 3600
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 # What each part may take of a cell's id.
 _PREFIX_BYTES, _PROJECT_BYTES, _SESSION_BYTES, _SUBPATH_BYTES = 40, 240, 80, 148
@@ -70,7 +74,19 @@ def _fold(key: SessionKey, data: dict[str, Any], entries: list[SessionStoreEntry
 class CellqSessionStore(SessionStore):
     """Stores with different `prefix`es see none of each other's sessions."""
 
-    def __init__(self, url: Server = None, *, api_key: str | None = None, prefix: str = "claude") -> None:
+    def __init__(
+        self,
+        url: Server = None,
+        *,
+        api_key: str | None = None,
+        prefix: str = "claude",
+        caller_id: str | None = None,
+        idle_seconds: int | None = None,
+    ) -> None:
+        self._defaults = defaults_of(caller_id, idle_seconds)
+        self._idle_seconds = idle_seconds
+        # The sessions whose subagents were lately kept alive, and until when that holds.
+        self._renewed: dict[str, float] = {}
         self._client = connect(url, api_key)
         self._prefix = escape(prefix, _PREFIX_BYTES, slashes=False)
         self._turns: WeakValueDictionary[object, asyncio.Lock] = WeakValueDictionary()
@@ -104,9 +120,27 @@ class CellqSessionStore(SessionStore):
         async with self._turns.setdefault((asyncio.get_running_loop(), cell.id), asyncio.Lock()):
             for batch in batches(pending, lambda each: len(each[1].payload) + 600, MOST_OPS - 1):
                 if key.get("subpath"):
-                    await cell.commit([append for _, append in batch], create=create)
+                    await cell.commit(
+                        [append for _, append in batch], create=create, defaults=self._for_subagents()
+                    )
                 else:
                     await self._append_with_summary(cell, key, batch, create)
+        if self._idle_seconds and not key.get("subpath"):
+            await self._keep_subagents(cell.id, self._idle_seconds)
+
+    def _for_subagents(self) -> Defaults | None:
+        """A subagent's transcript must outlive its session's, though it is renewed only now and then."""
+        if not (self._defaults and self._idle_seconds):
+            return self._defaults
+        return replace(self._defaults, idle_seconds=min(self._idle_seconds * 5 // 4 + 1, limits.TTL_SECONDS))
+
+    async def _keep_subagents(self, cell_id: str, idle_seconds: int) -> None:
+        if self._renewed.get(cell_id, 0) < (now := monotonic()):
+            for info in await self._cells(f"{cell_id}/"):
+                with suppress(CellNotFound):
+                    await self._client.cell(info.id).commit([ops.update()], defaults=self._for_subagents())
+            self._renewed = {each: until for each, until in self._renewed.items() if until > now}
+            self._renewed[cell_id] = now + min(idle_seconds / 4, _RENEW_SECONDS)
 
     async def load(self, key: SessionKey) -> list[SessionStoreEntry] | None:
         cell = self._client.cell(self.cell_id(key))
@@ -193,6 +227,7 @@ class CellqSessionStore(SessionStore):
                     expected_sequence=sequence,
                     expected_updated_at=updated_at,
                     create=create,
+                    defaults=self._defaults,
                 )
                 if done.event_sequence == last:
                     return

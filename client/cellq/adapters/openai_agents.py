@@ -24,6 +24,7 @@ from cellq.cell.hold import Hold
 from cellq.cell.locking import LockOptions
 from cellq.models import CellInfo, Event, NewEvent
 from cellq_core import threads
+from cellq_core.api import documents
 from cellq_core.api.records import AskedOp
 from cellq_core.errors import CellNotFound, Conflict, SequenceConflict
 from cellq_core.transcript.reading import ITEM, MESSAGE_ROLES
@@ -72,7 +73,7 @@ def _item_in(event: Event) -> Item | None:
 
 def _is_anothers(info: CellInfo) -> bool:
     is_claudes = all(member(info.metadata, name) is not None for name in ("project_key", "session_id"))
-    return is_claudes or info.kind in (threads.KIND, "documents")
+    return is_claudes or info.kind in (threads.KIND, documents.KIND)
 
 
 class CellqSession(SessionABC):
@@ -87,7 +88,10 @@ class CellqSession(SessionABC):
         *,
         api_key: str | None = None,
         session_settings: SessionSettings | dict[str, Any] | None = None,
+        caller_id: str | None = None,
+        idle_seconds: int | None = None,
     ) -> None:
+        self._defaults = base.defaults_of(caller_id, idle_seconds)
         self.session_id = session_id
         self.session_settings = coerce_session_settings(session_settings or {})
         # Applications make a session for each request, which should not cost a connection.
@@ -118,7 +122,9 @@ class CellqSession(SessionABC):
         """Append all of the items or none."""
         if items:
             events = [NewEvent(_event_type(item), item) for item in items]
-            await await_session_mutation((await self._own_cell()).append_batch(events))
+            await await_session_mutation(
+                (await self._own_cell()).append_batch(events, defaults=self._defaults)
+            )
 
     async def pop_item(self) -> Item | None:
         """Erase the latest item and return it. No two callers get the same one."""
@@ -235,7 +241,9 @@ class CellqSession(SessionABC):
                 *(ops.append(_event_type(i), i) for i in output),
             ]
             with suppress(SequenceConflict):
-                await base.held(self.cell).commit(changes, expected_event_id=newest_id)
+                await base.held(self.cell).commit(
+                    changes, expected_event_id=newest_id, defaults=self._defaults
+                )
                 for some in later:
                     await base.held(self.cell).commit([ops.redact(some)])
                 return True
@@ -246,4 +254,4 @@ class CellqSession(SessionABC):
             info = await cell.info()
             is_bare = (info.name, info.metadata, info.caller_id, info.expires_at) == (cell.id, {}, None, None)
             is_bare = is_bare and info.kind == "session" and not (await cell.holder() or await cell.wakes())
-            await (cell.delete() if is_bare else cell.clear())
+            await (cell.delete(now=True) if is_bare else cell.clear())

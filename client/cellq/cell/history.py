@@ -29,6 +29,7 @@ from cellq.transports.call import Call
 from cellq_core import limits
 from cellq_core.api import events as api
 from cellq_core.api.branches import CheckpointCell, ReadBranches, ReadCheckpoints, RestoreCell
+from cellq_core.api.cells import Defaults
 from cellq_core.api.kv import DeleteKv, GetKv, ReadKv, SetKv
 from cellq_core.api.search import SearchCell
 from cellq_core.errors import InvalidRequest, KeyNotFound, TooLarge
@@ -72,16 +73,17 @@ class History(Handle):
         expected_sequence: int | None = None,
         parent_sequence: int | None = None,
         wake: str | None = None,
+        defaults: Defaults | None = None,
         idempotency_key: str | None = None,
     ) -> Call[Event]:
         """Append an event, creating the cell if need be, and return it once it is durable.
 
         `expected_sequence` must equal the cell's `event_sequence`. `parent_sequence` starts a sibling branch
         after that event. If the cell has an event with this `key`, that one is returned instead. `wake`
-        names a queue in which the same write makes the cell due.
+        names a queue in which the same write makes the cell due. `defaults` says whose it is.
         """
         request = api.AppendEvent(
-            event_type, to_json(payload), turn_id, key, expected_sequence, parent_sequence, wake
+            event_type, to_json(payload), turn_id, key, expected_sequence, parent_sequence, wake, defaults
         )
         return self._call(request, _EVENT, idempotency_key)
 
@@ -93,10 +95,13 @@ class History(Handle):
         expected_sequence: int | None = None,
         parent_sequence: int | None = None,
         wake: str | None = None,
+        defaults: Defaults | None = None,
         idempotency_key: str | None = None,
     ) -> Call[list[Event]]:
         """Append all of the events or none."""
-        request = api.AppendEvents(list(map(_new_event, events)), expected_sequence, parent_sequence, wake)
+        request = api.AppendEvents(
+            list(map(_new_event, events)), expected_sequence, parent_sequence, wake, defaults
+        )
         return self._call(request, _EVENTS, idempotency_key)
 
     @task

@@ -13,6 +13,7 @@ from cellq.models import CellInfo, RawCellInfo, field_reader, nothing
 from cellq.transports.call import Call
 from cellq_core.api import cells as api
 from cellq_core.api.transfer import Export
+from cellq_core.api.trash import UndeleteCell
 from cellq_core.errors import CellNotFound
 from cellq_core.json import jsontext
 
@@ -45,10 +46,19 @@ class Lifecycle(Handle):
         metadata: Any = None,
         summary: str | UnsetType | None = UNSET,
         ttl_seconds: int | UnsetType | None = UNSET,
+        caller_id: str | UnsetType | None = UNSET,
+        idle_seconds: int | UnsetType | None = UNSET,
         idempotency_key: str | None = None,
     ) -> Call[CellInfo]:
-        """Change the fields that are given. Metadata is replaced whole; None clears a summary or a TTL."""
-        patch = ops.update(name=name, metadata=metadata, summary=summary, ttl_seconds=ttl_seconds)
+        """Change the fields that are given. Metadata is replaced whole; None clears any of the last four."""
+        patch = ops.update(
+            name=name,
+            metadata=metadata,
+            summary=summary,
+            ttl_seconds=ttl_seconds,
+            caller_id=caller_id,
+            idle_seconds=idle_seconds,
+        )
         return self._call(patch, _INFO, idempotency_key)
 
     @operation
@@ -67,9 +77,16 @@ class Lifecycle(Handle):
         return self._call(api.Reopen(), _INFO, idempotency_key)
 
     @operation
-    def delete(self, *, idempotency_key: str | None = None) -> Call[None]:
-        """The cell's lock and wake-ups go with it."""
-        return self._call(api.Delete(), lambda _: self._hold.end() if self._hold else None, idempotency_key)
+    def delete(self, *, now: bool = False, idempotency_key: str | None = None) -> Call[None]:
+        """Into the trash, or with `now` for good. The cell's lock and wake-ups go with it."""
+        return self._call(
+            api.Delete(now), lambda _: self._hold.end() if self._hold else None, idempotency_key
+        )
+
+    @operation
+    def undelete(self, *, idempotency_key: str | None = None) -> Call[CellInfo]:
+        """Bring the cell back from the trash. Raises `CellNotFound`, or `CellExists` if the id is in use."""
+        return self._call(UndeleteCell(), _INFO, idempotency_key)
 
     @operation
     def clear(self, *, idempotency_key: str | None = None) -> Call[CellInfo]:

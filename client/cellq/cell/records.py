@@ -10,7 +10,7 @@ from cellq.cell.handle import Handle
 from cellq.methods import operation
 from cellq.models import Event, reader
 from cellq.transports.call import Call
-from cellq_core.api.cells import Create
+from cellq_core.api.cells import Create, Defaults
 from cellq_core.api.records import AskedOp, CommitOps, ReadRecords, RecordQuery, RecordsRead
 from cellq_core.positions import rfc3339
 
@@ -43,6 +43,7 @@ class Records(Handle):
         expected_updated_at: datetime | None = None,
         create: Create | None = None,
         thread: bool = False,
+        defaults: Defaults | None = None,
         idempotency_key: str | None = None,
     ) -> Call[CommitResult]:
         """Apply all of the ops, which `cellq.ops` makes, or none.
@@ -51,7 +52,9 @@ class Records(Handle):
         `updated_at`. `create` describes a missing cell. `thread` is for LangGraph's saver.
         """
         updated_at = rfc3339(round(expected_updated_at.timestamp() * 1000)) if expected_updated_at else None
-        request = CommitOps(list(ops), expected_sequence, expected_event_id, create, updated_at, thread)
+        request = CommitOps(
+            list(ops), expected_sequence, expected_event_id, create, updated_at, thread, defaults
+        )
         return self._call(request, _COMMITTED, idempotency_key)
 
     @operation

@@ -11,7 +11,8 @@ from cellq.models import nothing, reader
 from cellq.transports.call import Call, HttpRequest, body
 from cellq.transports.connection import Connection
 from cellq_core.api.memory.shapes import MemorySession
-from cellq_core.errors import OutcomeUnknown, Unauthorized, Unavailable
+from cellq_core.errors import InvalidRequest, OutcomeUnknown, Unauthorized, Unavailable
+from cellq_core.redis.address import is_redis_url
 
 T = TypeVar("T")
 
@@ -25,6 +26,9 @@ class Session:
     def __init__(
         self, connection: Connection, unrevoked: "set[Session]", agent_id: str, scopes: Sequence[str] | None
     ) -> None:
+        self._is_direct = is_redis_url(connection.target.url)
+        if self._is_direct and scopes is not None:
+            raise InvalidRequest("Only a gateway can hold a session to its scopes; give the client its URL.")
         self.connection, self._unrevoked, self.agent_id = connection, unrevoked, agent_id
         self._scopes = None if scopes is None else list(scopes)
         self._current: MemorySession | None = None
@@ -33,6 +37,8 @@ class Session:
 
     async def run(self, request: HttpRequest, read: Callable[[bytes], T], key: str | None = None) -> T:
         """A write has a `key`, and keeps it across a change of session."""
+        if self._is_direct and not self._closed:
+            return await self.connection.run(Call("", request, read, key))
         session = await self._open(None)
         try:
             return await self._send(session, request, read, key)

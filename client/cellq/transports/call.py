@@ -1,7 +1,7 @@
 """One call to the server, and its form over HTTP."""
 
 from base64 import urlsafe_b64encode
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 from urllib.parse import quote
@@ -11,8 +11,12 @@ import msgspec
 from cellq_core.api.base import Request
 from cellq_core.errors import InvalidRequest
 from cellq_core.identity import check_key, new_key
+from cellq_core.redis.sender import Sender
 
 T = TypeVar("T")
+
+# Takes a sender, the workspace and a write's key.
+Direct = Callable[[Sender, str, str | None], Awaitable[bytes]]
 
 
 @dataclass(slots=True)
@@ -25,6 +29,8 @@ class HttpRequest:
     query: Mapping[str, object] | None = None
     headers: Mapping[str, str] | None = None
     slow: bool = False
+    # The same without a gateway.
+    direct: Direct | None = None
 
 
 @dataclass(slots=True)

@@ -14,7 +14,7 @@ from cellq_core.errors import BacklogFull, InvalidRequest
 from cellq_core.redis.follow import follow
 from cellq_core.redis.sender import Sender
 
-_HTTP_ONLY, _APPENDS = (HttpRequest, GatewayRequest), (AppendEvent, AppendEvents)
+_APPENDS = AppendEvent, AppendEvents
 
 
 async def _joined(pieces: AsyncIterator[bytes]) -> bytes:
@@ -24,7 +24,10 @@ async def _joined(pieces: AsyncIterator[bytes]) -> bytes:
 def _is_plain_append(request: Request) -> bool:
     if not isinstance(request, _APPENDS):
         return False
-    return request.expected_sequence is request.parent_sequence is None and request.wake is None
+    return request.expected_sequence is request.parent_sequence is None and (
+        request.wake,
+        request.defaults,
+    ) == (None, None)
 
 
 class DirectTransport:
@@ -41,14 +44,19 @@ class DirectTransport:
 
     async def run(self, call: Call[Any]) -> bytes:
         request = call.request
-        if isinstance(request, _HTTP_ONLY):
+        if isinstance(request, HttpRequest):
+            is_slow = request.slow
+        elif isinstance(request, GatewayRequest):
             raise InvalidRequest("This works only over HTTP; give the client the gateway's http:// address.")
-        # The sender checks each command's values. A plain append holds only text, so that covers its types.
-        if not _is_plain_append(request):
-            check_types(request)
+        else:
+            is_slow = request.operation.slow
+            # The sender checks each command's values. A plain append holds only text, so that covers its
+            # types.
+            if not _is_plain_append(request):
+                check_types(request)
         if not self._reached:
             await self._reach()
-        seconds = self._target.timeout_seconds * (SLOW_FACTOR if request.operation.slow else 1)
+        seconds = self._target.timeout_seconds * (SLOW_FACTOR if is_slow else 1)
         try:
             return await self._attempt(call, request, seconds)
         except BacklogFull as error:
@@ -60,7 +68,10 @@ class DirectTransport:
             except BacklogFull as error:
                 await attempts.pause(error)
 
-    def _attempt(self, call: Call[Any], request: Request, seconds: float) -> Awaitable[bytes]:
+    def _attempt(self, call: Call[Any], request: Request | HttpRequest, seconds: float) -> Awaitable[bytes]:
+        if isinstance(request, HttpRequest):
+            assert request.direct
+            return request.direct(self._sender, self._workspace, call.key)
         if isinstance(request, Steps):
             request.check()
             return _joined(

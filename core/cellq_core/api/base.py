@@ -27,12 +27,12 @@ from msgspec.structs import replace
 from cellq_core import limits
 from cellq_core.api.forms import Form, form_of
 from cellq_core.errors import InvalidRequest, TooLarge
-from cellq_core.identity import check_label, check_text
+from cellq_core.identity import cell_name, check_label, check_text, shard_of
 
 CELLS = "/api/v1/cells"
 CELL = f"{CELLS}/{{id}}"
 
-Method = Literal["GET", "POST", "PATCH", "DELETE"]
+Method = Literal["GET", "POST", "PUT", "PATCH", "DELETE"]
 # An operator's key writes like any other, and also sees the cluster's status.
 Role = Literal["read", "write", "operator"]
 
@@ -148,7 +148,7 @@ class Write(Op, kw_only=True):
 class Read(Op):
     """Reads one cell. It stays out of the log, but is answered after what was logged before it."""
 
-    # True for a read that always runs beside the shard loop, on a snapshot.
+    # True for a read that always runs beside the shard loop, on a read-only view.
     slow: ClassVar[bool] = False
 
     def command(self) -> Self:
@@ -219,6 +219,11 @@ class Asked(NamedTuple):
 
     def write(self, op: Write, key: str | None) -> Awaitable[bytes]:
         return self.sender.send(self.workspace, self.cell, op.under(self.fence), key)
+
+    async def ask_owner(self, op: ShardOp) -> bytes:
+        """Ask the shard that the cell is in."""
+        shard = shard_of(cell_name(self.workspace, self.cell), await self.sender.shards())
+        return await self.sender.ask(shard, self.workspace, op)
 
     async def wait(self, event: asyncio.Event, until: float) -> bool:
         """Whether the event comes by that monotonic time, and while the request is still wanted."""

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator
 from typing import Literal
 
 import msgspec
-from msgspec import UNSET, UnsetType
+from msgspec import UNSET, Struct, UnsetType
 from msgspec.structs import replace
 
 from cellq_core import limits
@@ -19,6 +19,7 @@ from cellq_core.api.base import (
     Steps,
     Write,
     check_count,
+    check_filter,
     declare,
     recast,
 )
@@ -51,6 +52,17 @@ def _check_description(name: str | None, metadata: bytes | None, ttl_seconds: in
         raise TooLarge(f"The metadata is over {limits.METADATA_BYTES // 2**20} MiB.")
 
 
+class Defaults(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    """What a write gives its cell: a caller if that has none, and an idle time unless it has a longer one."""
+
+    caller_id: str | None = None
+    idle_seconds: int | None = None
+
+    def check(self) -> None:
+        check_filter("caller_id", self.caller_id)
+        check_count("idle_seconds", self.idle_seconds, 1, limits.TTL_SECONDS)
+
+
 class Create(Write, tag="create"):
     """Answers `CellResult`."""
 
@@ -59,9 +71,11 @@ class Create(Write, tag="create"):
     kind: str = "session"
     caller_id: str | None = None
     ttl_seconds: int | None = None
+    idle_seconds: int | None = None
 
     def check(self) -> None:
         _check_description(self.name, self.metadata, self.ttl_seconds)
+        Defaults(None, self.idle_seconds).check()
         if check_label("kind", self.kind, limits.ID_BYTES) == "*":
             raise InvalidRequest("A kind cannot be '*', which lists every kind.")
         check_text("caller_id", self.caller_id or "", limits.ID_BYTES)
@@ -79,6 +93,7 @@ class CreateCell(Steps):
     kind: str = "session"
     caller_id: str | None = None
     ttl_seconds: int | None = None
+    idle_seconds: int | None = None
     id: str | None = None
 
     def check(self) -> None:
@@ -96,14 +111,18 @@ class GetCell(Read, tag="get_cell"):
 
 @declare("patch_cell", "PATCH", CELL, CellResult)
 class Patch(Write, tag="patch"):
-    """Change a cell's name, metadata, summary or time to live."""
+    """Change a cell's name, metadata, summary, caller, time to live or idle time."""
 
     name: str | None = None
     metadata: Metadata | None = None
     summary: str | UnsetType | None = UNSET
     ttl_seconds: int | UnsetType | None = UNSET
+    caller_id: str | UnsetType | None = UNSET
+    idle_seconds: int | UnsetType | None = UNSET
 
     def check(self) -> None:
+        caller_id = None if self.caller_id is UNSET else self.caller_id
+        Defaults(caller_id, None if self.idle_seconds is UNSET else self.idle_seconds).check()
         _check_description(self.name, self.metadata, None if self.ttl_seconds is UNSET else self.ttl_seconds)
         check_text("summary", self.summary or "", limits.TEXT_BYTES)
 
@@ -131,9 +150,10 @@ class Reopen(Write, tag="reopen"):
 
 @declare("delete_cell", "DELETE", CELL)
 class Delete(Write, tag="delete"):
-    """Delete a cell, and erase its bytes."""
+    """Delete a cell into the trash, or with `now` for good. If it is gone, `now` empties its trash."""
 
     audit = "delete"
+    now: bool = False
 
 
 @declare("clear_cell", "POST", f"{CELL}/clear", CellResult)
@@ -145,6 +165,9 @@ class Clear(Write, tag="clear"):
 
 class Expire(Write, tag="expire"):
     """Deletes the cell if its time is up at this position, and otherwise does nothing. Answers `Done`."""
+
+    # The workspace's default.
+    idle_seconds: int | None = None
 
 
 @declare("redact_cell", "POST", f"{CELL}/redact", Redacted)

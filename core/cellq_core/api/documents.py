@@ -10,13 +10,14 @@ from msgspec import Raw, Struct
 from msgspec.structs import replace
 
 from cellq_core import limits
-from cellq_core.api.base import CELL, Read, Write, check_count, check_items, declare
+from cellq_core.api.base import CELL, Read, Write, check_count, check_filter, check_items, declare
 from cellq_core.api.forms import Json
 from cellq_core.api.records import KEY_BYTES, MOST_OPS, MOST_QUERIES
 from cellq_core.api.shapes import Done
 from cellq_core.errors import InvalidRequest, TooLarge
 from cellq_core.json import jsontext
 
+KIND = "documents"
 OPERATORS = ("$eq", "$ne", "$gt", "$gte", "$lt", "$lte")
 JOINERS = ("$and", "$or")
 FILTER_BYTES = 2**20
@@ -101,6 +102,8 @@ class NewDocument(Name):
     # For a document that is copied from elsewhere: its times there, in ms since 1970.
     created_ms: int | None = None
     updated_ms: int | None = None
+    # The end user whose it is.
+    caller_id: str | None = None
 
 
 @declare("write_documents", "POST", f"{CELL}/documents", Done)
@@ -122,6 +125,7 @@ class WriteDocuments(Write, tag="write_documents"):
         for document in self.put:
             _check_object("document's value", document.value)
             _check_vectors(document.vectors)
+            check_filter("caller_id", document.caller_id)
             check_count("ttl_ms", document.ttl_ms, 0, 1000 * limits.TTL_SECONDS)
             check_count("created_ms", document.created_ms, 0, LATEST_MS)
             check_count("updated_ms", document.updated_ms, 0, LATEST_MS)

@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from cellq_core.api.base import GatewayRequest, declare
+from cellq_core.api.base import GatewayRequest, ShardOp, declare
 from cellq_core.errors import InvalidRequest, TooLarge
 
 MOST_TEXTS = 256
@@ -35,3 +35,10 @@ class EmbedTexts(GatewayRequest):
             raise TooLarge(
                 f"One request embeds up to {MOST_TEXTS} texts, of {MOST_BYTES // 2**10} KiB in all."
             )
+
+
+class Embed(ShardOp, tag="embed"):
+    """See `embedding.by_worker`."""
+
+    texts: list[str]
+    purpose: Literal["write", "query", "backlog"]

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from cellq_core import limits
 from cellq_core.api.base import CELL, Read, Request, Write, check_count, check_filter, declare
+from cellq_core.api.cells import Defaults
 from cellq_core.api.forms import Json
 from cellq_core.api.shapes import (
     ContextResult,
@@ -55,10 +56,13 @@ class Append(Write, tag="append"):
     expected_sequence: int | None = None
     parent_sequence: int | None = None
     wake: str | None = None
+    defaults: Defaults | None = None
 
     def check(self) -> None:
         if self.wake is not None:
             check_queue(self.wake)
+        if self.defaults:
+            self.defaults.check()
         if len(self.events) > limits.BATCH_EVENTS:
             raise TooLarge(f"A batch holds at most {limits.BATCH_EVENTS} events.")
         if not self.batch and len(self.events) != 1:
@@ -72,7 +76,7 @@ class Append(Write, tag="append"):
         events = [(e.event_type, jsontext.canonical(e.payload), e.turn_id, e.key) for e in self.events]
         request = "append", events, self.batch, self.expected_sequence, self.parent_sequence
         # Stored receipts hold the digest of these five.
-        return request if self.wake is None else (*request, self.wake)
+        return request if (self.wake, self.defaults) == (None, None) else (*request, self.wake, self.defaults)
 
 
 @declare("append_event", "POST", f"{CELL}/events", EventResult, status=201, queueable=True)
@@ -82,9 +86,11 @@ class AppendEvent(Entry, Request):
     expected_sequence: int | None = None
     parent_sequence: int | None = None
     wake: str | None = None
+    defaults: Defaults | None = None
 
     def command(self) -> Append:
-        return Append([self.event()], False, self.expected_sequence, self.parent_sequence, self.wake)
+        place = self.expected_sequence, self.parent_sequence
+        return Append([self.event()], False, *place, self.wake, self.defaults)
 
 
 @declare("append_events", "POST", f"{CELL}/events/batch", EventsResult, status=201, queueable=True)
@@ -95,9 +101,12 @@ class AppendEvents(Request):
     expected_sequence: int | None = None
     parent_sequence: int | None = None
     wake: str | None = None
+    defaults: Defaults | None = None
 
     def command(self) -> Append:
-        return Append(self.events, True, self.expected_sequence, self.parent_sequence, self.wake)
+        return Append(
+            self.events, True, self.expected_sequence, self.parent_sequence, self.wake, self.defaults
+        )
 
 
 class ReadEvents(Read, tag="read_events"):

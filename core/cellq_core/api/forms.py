@@ -21,6 +21,7 @@ Metadata = Annotated[bytes, "JSON, in which null stands for {}"]
 Upload = Annotated[bytes, "the whole body"]
 # No other parameter of a query may be empty, since that is mostly a variable that was never set.
 MayBeEmpty = Annotated[str, msgspec.Meta(min_length=0)]
+Members = Annotated[dict[str, str], "in a query, `NAME.KEY=VALUE` for each"]
 
 _UNIONS = Union, UnionType
 

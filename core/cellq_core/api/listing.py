@@ -27,10 +27,10 @@ from cellq_core.errors import InvalidRequest
 from cellq_core.json import jsontext
 from cellq_core.positions import ms_from
 
-_CURSOR = re.compile(r"(u?)([0-9a-f]{1,16})\.([0-9a-f]{32})")
-_CURSOR_MARKS = {"created": "", "updated": "u"}
+_CURSOR = re.compile(r"([ud]?)([0-9a-f]{1,16})\.([0-9a-f]{32})")
+_CURSOR_MARKS = {"created": "", "updated": "u", "deleted": "d"}
 _CELLS_A_STEP = 1000
-_PARENTS_A_STEP = 200
+_IDS_A_STEP = 200
 
 
 Order = Literal["created", "updated"]
@@ -59,6 +59,8 @@ class CellFilter(_Filters):
     updated_since_ms: int | None = None
     # Forks of these cells, and forks that know one of them as an earlier ancestor.
     descends_from: list[str] = []
+    # Cells that follow their workspace's default idle time, and have been idle since then or longer.
+    idle_before_ms: int | None = None
 
 
 class Filters(_Filters):
@@ -71,7 +73,7 @@ class Filters(_Filters):
     def for_shards(self) -> CellFilter:
         times = "since", "until", "updated_since"
         return recast(
-            self, CellFilter, **{f"{name}_ms": _bound_ms(name, getattr(self, name)) for name in times}
+            self, CellFilter, **{f"{name}_ms": bound_ms(name, getattr(self, name)) for name in times}
         )
 
 
@@ -94,7 +96,8 @@ class ListCells(ShardOp, tag="list_cells"):
     filter: CellFilter
     limit: int
     after: tuple[int, str] | None = None
-    order: Order = "created"
+    # `deleted` lists the trash.
+    order: Literal["created", "updated", "deleted"] = "created"
 
     def check(self) -> None:
         self.filter.check()
@@ -112,20 +115,28 @@ class FindCells(Filters, Steps):
     def check(self) -> None:
         super().check()
         check_count("limit", self.limit, 1)
-        match = _CURSOR.fullmatch(self.cursor)
-        if self.cursor and not (match and match[1] == _CURSOR_MARKS[self.order]):
-            raise InvalidRequest("The cursor is not one that a listing in this order gave.")
+        check_cursor(self.cursor, self.order)
 
     def run(self, asked: Asked) -> AsyncIterator[bytes]:
-        page = self.limit, self.cursor, self.order
-        return _list_cells(asked.sender, asked.workspace, self.for_shards(), *page)
+        wanted = ListCells(self.for_shards(), 0, order=self.order)
+        return list_cells(asked.sender, asked.workspace, wanted, self.limit, self.cursor)
+
+
+class _Identified(Struct):
+    id: str
 
 
 _PAGE = msgspec.json.Decoder(ListedPage)
-_CELLS = msgspec.json.Decoder(CellPage)
+_IDENTIFIED = msgspec.json.Decoder(_Identified)
 
 
-def _bound_ms(name: str, text: str | None) -> int | None:
+def check_cursor(cursor: str, order: str) -> None:
+    match = _CURSOR.fullmatch(cursor)
+    if cursor and not (match and match[1] == _CURSOR_MARKS[order]):
+        raise InvalidRequest("The cursor is not one that a listing in this order gave.")
+
+
+def bound_ms(name: str, text: str | None) -> int | None:
     if text is None:
         return None
     try:
@@ -135,7 +146,7 @@ def _bound_ms(name: str, text: str | None) -> int | None:
             f"The {name} is not a time such as 2030-01-31T12:00:00Z; in a query, '+' is written %2B."
         ) from None
     # Cells change on whole milliseconds, and all bounds are inclusive.
-    return ms_from(moment.replace(tzinfo=moment.tzinfo or UTC), round_up=name != "until")
+    return ms_from(moment.replace(tzinfo=moment.tzinfo or UTC), round_up=name.endswith("since"))
 
 
 def _order(cell: Listed) -> tuple[int, str]:
@@ -162,21 +173,16 @@ async def _step(sender: Sends, workspace: str, whole: ListCells) -> ListedPage:
     return merged([jsontext.decode(_PAGE, answer) for answer in answers], whole.limit)
 
 
-async def _list_cells(
-    sender: Sends,
-    workspace: str,
-    filters: CellFilter,
-    limit: int | None,
-    cursor: str | None,
-    order: Order = "created",
+async def list_cells(
+    sender: Sends, workspace: str, request: ListCells, limit: int | None, cursor: str
 ) -> AsyncIterator[bytes]:
     """Yield the JSON of a `CellPage` in pieces, newest first. A refusal comes before the first piece."""
-    match = _CURSOR.fullmatch(cursor or "")
+    match, order = _CURSOR.fullmatch(cursor), request.order
     after = (int(match[2], 16), match[3]) if match else None
     opening, listed = b'{"cells":[', 0
     while True:
         wanted = _CELLS_A_STEP if limit is None else min(limit - listed, _CELLS_A_STEP)
-        page = await _step(sender, workspace, ListCells(filters, wanted, after, order))
+        page = await _step(sender, workspace, replace(request, limit=wanted, after=after))
         piece = opening + b",".join(cell.cell for cell in page.cells) if page.cells or not listed else b""
         opening, listed = b",", listed + len(page.cells)
         if not page.has_more:
@@ -189,19 +195,23 @@ async def _list_cells(
         yield piece
 
 
+async def each_id(sender: Sends, workspace: str, request: ListCells) -> AsyncIterator[list[str]]:
+    """The ids of all that a listing has, a page at a time."""
+    after, has_more = None, True
+    while has_more:
+        page = await _step(sender, workspace, replace(request, limit=_IDS_A_STEP, after=after))
+        if page.cells:
+            yield [jsontext.decode(_IDENTIFIED, bytes(each.cell)).id for each in page.cells]
+            after = _order(page.cells[-1])
+        has_more = page.has_more
+
+
 async def descendants(sender: Sends, workspace: str, cell: str) -> list[str]:
     """The ids of the cell's forks, of theirs, and so on. Ids are used again, so these can run in a circle."""
     found, seen, asked = [cell], {cell}, 0
-    while parents := found[asked : asked + _PARENTS_A_STEP]:
+    while parents := found[asked : asked + _IDS_A_STEP]:
         asked += len(parents)
-        wanted, cursor = CellFilter("*", descends_from=parents), None
-        while True:
-            pieces = [
-                piece async for piece in _list_cells(sender, workspace, wanted, _PARENTS_A_STEP, cursor)
-            ]
-            page = jsontext.decode(_CELLS, b"".join(pieces))
-            found += [fork.id for fork in page.cells if fork.id not in seen]
-            seen.update(fork.id for fork in page.cells)
-            if (cursor := page.next_cursor) is None:
-                break
+        async for forks in each_id(sender, workspace, ListCells(CellFilter("*", descends_from=parents), 0)):
+            found += [fork for fork in forks if fork not in seen]
+            seen.update(forks)
     return found[1:]

@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from cellq_core import limits
 from cellq_core.api.base import CELL, Read, Request, Write, check_count, check_items, declare, recast
-from cellq_core.api.cells import Create, Patch, Redact
+from cellq_core.api.cells import Create, Defaults, Patch, Redact
 from cellq_core.api.events import Append, Entry
 from cellq_core.api.kv import DeleteKv, SetKv
 from cellq_core.errors import InvalidRequest, TooLarge
@@ -138,6 +138,7 @@ class Commit(Write, tag="commit"):
     expected_updated_at: str | None = None
     # The records are a LangGraph thread's. See `adoption`.
     thread: bool = False
+    defaults: Defaults | None = None
 
     def check(self) -> None:
         if sum(max(len(op.events), 1) if isinstance(op, Append) else 1 for op in self.ops) > MOST_OPS:
@@ -149,17 +150,17 @@ class Commit(Write, tag="commit"):
         check_count("expected_sequence", self.expected_sequence)
         check_text("expected_event_id", self.expected_event_id or "", limits.ID_BYTES)
         check_text("expected_updated_at", self.expected_updated_at or "", limits.ID_BYTES)
-        if self.create:
-            self.create.check()
-        for op in self.ops:
-            op.check()
+        for part in (self.create, self.defaults, *self.ops):
+            if part:
+                part.check()
 
     def request(self) -> object:
         ops = [op.request() if isinstance(op, Write) else op for op in self.ops]
         create = self.create.request() if self.create else None
         request = "commit", ops, self.expected_sequence, self.expected_event_id, create
         # Stored receipts hold the digest of these five.
-        return request if self.expected_updated_at is None else (*request, self.expected_updated_at)
+        later = self.expected_updated_at, self.defaults
+        return request if later == (None, None) else (*request, *later)
 
     @property
     def audit(self) -> str:
@@ -178,6 +179,7 @@ class CommitOps(Request):
     create: Create | None = None
     expected_updated_at: str | None = None
     thread: bool = False
+    defaults: Defaults | None = None
 
     def command(self) -> Commit:
         ops = [Append([op.event()]) if isinstance(op, AppendOp) else op for op in self.ops]

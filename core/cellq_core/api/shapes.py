@@ -38,10 +38,23 @@ class CellFields(Struct, Generic[Time, Value]):
     compaction_boundary: int | None
     forked_from: ForkOrigin | None
     size_bytes: int
+    idle_seconds: int | None = None
 
 
 class Cell(CellFields[str, Raw]):
     pass
+
+
+class TrashedCell(Cell, kw_only=True):
+    """A cell as it was when it was deleted, or expired."""
+
+    deleted_at: str
+    undelete_until: str
+
+
+class TrashPage(Struct):
+    cells: list[TrashedCell]
+    next_cursor: str | None
 
 
 class EventFields(Struct, Generic[Time, Value], gc=False):

@@ -13,6 +13,17 @@ class Ping(ShardOp, tag="ping"):
     """Answers no bytes, if the shard is being served."""
 
 
+class Cut(Struct):
+    cluster_id: str
+    position: int
+    # The cells whose next command kills what runs it, each with the position before that.
+    deadly: dict[str, int]
+
+
+class ReadCut(ShardOp, tag="read_cut"):
+    """Answers the `Cut` of all that is in the log, once the bucket holds it."""
+
+
 class Control(ShardOp):
     """A request that the shard's holder answers even while it does not serve the shard."""
 
@@ -68,6 +79,8 @@ class ShardStatus(Struct):
     problems: list[str] = []
     # Set until an operator acknowledges it.
     possible_loss: PossibleLoss | None = None
+    # The cluster's.
+    last_snapshot_at: str | None = None
 
 
 class ReadStatus(Control, tag="read_status"):

@@ -4,7 +4,7 @@ A job reads, works, and writes back what it read as a condition. So one that is 
 harm.
 """
 
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 
 from cellq_core import limits
 from cellq_core.api.base import Read, Write
@@ -26,6 +26,8 @@ class SummaryChange(Struct):
 
     position: int
     summary: str | None
+    # Commands of format 1 lack it.
+    caller_id: str | UnsetType | None = UNSET
 
 
 class ReadTranscript(Read, tag="read_transcript"):

@@ -13,7 +13,6 @@ from cellq_core.api.forms import Upload
 from cellq_core.api.seeds import NO_SEED, SeededWrite, send_seeded
 from cellq_core.api.shapes import CellResult, ExportResult, StagedPart
 from cellq_core.errors import InvalidRequest
-from cellq_core.identity import cell_name, shard_of
 from cellq_core.json import jsontext
 
 _PIECE_BYTES = 4 * 2**20
@@ -64,17 +63,12 @@ class Import(SeededWrite, tag="import"):
         return "import", self.digest
 
 
-async def _ask(asked: Asked, op: ShardOp) -> bytes:
-    shard = shard_of(cell_name(asked.workspace, asked.cell), await asked.sender.shards())
-    return await asked.sender.ask(shard, asked.workspace, op)
-
-
 async def stage(asked: Asked, data: bytes) -> str:
     """Store the next part of an export document, and return its name."""
     if not data:
         raise InvalidRequest("The body is empty; send an export document, or a part of one.")
     pieces = (StagePart(asked.cell, data[at : at + _PIECE_BYTES]) for at in range(0, len(data), _PIECE_BYTES))
-    return _JOINER.join([(await _ask(asked, piece)).decode() for piece in pieces])
+    return _JOINER.join([(await asked.ask_owner(piece)).decode() for piece in pieces])
 
 
 async def finish(asked: Asked, parts: list[str]) -> bytes:
@@ -83,7 +77,7 @@ async def finish(asked: Asked, parts: list[str]) -> bytes:
     digest = blake2b(jsontext.dumps([piece.rpartition("-")[2] for piece in pieces]), digest_size=16).digest()
     sender, workspace, cell, key, *_ = asked
     write, seal = Import(digest, True, seed=NO_SEED).under(asked.fence), SealSeed(cell, pieces)
-    return await send_seeded(sender, workspace, cell, write, key, lambda: _ask(asked, seal))
+    return await send_seeded(sender, workspace, cell, write, key, lambda: asked.ask_owner(seal))
 
 
 @declare("import_cell", "POST", f"{CELL}/import", CellResult, status=201)

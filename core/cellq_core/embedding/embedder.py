@@ -10,6 +10,7 @@ A text that the model rejects is that text's failure: the model stays healthy fo
 import asyncio
 import logging
 import math
+import re
 import threading
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -40,6 +41,7 @@ _WRITE_SECONDS = 15
 _WRITE_CHARACTERS = 2**18
 # A text that any model that works at all will take.
 _CONTROL = "cellq"
+_RANKED_WORDS = 256
 
 
 class Model(Protocol):
@@ -47,6 +49,19 @@ class Model(Protocol):
     passages_a_call: int
 
     def encode(self, passages: list[str], query: bool = False) -> "Floats": ...
+
+    def ranks(self, words: list[str]) -> dict[str, int]:
+        """Of those words that its vocabulary has whole, where that is known."""
+
+
+class Embeds(Protocol):
+    """What memories need of an `Embedder`."""
+
+    async def embed_if_prompt(self, text: str) -> Embedding | None: ...
+
+    async def embed_query(self, text: str, seconds: float) -> tuple[Embedding, dict[str, int]]: ...
+
+    async def embed_each(self, texts: Sequence[str], seconds: float) -> list[Embedding | Rejected]: ...
 
 
 class _Loading:
@@ -128,6 +143,15 @@ class Embedder:
         except TimeoutError:
             raise Unavailable("The embedding model is still being downloaded or loaded.") from None
         return await self._embed(model, texts, query, seconds, pause_seconds=seconds)
+
+    async def embed_query(self, text: str, seconds: float) -> tuple[Embedding, dict[str, int]]:
+        """Also how common its words are. One with a capital may be a name, which always counts in full."""
+        [result] = await self.embed_each([text], seconds, query=True)
+        words = re.findall(r"\w+", text)[:_RANKED_WORDS]
+        plain = [
+            word.lower() for at, word in enumerate(words) if word.isalpha() and (word.islower() or not at)
+        ]
+        return required(result, "this query"), (await self._model()).ranks(plain)
 
     async def sample(self, seconds: float) -> Embedding:
         """Only the model itself can say how many dimensions it has."""

@@ -57,6 +57,7 @@ class LocalModel:
         pools_itself = _WHOLE_TEXT in outputs and not (settings and settings.embedding_pooling)
         self._output = _WHOLE_TEXT if pools_itself else next(iter(outputs))
         weights, tokenizer = _hash(files.weights), _hash(files.tokenizer)
+        self._has_ranks = tokenizer == _DEFAULT_TOKENIZER
         if len(outputs[self._output].shape) == 2:
             pooling = self._output
         elif (pooling := usage.pooling or "mean") not in _POOLINGS:
@@ -81,6 +82,12 @@ class LocalModel:
     def encode(self, passages: list[str], query: bool = False) -> Floats:
         # One at a time: a quantized model scales by the whole batch, so a vector would depend on its company.
         return np.stack([self._encode(self._usage.prefix(query), passage) for passage in passages])
+
+    def ranks(self, words: list[str]) -> dict[str, int]:
+        """Only the default vocabulary is known to be in order of frequency."""
+        if not self._has_ranks:
+            return {}
+        return {word: ids[1] for word in words if len(ids := self._tokens(word)) == 3}
 
     def _encode(self, prefix: str, passage: str) -> Floats:
         tokens = self._tokens(prefix + passage)

@@ -35,3 +35,6 @@ class RemoteModel:
         if len(items) != len(passages) or len(sizes) != 1 or not 0 < sizes.pop() <= MOST_DIMENSIONS:
             raise self._endpoint.rejection(f"did not give each text 1 to {MOST_DIMENSIONS} dimensions")
         return np.array([item.embedding for item in items], np.float32)
+
+    def ranks(self, words: list[str]) -> dict[str, int]:
+        return {}

@@ -6,7 +6,7 @@ import msgspec
 
 from cellq_core.api.memory.commands import Embedding, ReadBacklog, StoreVectors
 from cellq_core.api.memory.shapes import Backlog
-from cellq_core.embedding.embedder import Embedder
+from cellq_core.embedding.embedder import Embeds
 from cellq_core.errors import Unavailable
 from cellq_core.redis.sender import Sender
 
@@ -19,7 +19,7 @@ async def read_backlog(sender: Sender, workspace: str, cell: str, read: ReadBack
     return _BACKLOG.decode(await sender.send(workspace, cell, read))
 
 
-async def embed_backlog(embedder: Embedder, backlog: Backlog, space: str, seconds: float) -> StoreVectors:
+async def embed_backlog(embedder: Embeds, backlog: Backlog, space: str, seconds: float) -> StoreVectors:
     """The command that settles one batch. A memory that the model broke on is left out, and waits on."""
     results = await embedder.embed_each([memory.content for memory in backlog.memories], seconds)
     write = StoreVectors(space)

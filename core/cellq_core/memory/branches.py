@@ -2,9 +2,11 @@
 
 import asyncio
 from contextlib import suppress
+from time import monotonic
 from uuid import uuid4
 
 import msgspec
+from msgspec.structs import replace
 
 from cellq_core.api import seeds
 from cellq_core.api.cells import Backup, Delete
@@ -15,6 +17,7 @@ from cellq_core.api.memory.commands import (
     PlantTrunk,
     ReadBranchSeed,
     ReadFingerprints,
+    ReadPasts,
     Strategy,
 )
 from cellq_core.api.memory.directory import (
@@ -26,15 +29,18 @@ from cellq_core.api.memory.directory import (
     RetireBranch,
 )
 from cellq_core.api.memory.names import DIRECTORY, TRUNK, TRUNK_ID, TRUNK_NAME, branch_cell, is_uuid
-from cellq_core.api.memory.shapes import Diff, DiffStats, EntityDiff, MemoryBranch, Merged
+from cellq_core.api.memory.shapes import Diff, DiffStats, EntityDiff, MemoryBranch, Merged, Synced
 from cellq_core.api.seeds import SeededWrite
 from cellq_core.errors import CellNotFound, CellqError, InvalidRequest, NotFound, OutcomeUnknown, Unavailable
 from cellq_core.identity import new_key
+from cellq_core.memory.revisions import Past, judge
 from cellq_core.redis.sender import Sender
 
 _BRANCH = msgspec.json.Decoder(MemoryBranch)
 _FINGERPRINTS = msgspec.json.Decoder(dict[str, str])
+_PASTS = msgspec.json.Decoder(list[Past])
 _BACKUPS_AT_ONCE = 16
+_PASTS_AT_ONCE = 2000
 
 
 class Branches:
@@ -80,24 +86,37 @@ class Branches:
         retired = await self._sender.send(self._workspace, DIRECTORY, CollectBranches())
         await self._delete_cells(msgspec.json.decode(retired))
 
-    async def diff(self, reference: str, target: str) -> bytes:
+    async def diff(self, reference: str, target: str, caller_id: str | None) -> bytes:
         """Answers `Diff`."""
         cells = await self.cell(reference), await self.cell(target)
-        sides = [await self._sender.send(self._workspace, cell, ReadFingerprints()) for cell in cells]
-        return await asyncio.to_thread(_compare, *sides)
+        sides = [
+            await self._sender.send(self._workspace, cell, ReadFingerprints(caller_id)) for cell in cells
+        ]
+        diff = await asyncio.to_thread(_compare, *sides)
+        for at in range(0, len(diff.entity_diffs), _PASTS_AT_ONCE):
+            changed = diff.entity_diffs[at : at + _PASTS_AT_ONCE]
+            read = ReadPasts([each.id for each in changed])
+            pasts = [_PASTS.decode(await self._sender.send(self._workspace, cell, read)) for cell in cells]
+            for each, verdict in zip(changed, map(judge, *pasts), strict=True):
+                if verdict.winner == "source":
+                    each.merge = "delete" if not verdict.theirs else "update" if verdict.ours else "add"
+                elif verdict.winner is None:
+                    each.merge = "conflict"
+        return msgspec.json.encode(diff)
 
     async def merge(self, reference: str, target: str, strategy: Strategy | None, key: str | None) -> Merged:
+        began = monotonic()
         # An id is not looked up, so that a repeat finds its receipt even if the source has been deleted.
         source = branch_cell(reference.lower()) if is_uuid(reference) else await self.cell(reference)
         into = await self.cell(target)
         if source == into:
             raise InvalidRequest("A branch cannot be merged into itself.")
         merged = await self._copy(source, into, MergeBranch(source, strategy, seed=seeds.NO_SEED), key)
-        return msgspec.json.decode(merged, type=Merged)
+        return replace(msgspec.json.decode(merged, type=Merged), duration_ms=_ms_since(began))
 
-    async def back_up(self) -> int:
-        """Wait until the bucket alone holds every branch, and return how many memories they have."""
-        turns = asyncio.Semaphore(_BACKUPS_AT_ONCE)
+    async def back_up(self) -> Synced:
+        """Wait until the bucket alone holds every branch. `pushed` counts their memories."""
+        began, turns = monotonic(), asyncio.Semaphore(_BACKUPS_AT_ONCE)
 
         async def back_up_one(cell: str) -> int:
             async with turns:
@@ -109,7 +128,7 @@ class Branches:
                 return int(count)
 
         cells = [DIRECTORY, *(branch_cell(branch.id) for branch in await self.all())]
-        return sum(await asyncio.gather(*map(back_up_one, cells)))
+        return Synced(sum(await asyncio.gather(*map(back_up_one, cells))), 0, 0, _ms_since(began))
 
     async def _copy(self, source: str, target: str, write: SeededWrite, key: str | None) -> bytes:
         if source == TRUNK:
@@ -117,7 +136,7 @@ class Branches:
                 await self._sender.send(self._workspace, TRUNK, PlantTrunk())
             except OutcomeUnknown as error:
                 raise Unavailable(str(error)) from None
-        read = ReadBranchSeed(target=target)
+        read = ReadBranchSeed(target=target, for_fork=isinstance(write, ForkBranch))
         return await seeds.copy(self._sender, self._workspace, source, read, write, key)
 
     async def _delete_cells(self, ids: list[str]) -> None:
@@ -127,11 +146,15 @@ class Branches:
         await self._sender.send(self._workspace, DIRECTORY, CollectBranches(ids))
 
 
-def _compare(of_branch: bytes, of_target: bytes) -> bytes:
+def _ms_since(began: float) -> int:
+    return round(1000 * (monotonic() - began))
+
+
+def _compare(of_branch: bytes, of_target: bytes) -> Diff:
     branch, target = _FINGERPRINTS.decode(of_branch), _FINGERPRINTS.decode(of_target)
     added = [EntityDiff(key, "added") for key in branch if key not in target]
     removed = [EntityDiff(key, "removed") for key in target if key not in branch]
     modified = [EntityDiff(key, "modified") for key, mark in branch.items() if target.get(key, mark) != mark]
     changed, total = added + removed + modified, len(target) + len(added)
     stats = DiffStats(len(added), len(removed), len(modified), total - len(changed), total)
-    return msgspec.json.encode(Diff(stats, len(changed) / max(total, 1), changed))
+    return Diff(stats, len(changed) / max(total, 1), changed)

@@ -13,6 +13,8 @@ REVOKED = "cellq:revoked"
 WORKERS = "cellq:workers"
 # A hash of what background jobs found wrong, for `cellq status`.
 PROBLEMS = "cellq:problems"
+# The time of the last snapshot. It is also the field of the snapshots' problem.
+SNAPSHOT = "cellq:snapshot"
 
 
 @cache

@@ -141,5 +141,16 @@ export function cellActions({ id, kind, identity, signal, newest, onChange }) {
     });
   }
 
-  return identity.canWrite ? { download, checkpoint, fork, restore } : { download };
+  // The page's stream then tells of the deletion.
+  const remove = () =>
+    ask({
+      title: "Delete this cell?",
+      text: "It goes to the trash, from where it can be undeleted for a while. After that it is erased.",
+      confirm: "Delete",
+      submit: (_, post) => post(path, undefined, { method: "DELETE" }),
+      onDone: () => toast("Deleted"),
+      signal,
+    });
+
+  return identity.canWrite ? { download, checkpoint, fork, restore, remove } : { download };
 }

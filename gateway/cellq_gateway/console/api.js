@@ -44,10 +44,10 @@ async function refusal(response) {
   );
 }
 
-/** The response to a request, which is a POST if it has a body. Any failure is an `ApiError`. */
-export async function request(path, { query, body, headers, signal } = {}) {
+/** The response to a request, by default a POST if it has a body. Any failure is an `ApiError`. */
+export async function request(path, { method, query, body, headers, signal } = {}) {
   const response = await fetch(path + queryOf(query), {
-    method: body ? "POST" : "GET",
+    method: method ?? (body ? "POST" : "GET"),
     body: body && JSON.stringify(body),
     headers: {
       ...(hasKey() && { Authorization: `Bearer ${sessionStorage.getItem(KEY_ITEM)}` }),

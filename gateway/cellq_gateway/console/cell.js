@@ -10,6 +10,7 @@ import { ago, clock, count, size } from "./format.js";
 import { coalesced, pause, poll } from "./pacing.js";
 import { follow } from "./stream.js";
 import { transcriptPane } from "./transcript.js";
+import { undeleteButton } from "./trash.js";
 import { button, empty, failure, loading, outcomeBadge } from "./widgets.js";
 
 const TABS = { transcript: "Transcript", branches: "Branches", kv: "KV", details: "Details" };
@@ -69,6 +70,7 @@ function headingOf(cell, { forks, holder, wake }, actions) {
       cell.status === "active" && act("Checkpoint", actions.checkpoint),
       act("Fork", actions.fork),
       act("Export", actions.download),
+      act("Delete", actions.remove),
     ),
   ];
 }
@@ -137,7 +139,8 @@ function open(root, { cell, last, identity, reload }, viewSignal) {
   function onState(state) {
     if (state === "deleted") {
       life.abort();
-      fill(root, empty("This cell was deleted", h("p.mono", {}, id), backToCells()));
+      const undo = identity.canWrite && undeleteButton(id, reload);
+      fill(root, empty("This cell was deleted", h("p.mono", {}, id), h("div.actions", {}, undo, backToCells())));
     } else if (state === "lost") {
       life.abort();
       fill(root, lossNotice(id, reload));

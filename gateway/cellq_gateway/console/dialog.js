@@ -1,21 +1,21 @@
 // A modal form that makes one write.
 
-import { ApiError, requestJson } from "./api.js";
+import { ApiError, requestSource } from "./api.js";
 import { h } from "./dom.js";
 import { button, toast } from "./widgets.js";
 
 // `crypto.randomUUID` is missing on a page that is served over plain HTTP.
 const newKey = () => `console-${crypto.getRandomValues(new Uint32Array(4)).join("-")}`;
 
-/** A function that posts. After an unknown outcome, the same request keeps its key, so it applies only once. */
+/** A function that writes. After an unknown outcome, the same request keeps its key, so it applies only once. */
 function poster() {
   let unsettled = null;
-  return async (path, body) => {
+  return async (path, body, { send = requestSource, ...options } = {}) => {
     const request = JSON.stringify([path, body]);
     const key = unsettled?.request === request ? unsettled.key : newKey();
     unsettled = { request, key };
     try {
-      return await requestJson(path, { body, headers: { "Idempotency-Key": key } });
+      return JSON.parse((await send(path, { ...options, body, headers: { "Idempotency-Key": key } })) || "null");
     } catch (error) {
       if (error instanceof ApiError && error.status >= 400 && error.status < 500) unsettled = null;
       throw error;
@@ -64,5 +64,5 @@ export function ask({ title, text, fields = [], confirm, submit, onDone, signal 
   signal.addEventListener("abort", close);
   document.body.append(dialog);
   dialog.showModal();
-  dialog.querySelector("input:not([type=checkbox]), button").focus();
+  dialog.querySelector("input:not([type=checkbox]), textarea, button").focus();
 }

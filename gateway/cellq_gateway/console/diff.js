@@ -6,23 +6,30 @@ import { badge, button, empty, prose, tiles } from "./widgets.js";
 
 const PAGE_CHANGES = 20;
 const TONES = { added: "good", removed: "bad", modified: "warn" };
+const MERGES = {
+  add: "a merge adds it",
+  update: "a merge updates it",
+  delete: "a merge deletes it",
+  keep: "a merge leaves the target as it is",
+  conflict: "both changed it: a conflict",
+};
 
-/** `contentOf(id, branch)` reads one memory's content. */
-export function diffOf({ stats, divergence_score, entity_diffs }, branch, target, contentOf) {
+/** `memoryOn(id, branch)` reads one memory. */
+export function diffOf({ stats, divergence_score, entity_diffs }, branch, target, memoryOn) {
   function side(id, name, sign, tone) {
     const text = h("div", {}, h("p.muted", {}, "Loading…"));
-    contentOf(id, name).then(
-      (content) => fill(text, prose(content)),
+    memoryOn(id, name).then(
+      ({ content, caller_id }) => fill(text, prose(content), caller_id && h("p.muted.small.mono", {}, caller_id)),
       (error) => fill(text, h("p.muted", {}, error.message)),
     );
     return h(`div.side.${tone}`, { title: `On ${name}` }, h("span", {}, sign), text);
   }
 
-  const changeOf = ({ id, kind }) =>
+  const changeOf = ({ id, kind, merge }) =>
     h(
       "li",
       {},
-      h("div.about", {}, badge(kind, TONES[kind]), h("span.mono", {}, id)),
+      h("div.about", {}, badge(kind, TONES[kind]), h("span.mono", {}, id), h("span.end", {}, MERGES[merge])),
       kind !== "added" && side(id, target, "−", "bad"),
       kind !== "removed" && side(id, branch, "+", "good"),
     );
@@ -39,6 +46,11 @@ export function diffOf({ stats, divergence_score, entity_diffs }, branch, target
   }
   showMore();
 
+  const merged = (merge) => number(entity_diffs.filter((each) => each.merge === merge).length);
+  const outcome =
+    `Merging ${branch} into ${target} would add ${merged("add")}, update ${merged("update")} and delete ` +
+    `${merged("delete")}. Conflicts: ${merged("conflict")}.`;
+
   return [
     tiles([
       ["Added", number(stats.added)],
@@ -47,6 +59,8 @@ export function diffOf({ stats, divergence_score, entity_diffs }, branch, target
       ["Unchanged", number(stats.unchanged)],
       ["Divergence", `${number(100 * divergence_score)}%`],
     ]),
-    entity_diffs.length ? [list, h("div.pager", {}, caption, more)] : empty("The two hold the same memories"),
+    entity_diffs.length
+      ? [h("p.notice", {}, outcome), list, h("div.pager", {}, caption, more)]
+      : empty("The two hold the same memories"),
   ];
 }

@@ -30,6 +30,7 @@ export function detailsOf(cell) {
     ["Last activity", moment(cell.updated_at)],
     ["Ended", cell.ended_at && moment(cell.ended_at)],
     ["Expires", cell.expires_at && moment(cell.expires_at)],
+    ["Idle time", cell.idle_seconds && `${count(cell.idle_seconds, "second")} from each write`],
     [
       "Forks",
       h("a", { href: address("cells", { forked_from: cell.id }) }, "List the cells forked from this one"),

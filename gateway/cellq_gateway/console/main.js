@@ -15,6 +15,7 @@ import { poll, turns } from "./pacing.js";
 import { queuesView } from "./queues.js";
 import { forgetSearch, searchView } from "./search.js";
 import { signIn } from "./sign-in.js";
+import { trashView } from "./trash.js";
 import { badge, button, empty, failure, loading } from "./widgets.js";
 
 const VIEWS = new Map(
@@ -24,6 +25,7 @@ const VIEWS = new Map(
     search: searchView,
     queues: queuesView,
     memory: memoryView,
+    trash: trashView,
     cluster: clusterView,
   }),
 );
@@ -49,6 +51,7 @@ function drawSections(page) {
     link("search", "Search"),
     link("queues", "Queues"),
     link("memory", "Memory"),
+    link("trash", "Trash"),
     identity.isOperator && link("cluster", "Cluster"),
   );
 }

@@ -1,61 +1,47 @@
 // The workspace's memories: the newest, a search, and how one branch differs from another.
 
-import { address, cellAddress, go, setTitle } from "./address.js";
+import { address, go, setTitle } from "./address.js";
 import { diffOf } from "./diff.js";
 import { fill, h } from "./dom.js";
-import { ago, count } from "./format.js";
-import { elements, members, parseKeeping } from "./json.js";
-import { memoryReader } from "./session.js";
-import { badge, empty, field, heading, input, jsonBlock, option, panel, prose } from "./widgets.js";
+import { count, number } from "./format.js";
+import { elements } from "./json.js";
+import { memoryActions, memoryOf } from "./memories.js";
+import { memorySession } from "./session.js";
+import { empty, field, heading, input, option, panel } from "./widgets.js";
 
 const RESULTS = 50;
 const TRUNK = "trunk";
+const EVERYBODY = "*";
+const FILTERS = ["q", "match", "caller_id", "type", "tag"];
 
-function memoryOf(source) {
-  const memory = parseKeeping(source, "metadata");
-  const isFound = memory.score !== undefined;
-  // A search result wraps the memory's own metadata in more.
-  const metadata = isFound ? members(memory.metadata).get("metadata") : memory.metadata;
-  return h(
-    "li",
-    {},
-    prose(memory.content),
-    h(
-      "div.about",
-      {},
-      badge(memory.memory_type, "info"),
-      memory.tags.map((tag) => badge(tag)),
-      h("span.mono.wide-only", {}, memory.id),
-      memory.session_id && h("a", { href: cellAddress(memory.session_id) }, "Open its session"),
-      h("span.end", {}, isFound && `score ${memory.score.toFixed(2)} · `, ago(memory.created_at)),
-    ),
-    metadata &&
-      !["{}", "null"].includes(metadata) &&
-      h("details", {}, h("summary", {}, "Metadata"), jsonBlock(metadata)),
-  );
-}
-
-function listOf(source, { q, type }) {
+/** A list has one memory more than a page, if there is a next. */
+function listOf(source, params, offset, actions) {
   const memories = elements(source);
   if (!memories.length) {
-    if (q || type)
-      return empty("No memories match", h("p", {}, "Try other words, another type or another branch."));
+    if (offset || FILTERS.some((name) => name !== "match" && params[name]))
+      return empty("No memories match", h("p", {}, "Try other words, other filters or another branch."));
     return empty("No memories yet", h("p", {}, "What agents remember on this branch appears here."));
   }
-  const total = count(memories.length, "memory", "memories");
-  const caption =
-    memories.length < RESULTS
-      ? `${total}, ${q ? "best" : "newest"} first`
-      : `The ${q ? "best" : "newest"} ${total}`;
+  const shown = memories.slice(0, RESULTS).map((each) => memoryOf(each, params.branch, actions));
+  const caption = params.q
+    ? `The best ${count(shown.length, "memory", "memories")}`
+    : `${number(offset + 1)} to ${number(offset + shown.length)}, newest first`;
+  const page = (text, to) =>
+    h("a.button", { href: address("memory", { ...params, offset: to || null }), "data-key": text }, text);
+  const pages = [
+    offset > 0 && page("Newer", Math.max(offset - RESULTS, 0)),
+    memories.length > RESULTS && page("Older", offset + RESULTS),
+  ];
   return [
-    h("ul.card.memories", { "aria-label": "Memories" }, memories.map(memoryOf)),
-    h("p.pager.muted", {}, caption),
+    h("ul.card.memories", { "aria-label": "Memories" }, shown),
+    h("div.pager", {}, h("span.muted", {}, caption), h("div.actions", {}, pages)),
   ];
 }
 
-export function memoryView({ params, signal }) {
+export function memoryView({ params, signal, identity }) {
   setTitle("Memory");
-  const read = memoryReader();
+  const call = memorySession();
+  const read = (path, query, signal) => call(path, { query, signal });
   const results = panel("the memories", signal);
   const tabs = h("nav.tabs", { "aria-label": "Views" });
   const select = (name, ...options) =>
@@ -69,7 +55,9 @@ export function memoryView({ params, signal }) {
     { role: "search", onsubmit },
     field("Search", input("q", { type: "search", placeholder: "What should an agent recall?" })),
     field("Match by", select("match", option("", "Meaning"), option("words", "Words only"))),
+    field("Caller", input("caller_id", { placeholder: "Everybody" })),
     field("Type", input("type", { placeholder: "Any" })),
+    field("Tag", input("tag", { placeholder: "Any" })),
     field("Branch", select("branch")),
     h("button.button.primary", {}, "Search"),
   );
@@ -93,20 +81,23 @@ export function memoryView({ params, signal }) {
     control.value = chosen;
   }
 
-  function showSearch({ q = "", type = "", match = "", branch = TRUNK }) {
-    for (const [name, value] of Object.entries({ q, type, match })) search.elements[name].value = value;
-    const words = q.trim();
-    const query = words ? { q: words, top_k: RESULTS, semantic: match !== "words" } : { limit: RESULTS };
-    results.show(
+  function showSearch(given) {
+    for (const name of FILTERS) search.elements[name].value = given[name] ?? "";
+    const { type, tag, match, caller_id = EVERYBODY, branch = TRUNK } = given;
+    const q = given.q?.trim();
+    const offset = !q && /^\d{1,9}$/.test(given.offset) ? Number(given.offset) : 0;
+    const query = q ? { q, top_k: RESULTS, semantic: match !== "words" } : { limit: RESULTS + 1, offset };
+    const actions = identity.canWrite ? memoryActions({ call, branch, signal, onChange: () => refresh() }) : {};
+    const refresh = results.show(
       async (signal) => {
         offer(search.elements.branch, await readBranches(signal), branch);
-        return read(words ? "memories/search" : "memories", { ...query, type, branch }, signal);
+        return read(q ? "memories/search" : "memories", { ...query, type, tag, caller_id, branch }, signal);
       },
-      (source) => listOf(source, { q: words, type }),
+      (source) => listOf(source, { ...given, q }, offset, actions),
     );
   }
 
-  const contentOf = async (id, branch) => (await readJson(`memories/${id}`, { branch }, signal)).content;
+  const memoryOn = (id, branch) => readJson(`memories/${id}`, { branch }, signal);
 
   function showDiff({ branch, target = TRUNK }) {
     results.show(
@@ -118,11 +109,11 @@ export function memoryView({ params, signal }) {
         if (!branch) return null;
         const found = branches.find(({ name }) => name === branch);
         if (!found) throw new Error(`There is no branch named “${branch}”.`);
-        return readJson(`branches/${found.id}/diff`, { target }, signal);
+        return readJson(`branches/${found.id}/diff`, { target, caller_id: EVERYBODY }, signal);
       },
       (diff) =>
         diff
-          ? diffOf(diff, branch, target, contentOf)
+          ? diffOf(diff, branch, target, memoryOn)
           : empty(
               "There is only the trunk",
               h("p", {}, "When an agent branches the memories, its changes show here."),

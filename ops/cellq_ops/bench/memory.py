@@ -1,4 +1,5 @@
 """Semantic search over 100,000 memories: its latency over HTTP, and how much of the exact top 10 it finds.
+Then the branch has 300 memories of each of 1,000 users instead, and each search is for one of them.
 
 Embedding that many texts would take most of the run. So the model embeds a few thousand generated sentences,
 and a memory is two of them, with a weighted sum of their vectors. Queries are embedded by the gateway, as any
@@ -6,7 +7,6 @@ are. The exact ranking is computed here from 32-bit vectors and the BM25 of ever
 """
 
 import asyncio
-import math
 import re
 import sys
 from collections import Counter, defaultdict
@@ -17,7 +17,7 @@ import msgspec
 import numpy as np
 
 from cellq import AsyncClient, AsyncMemory
-from cellq_core.api.memory.commands import Filter, NewMemory, Remember, SearchMemories
+from cellq_core.api.memory.commands import DEFAULT_TYPE, Filter, NewMemory, Remember, SearchMemories
 from cellq_core.api.memory.names import TRUNK, derived_id
 from cellq_core.embedding import vectors
 from cellq_core.embedding.files import find_files
@@ -27,10 +27,11 @@ from cellq_core.embedding.vectors import Floats
 from cellq_core.identity import DEFAULT_WORKSPACE
 from cellq_core.redis.sender import Sender
 from cellq_worker.cell.handlers.memory import words
-from cellq_worker.search.ranking import FULL_MATCH
+from cellq_worker.search import ranking
 
 _TOP = 10
 _LOADERS = 128
+_MEMORIES_A_USER = 300
 
 # No two of these share a stem. One word is in most memories, which is the hard case for keyword search.
 _WHO = "user user user user user customer manager nurse pilot student farmer lawyer chef tenant coach"
@@ -41,6 +42,8 @@ printer wallet tent piano router helmet carpet telescope umbrella battery mirror
 lamp necklace blanket keyboard trophy hammer scooter violin fridge map clock backpack saddle microscope
 candle"""
 _WHERE = "Lisbon Oslo Nairobi Kyoto Lima Denver Dublin Cairo Mumbai Perth Quebec Seoul Vienna Zurich Hanoi"
+# Of every memory.
+_WORDS = 16
 
 
 class _Corpus:
@@ -73,15 +76,13 @@ class _Corpus:
         )
         return self._fill(self._random.choice(forms))
 
-    def fused(self, query: str, cosines: Floats) -> Floats:
-        keywords, weights = np.zeros_like(cosines), 0.0
-        for phrase in words.terms(query):
-            numbers, counts = self._counts.get(phrase.strip('"').lower(), np.zeros((2, 0), int))
-            weight = math.log1p((len(cosines) - len(numbers) + 0.5) / (len(numbers) + 0.5))
-            # Every memory has as many words, so BM25's correction for length is 1.
-            keywords[numbers] += weight * counts * 2.2 / (counts + 1.2)
-            weights += weight
-        return np.asarray(cosines / cosines.max() + keywords / max(keywords.max(), FULL_MATCH * weights))
+    def fused(self, query: str, cosines: Floats, model: LocalModel) -> Floats:
+        ranks = model.ranks([word for word in query.split() if word.islower()])
+        terms = []
+        for word in words.of_query(query).values():
+            numbers, counts = self._counts.get(word, np.zeros((2, 0), int))
+            terms.append(ranking.Term(numbers, counts, np.full(len(numbers), _WORDS), ranks.get(word)))
+        return ranking.fuse(terms, len(cosines), _WORDS, len(cosines), cosines)
 
     def recall(self, exact: Floats, found: list[str]) -> float:
         """A memory that ties with the tenth counts as one of the top 10."""
@@ -89,21 +90,39 @@ class _Corpus:
         return sum(bool(exact[self.numbers[memory_id]] >= least) for memory_id in found) / _TOP
 
 
-async def _load(sender: Sender, corpus: _Corpus, model: str) -> None:
-    left = iter(corpus.numbers.items())
+async def _load(sender: Sender, corpus: _Corpus, model: str, users: int = 0, each: int = 0) -> None:
+    """The whole corpus as nobody's; or so many of it for each of some users, who take turns."""
+    left = iter(range(users * each or len(corpus.texts)))
 
     async def load_some() -> None:
-        for memory_id, number in left:
+        for turn in left:
+            number = turn % len(corpus.texts)
             embedding = vectors.pack(model, corpus.vectors[number : number + 1])
-            memory = NewMemory(memory_id, corpus.texts[number], embedding=embedding)
+            caller_id = f"user-{turn % users}" if users else None
+            memory_id = derived_id(f"{caller_id or ''}{turn}")
+            memory = NewMemory(memory_id, corpus.texts[number], embedding=embedding, caller_id=caller_id)
             await sender.send(DEFAULT_WORKSPACE, TRUNK, Remember(memory), seconds=120)
 
     await asyncio.gather(*(load_some() for _ in range(_LOADERS)))
 
 
-async def _timed_search(memory: AsyncMemory, query: str) -> tuple[float, list[str]]:
+async def _one_of_many(
+    sender: Sender, client: AsyncClient, corpus: _Corpus, model: str, users: int, searches: int
+) -> dict[str, float]:
+    """Each search is for a user who has not searched before, so none finds its vectors in memory."""
+    print(f"memory: storing {_MEMORIES_A_USER} memories for each of {users} users", file=sys.stderr)
+    await _load(sender, corpus, model, users, _MEMORIES_A_USER)
+    await (memory := client.memory("bench")).sync()
+    times = [(await _timed_search(memory, corpus.query(), f"user-{n % users}"))[0] for n in range(searches)]
+    p50, p95 = map(float, np.percentile(times, [50, 95]))
+    return {"users": users, "one_of_many_p50_ms": p50, "one_of_many_p95_ms": p95}
+
+
+async def _timed_search(
+    memory: AsyncMemory, query: str, caller_id: str | None = None
+) -> tuple[float, list[str]]:
     began = perf_counter()
-    hits = await memory.search(query, top_k=_TOP)
+    hits = await memory.search(query, top_k=_TOP, caller_id=caller_id)
     return 1000 * (perf_counter() - began), [hit.id for hit in hits]
 
 
@@ -125,7 +144,7 @@ async def _append_ms_while_searching(client: AsyncClient, corpus: _Corpus, appen
 
 
 async def _measure(url: str, redis_url: str, small: bool) -> dict[str, float]:
-    memories, sentences, searches = (2000, 100, 20) if small else (100_000, 4000, 300)
+    memories, sentences, searches, users = (1000, 100, 20, 3) if small else (100_000, 4000, 300, 1000)
     print(f"memory: embedding {sentences} sentences", file=sys.stderr)
     model = LocalModel(find_files(DEFAULT_MODEL))
     corpus = _Corpus(model, memories, sentences)
@@ -142,11 +161,11 @@ async def _measure(url: str, redis_url: str, small: bool) -> dict[str, float]:
         for query, (_, found) in zip(queries, timed, strict=True):
             direction = vectors.unit(model.encode([query]))
             cosines = np.einsum("ij,j->i", corpus.vectors, direction[0])
-            fused_recalls.append(corpus.recall(corpus.fused(query, cosines), found))
+            fused_recalls.append(corpus.recall(corpus.fused(query, cosines, model), found))
             by_meaning = SearchMemories("", _TOP, Filter(), vectors.pack(model.name, direction))
             hits = msgspec.json.decode(await sender.send(DEFAULT_WORKSPACE, TRUNK, by_meaning))
             vector_recalls.append(corpus.recall(cosines, [hit["id"] for hit in hits]))
-        return {
+        figures: dict[str, float] = {
             "memories": memories,
             "first_search_ms": first_ms,
             "search_p50_ms": float(np.percentile([ms for ms, _ in timed], 50)),
@@ -158,6 +177,9 @@ async def _measure(url: str, redis_url: str, small: bool) -> dict[str, float]:
                 client, corpus, 32 + 3 * searches
             ),
         }
+        # Every user's search would take in the memories of nobody.
+        await memory.forget_all(type=DEFAULT_TYPE)
+        return figures | await _one_of_many(sender, client, corpus, model.name, users, searches)
 
 
 def measure(url: str, small: bool, redis_url: str) -> dict[str, float]:

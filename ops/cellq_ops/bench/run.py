@@ -29,10 +29,11 @@ from cellq_ops.bench import (
     scale_bucket,
     scale_cells,
     scale_load,
+    snapshots,
 )
 from cellq_ops.bench.comparisons import Comparison
 from cellq_ops.bench.lab import Lab, Measure, describe_error, say
-from cellq_ops.bench.plan import PERIOD_SECONDS, Figures, Plan, Target
+from cellq_ops.bench.plan import PERIOD_SECONDS, Figures, Plan, Target, at_most
 from cellq_ops.bench.programs import isolate_environment
 from cellq_ops.bench.workload import make_corpus, read_corpus
 from cellq_ops.redis_server import find_redis
@@ -53,9 +54,17 @@ async def _memory(lab: Lab) -> Figures:
 
 
 COMPARISONS = [*fleet_comparisons.COMPARISONS, *comparisons.COMPARISONS]
-FLEET = [*fleet_load.MEASURES, scale_bucket.TRICKLE, *fleet_recovery.MEASURES, queues.MEASURE]
+FLEET = [
+    *fleet_load.MEASURES,
+    scale_bucket.TRICKLE,
+    *fleet_recovery.MEASURES,
+    queues.MEASURE,
+    snapshots.MEASURE,
+]
 SCALE = [*scale_cells.MEASURES, *scale_load.MEASURES, scale_bucket.LARGE_CELL]
-MEMORY = Measure("memory", _memory)
+MEMORY = Measure(
+    "memory", _memory, {"one_of_many_p95_ms": at_most(25)}, lambda plan: plan.size(_SPARE_SECONDS)
+)
 _ALL: list[Comparison | Measure] = [*COMPARISONS, *FLEET, *SCALE, MEMORY]
 
 

@@ -46,7 +46,7 @@ class Stack(Side):
         super().__init__(corpus)
         self.port = int(_GREETING.findall(launcher.output())[0])
         self.url = f"http://{HOST}:{self.port}"
-        self.redis_url = directory.redis_url
+        self.redis_url, self.folder = directory.redis_url, directory.path
         self.client = AsyncClient(self.redis_url, timeout_seconds=_CALL_SECONDS)
         self.cell = cache(self.client.cell)
         self.sender = Sender(self.redis_url)

@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Iterator
-from contextlib import suppress
 from enum import StrEnum
 from typing import Annotated
 
@@ -265,33 +264,3 @@ def restore(
             f"Restored {cell_id} to sequence {target}.",
             f"To undo that: --checkpoint {target.undo_checkpoint_id}",
         )
-
-
-@app.command()
-def rm(
-    cell_ids: Annotated[list[str] | None, typer.Argument(metavar="[ID]...", help="The cells' ids.")] = None,
-    caller_id: Annotated[str | None, typer.Option(help="Delete this caller's cells, of every kind.")] = None,
-    json: JsonOption = False,
-    url: UrlOption = None,
-    workspace: WorkspaceOption = None,
-) -> None:
-    """Delete cells. This cannot be undone."""
-    if bool(cell_ids) == (caller_id is not None):
-        fail("Give either ids or --caller-id.")
-    if caller_id == "":
-        fail("The --caller-id is empty.")
-    deleted: list[str] = []
-    with connect(url, workspace) as client:
-        ids = cell_ids or [cell.id for cell in client.list_cells(kind="*", caller_id=caller_id, raw=True)]
-        try:
-            for cell in [client.cell(cell_id) for cell_id in dict.fromkeys(ids)]:
-                with suppress(CellNotFound):
-                    cell.delete()
-                    deleted.append(cell.id)
-        finally:
-            if json:
-                _emit({"deleted": deleted})
-            else:
-                _say(f"Deleted {rendering.count(len(deleted), 'cell')}.")
-    if missing := set(cell_ids or ()).difference(deleted):
-        fail(f"There is no cell {', '.join(map(repr, sorted(missing)))}.")

@@ -1,7 +1,6 @@
 """Commands that look after a cluster: `status`, `verify` and `repair`."""
 
 import asyncio
-import os
 from collections import defaultdict
 from pathlib import Path
 from typing import Annotated
@@ -10,11 +9,10 @@ import typer
 
 from cellq_core import cluster
 from cellq_core.api.shard import ShardStatus
-from cellq_core.errors import InvalidRequest, SetupError
+from cellq_core.errors import InvalidRequest
 from cellq_core.identity import DEFAULT_WORKSPACE, INTERNAL_PREFIX, check_id, check_workspace
 from cellq_core.redis.sender import Sender
-from cellq_ops.cli.common import DataOption, JsonOption, redis_url
-from cellq_ops.data_dir import DEFAULT_DATA, DataDir
+from cellq_ops.cli.common import DataOption, JsonOption, bucket_url, redis_url
 from cellq_ops.printing import print_json, print_table, printable
 
 _PANEL = "Operate"
@@ -58,6 +56,8 @@ def _print_status(shards: list[ShardStatus]) -> None:
             for shard in shards
         ],
     )
+    if taken_at := max(shard.last_snapshot_at or "" for shard in shards):
+        print(f"\nThe last snapshot is of {taken_at}.")
     if parked := [[s.shard, c.workspace, c.id, c.commands, c.reason] for s in shards for c in s.parked]:
         print("\nParked cells (see `cellq repair --help`):")
         print_table(["SHARD", "WORKSPACE", "CELL", "WAITING", "REASON"], parked)
@@ -75,17 +75,6 @@ def _print_status(shards: list[ShardStatus]) -> None:
         print_table(["SHARD", "PROBLEM"], rows)
 
 
-def _bucket_url(data: Path | None) -> str:
-    """The bucket in `data`; else CELLQ_BUCKET_URL; else that of the default directory."""
-    bucket = DataDir(data or DEFAULT_DATA).bucket
-    named = os.environ.get("CELLQ_BUCKET_URL")
-    if bucket.is_dir() and (data or not named):
-        return bucket.as_uri()
-    if named and not data:
-        return named
-    raise SetupError(f"There is no bucket at {bucket}: pass --data, or else set CELLQ_BUCKET_URL.")
-
-
 @app.command(rich_help_panel=_PANEL)
 def verify(
     data: Annotated[
@@ -94,20 +83,14 @@ def verify(
     as_json: JsonOption = False,
 ) -> None:
     """Restore and check every cell from the bucket alone. Exits 1 and names what is damaged."""
-    from rich.console import Console
-    from rich.progress import MofNCompleteColumn, Progress
-
+    from cellq_ops.progress import counting
+    from cellq_worker import stored
     from cellq_worker.settings import WorkerSettings
     from cellq_worker.verify import verify as verify_bucket
 
-    settings = WorkerSettings(bucket_url=_bucket_url(data))
-    console = Console(stderr=True)
-    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
-        task = progress.add_task("Verifying", total=None)
-        report = asyncio.run(
-            verify_bucket(settings, lambda done, total: progress.update(task, completed=done, total=total))
-        )
+    settings = WorkerSettings(bucket_url=bucket_url(data))
+    with counting("Verifying") as progress:
+        report = stored.run(verify_bucket(settings, progress))
     damaged = [
         {"shard": item.shard, "workspace": item.workspace, "id": item.id, "reason": item.reason}
         for item in report.damaged

@@ -30,6 +30,18 @@ def redis_url(data: Path | None) -> str:
     raise SetupError(f"No `cellq up` is running in {directory.path}: {advice}.")
 
 
+def bucket_url(data: Path | None) -> str:
+    """The bucket in `data`; else CELLQ_BUCKET_URL; else that of the default directory."""
+    bucket = DataDir(data or DEFAULT_DATA).bucket
+    named = os.environ.get("CELLQ_BUCKET_URL")
+    if bucket.is_dir() and (data or not named):
+        return bucket.as_uri()
+    # A `cellq up` that was given another bucket has none in its directory.
+    if named and (data is None or DataDir(data).redis.is_dir()):
+        return named
+    raise SetupError(f"There is no bucket at {bucket}: pass --data, or else set CELLQ_BUCKET_URL.")
+
+
 def fail(sentence: str, status: int = 1) -> NoReturn:
     print(printable(sentence), file=sys.stderr)
     sys.exit(status)

@@ -15,7 +15,6 @@ from typing import IO, Annotated, Literal
 
 import typer
 from rich import progress
-from rich.console import Console
 
 from cellq import Cell, Client
 from cellq_core.exports import exported_id
@@ -26,6 +25,7 @@ from cellq_ops.importing.loading import Report, load
 from cellq_ops.importing.reimport import load_export
 from cellq_ops.importing.transcripts import read_transcripts
 from cellq_ops.printing import print_json, printable
+from cellq_ops.progress import progress_bar
 from cellq_ops.rendering import count
 from cellq_ops.tables.refresh import refresh
 
@@ -37,17 +37,6 @@ class Format(StrEnum):
     sqlite = "sqlite"
     parquet = "parquet"
     jsonl = "jsonl"
-
-
-def _bar(amount: progress.ProgressColumn) -> progress.Progress:
-    """Shown on standard error, if that is a terminal."""
-    return progress.Progress(
-        *("{task.description}", progress.BarColumn(), amount, progress.TimeElapsedColumn()),
-        console=Console(stderr=True),
-        transient=True,
-        redirect_stdout=False,
-        disable=not sys.stderr.isatty(),
-    )
 
 
 @contextmanager
@@ -68,7 +57,7 @@ def _seekable(path: Path) -> Iterator[IO[bytes]]:
 
 
 def _import_transcripts(client: Client, file: IO[bytes], cell_id: str | None) -> Report:
-    with _bar(progress.MofNCompleteColumn()) as bar:
+    with progress_bar(progress.MofNCompleteColumn()) as bar:
         task = bar.add_task("Checking", total=None)
         # Reading all of it first means that a broken file stores nothing.
         total = sum(1 for _ in read_transcripts(file))
@@ -80,7 +69,7 @@ def _import_transcripts(client: Client, file: IO[bytes], cell_id: str | None) ->
 
 
 def _import_export(client: Client, file: IO[bytes], cell_id: str) -> Report:
-    with _bar(progress.DownloadColumn()) as bar:
+    with progress_bar(progress.DownloadColumn()) as bar:
         task = bar.add_task("Importing", total=os.fstat(file.fileno()).st_size)
         return load_export(client, file, cell_id, lambda size: bar.update(task, completed=size))
 
@@ -127,14 +116,14 @@ def _export_cell(cell: Cell, path: Path | None, format: Literal["json", "sqlite"
         cell.export_to(document := io.BytesIO())
         print_json(document.getvalue())
         return
-    with _bar(progress.FileSizeColumn()) as bar:
+    with progress_bar(progress.FileSizeColumn()) as bar:
         task = bar.add_task("Exporting", total=None)
         file = path or sys.stdout.buffer
         cell.export_to(file, format=format, progress=lambda size: bar.update(task, completed=size))
 
 
 def _export_tables(client: Client, path: Path, format: Format, json: bool) -> None:
-    with _bar(progress.MofNCompleteColumn()) as bar:
+    with progress_bar(progress.MofNCompleteColumn()) as bar:
         task = bar.add_task("Reading changes", total=None)
         report = refresh(
             client,

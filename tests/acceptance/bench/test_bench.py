@@ -54,6 +54,7 @@ FLEET_TARGETS = {
         "takeover_slowest_other_write_seconds": 1,
     },
     "queues": {"wake_to_take_p99_ms": 50, "cycles_per_second": 500},
+    "snapshots": {"verify_seconds": 180, "second_copied_over_changed": 1},
 }
 
 
@@ -150,7 +151,9 @@ def test_a_fleet_run_judges_every_figure_and_loses_nothing(data):
 
 @pytest.mark.soak
 def test_so_does_one_on_s3_and_one_that_kills_workers(data):
-    measures = fleet_run(data, ["fleet_on_s3 fleet_sessions large_cell_trickle", "takeover loaded_takeover"])
+    measures = fleet_run(
+        data, ["fleet_on_s3 fleet_sessions large_cell_trickle", "takeover loaded_takeover snapshots"]
+    )
     sessions = measures["fleet_sessions"]
     assert sessions["appends"] / sessions["sessions"] == pytest.approx(26, abs=1)
     assert sessions["puts_and_lists_per_1000"] == sessions["per_1000"]["put"] + sessions["per_1000"]["list"]

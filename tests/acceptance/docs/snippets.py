@@ -23,6 +23,8 @@ DATA_COMMANDS = {
     "fork",
     "restore",
     "rm",
+    "trash",
+    "undelete",
     "memory",
     "changes",
     "search",

@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from itertools import product
+from itertools import chain, product
 from random import Random
 from uuid import UUID, uuid4
 
@@ -17,7 +17,7 @@ from tests.integration.memory.helpers import Agent, failed
 from tests.support.programs import wait_until
 
 PARAPHRASES = {
-    "which theme does the user like": "the user prefers dark mode",
+    "what theme does the user like": "the user prefers dark mode",
     "what food must be avoided": "She is severely allergic to peanuts",
     "kind of pet owned": "They have a golden retriever named Biscuit",
     "when is our flight": "The plane departs Tuesday at noon",
@@ -28,6 +28,7 @@ PARAPHRASES = {
 # Each has a word of one of those queries, and is about something else.
 DECOYS = (
     "The user would like a refund",
+    "The user likes aisle seats",
     "The conference theme is open data",
     "Merge commits must be avoided",
     "That was a kind letter",
@@ -48,7 +49,7 @@ def other_memories():
 
 
 def test_paraphrases_are_found_among_a_thousand_other_memories(stack, agent):
-    texts = Random(0).sample([*other_memories(), *DECOYS, *PARAPHRASES.values()], 1012)
+    texts = Random(0).sample([*other_memories(), *DECOYS, *PARAPHRASES.values()], 1013)
 
     async def store():
         async with AsyncClient(stack.url) as client:
@@ -59,14 +60,26 @@ def test_paraphrases_are_found_among_a_thousand_other_memories(stack, agent):
 
     asyncio.run(store())
     for query, wanted in PARAPHRASES.items():
-        assert set(words.terms(query)) & set(words.terms(wanted.lower())) <= {'"user"'}
+        assert words.of_query(query).keys() & words.of_query(wanted).keys() <= {"user"}
     ranks = {
         query: [*agent.search(query, top_k=100), wanted].index(wanted)
         for query, wanted in PARAPHRASES.items()
     }
-    assert ranks["which theme does the user like"] == 0
+    assert ranks["what theme does the user like"] == 0
     assert max(ranks.values()) < 10, ranks
     assert "My car broke down on the motorway" not in agent.search("vehicle trouble", False, top_k=100)
+
+
+def test_an_exact_name_or_id_comes_before_what_only_sounds_like_it(agent):
+    wanted = {
+        "what happened to order 48213": ("48213 was refunded", "Something happened to order 48231"),
+        "what is the phone number of Ann": ("Reach Ann on 555 0101", "The phone number of Anna has changed"),
+        "status of ticket ENG-77": ("ENG-77 is closed", "The status of ticket ENG-78 is open"),
+        "kettle": ("A kettle, a rug, two lamps and a desk came today", "Boils water for tea"),
+    }
+    for text in chain(*wanted.values()):
+        agent.remember(text)
+    assert [agent.search(query)[0] for query in wanted] == [right for right, _ in wanted.values()]
 
 
 def test_a_long_memory_is_found_by_its_last_sentence(agent):

@@ -9,10 +9,11 @@ from cellq_core.api.events import Append, NewEvent, ReadContext, ReadEvents
 from cellq_core.api.kv import ReadKv, SetKv
 from cellq_core.api.seeds import Seed, SeededWrite
 from cellq_core.api.transfer import Export, Import
+from cellq_core.api.trash import Purge
 from cellq_core.errors import Refused, error_for
 from cellq_core.json import jsontext
 from cellq_core.positions import ms_of, position_at
-from cellq_worker.cell import CellFile, Costly, read_snapshot
+from cellq_worker.cell import CellFile, Costly, read_view
 from cellq_worker.cell.recent import read_recent
 
 WORKSPACE = "team"
@@ -105,8 +106,11 @@ class Driver:
         result = self.file.read(op, self.world.now_ms)
         return result if isinstance(result, bytes) else b"".join(result)
 
+    def empty_trash(self):
+        self.write(Purge(trash_ms=0))
+
     def snapshot(self, op):
-        return read_snapshot(self.path, WORKSPACE, self.id, op, self.world.now_ms)
+        return read_view(self.path, WORKSPACE, self.id, op, self.world.now_ms)
 
     def read(self, op):
         """Whatever the last plain appends can answer, they must answer as the file does."""

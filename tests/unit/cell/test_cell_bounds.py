@@ -91,6 +91,7 @@ def test_a_deleted_cell_keeps_nothing_that_its_receipts_quoted(cell):
     cell.write(Close("success", SECRET * 500), "close")
     cell.write(Delete())
     assert cell.write(Close("success", SECRET * 500), "close")["cell"]["metadata"] == {"redacted": True}
+    cell.empty_trash()
     assert SECRET.encode() not in file_bytes(cell)
 
 

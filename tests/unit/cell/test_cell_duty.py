@@ -72,6 +72,7 @@ def test_nothing_brings_a_token_back_or_copies_a_wake_up(world, cell):
         cell.write(op)
         assert (holds(cell, old), holds(cell, new), states(cell)) == (False, True, ["due"])
     cell.write(Delete())
+    cell.empty_trash()
     assert b"secret" not in cell.vacuumed().read_bytes()
     for copy in (child, cell.load(document)):
         assert (holds(copy, old), holds(copy, new), states(copy)) == (False, False, [])

@@ -46,6 +46,7 @@ def test_a_new_cell_has_its_defaults_and_cannot_be_created_twice(cell):
         "summary": None,
         "ended_at": None,
         "expires_at": None,
+        "idle_seconds": None,
         "compaction_boundary": None,
         "forked_from": None,
         "size_bytes": 0,
@@ -134,6 +135,8 @@ def test_a_cell_is_gone_the_moment_it_expires(world, cell):
         cell.meta()
     assert cell.read(ReadStream(0))["incarnation"] == 0
     assert cell.append()["sequence"] == 1
+    assert cell.file.outline().chores == {"purge": world.now_ms}
+    cell.empty_trash()
     outline = cell.file.outline()
     assert outline.header.erased_position == world.position
     assert (outline.description.expires_ms, outline.chores) == (None, {})
@@ -174,7 +177,7 @@ def test_a_redaction_that_names_something_unknown_does_nothing(cell, op, error):
     assert (cell.export(), cell.file.outline().header.erased_position) == (before, 0)
 
 
-@pytest.mark.parametrize("ending", [Delete(), Expire()], ids=["deleted", "expired"])
+@pytest.mark.parametrize("ending", [Delete(), Delete(now=True), Expire()], ids=["deleted", "now", "expired"])
 def test_a_tombstone_holds_no_byte_of_the_cell_yet_knows_every_repeat(world, cell, ending):
     ops = [
         Create(MARKER, SECRET, MARKER, MARKER, ttl_seconds=60),
@@ -198,6 +201,8 @@ def test_a_tombstone_holds_no_byte_of_the_cell_yet_knows_every_repeat(world, cel
         world.wait(60)
         assert MARKER.encode() not in cell.raw(FindReceipt("key-0", ops[0].fingerprint()))
     cell.write(ending)
+    if ending != Delete(now=True):
+        cell.empty_trash()
     assert MARKER.encode() not in cell.vacuumed().read_bytes()
     again = [cell.apply(op, f"key-{n}") for n, op in enumerate(ops)]
     assert [applied.code for applied in again] == [applied.code for applied in first]
@@ -209,6 +214,7 @@ def test_deleting_gives_the_space_back(cell):
     cell.say(*["x" * 10_000] * 300)
     cell.file.commit()
     cell.write(Delete())
+    cell.empty_trash()
     cell.file.commit()
     cell.file.checkpoint()
     assert cell.path.stat().st_size <= 68 * 1024

@@ -43,13 +43,15 @@ class Branch:
     def search(self, *query, **options):
         return [hit["content"] for hit in self.hits(*query, **options)]
 
-    def seed_for(self, target):
+    def seed_for(self, target, for_fork=False):
         self.cell.write(commands.PlantTrunk())
-        return self.cell.raw(commands.ReadBranchSeed(target=target.cell.id))
+        return self.cell.raw(commands.ReadBranchSeed(target=target.cell.id, for_fork=for_fork))
 
     def fork(self):
         child = Branch(self.world, branch_cell(self.new_id()))
-        child.cell.write(commands.ForkBranch(self.cell.id, seed=FOREVER), seed=self.seed_for(child))
+        child.cell.write(
+            commands.ForkBranch(self.cell.id, seed=FOREVER), seed=self.seed_for(child, for_fork=True)
+        )
         return child
 
     def merge(self, source, strategy=None):

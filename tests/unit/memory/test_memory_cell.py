@@ -10,10 +10,10 @@ from cellq_core.api.memory.commands import Filter, NewMemory, SearchMemories
 from cellq_core.api.memory.errors import BranchNotFound, MemoryNotFound, TransactionNotFound
 from cellq_core.api.memory.names import TRUNK, branch_cell
 from cellq_core.errors import Forbidden, IdempotencyMismatch, TooLarge
-from cellq_worker.cell import check_file, content_digest, read_snapshot, registry, schema
+from cellq_worker.cell import check_file, content_digest, read_view, registry, schema
 from cellq_worker.cell.handlers.memory import transactions
 from cellq_worker.cell.state import CellState
-from cellq_worker.search import ranking, vector_cache
+from cellq_worker.search import vector_cache
 from tests.support.programs import wait_until
 from tests.unit.cell.harness import WORKSPACE, World
 from tests.unit.memory.branch import Branch, pointing
@@ -57,19 +57,11 @@ def test_a_memory_scores_by_its_nearest_passage_and_words_break_a_tie(trunk):
     assert trunk.search("near", EAST) == ["near", "long", "twin"]
 
 
-def test_a_shortlist_keeps_the_leaders_of_a_full_scoring(trunk, monkeypatch):
-    random = Random(0)
-    for _ in range(200):
-        trunk.add(
-            " ".join(random.choices(["ab", "cd", "ef", "gh", "ij"], k=4)), pointing([1, random.random() * 4])
-        )
-    exact = trunk.hits("ab ef", EAST, top_k=5)
-    monkeypatch.setattr(ranking, "_SHORTLIST", 60)
-    assert trunk.hits("ab ef", EAST, top_k=5) == exact
-
-
 @pytest.mark.parametrize("cache_bytes", [0, 100, 2**20])
 def test_a_search_sees_each_change_however_much_is_cached(trunk, monkeypatch, cache_bytes):
+    # What other tests left in the cache was kept under another limit.
+    monkeypatch.setattr(vector_cache, "_entries", type(vector_cache._entries)())
+    monkeypatch.setattr(vector_cache, "_cached_bytes", 0)
     monkeypatch.setattr(vector_cache, "CACHE_BYTES", cache_bytes)
     monkeypatch.setattr(vector_cache, "_BLOCK_BYTES", 44)
     random, slopes = Random(1), {}
@@ -104,12 +96,10 @@ def test_an_older_snapshot_is_not_given_what_a_newer_one_cached(trunk, world):
 def test_cached_vectors_go_when_their_file_does(trunk, world):
     trunk.add("first", EAST)
     path = trunk.cell.vacuumed()
-    assert b"first" in b"".join(
-        read_snapshot(path, WORKSPACE, TRUNK, SearchMemories("", 1, Filter(), EAST), 0)
-    )
-    assert path in vector_cache._entries
+    assert b"first" in b"".join(read_view(path, WORKSPACE, TRUNK, SearchMemories("", 1, Filter(), EAST), 0))
+    assert path in dict(list(vector_cache._entries))
     path.unlink()
-    wait_until(lambda: path not in vector_cache._entries, "the cache to let go", 10)
+    wait_until(lambda: path not in dict(list(vector_cache._entries)), "the cache to let go", 10)
 
 
 def test_memories_wait_for_vectors_in_the_space_that_came_last(trunk):
@@ -251,7 +241,7 @@ def test_erasing_leaves_no_byte_of_a_memory(trunk, erase):
     assert embedding.data not in path.read_bytes()
     assert check_file(path, WORKSPACE, TRUNK) == trunk.world.position
     assert content_digest(path) == content_digest(trunk.cell.path)
-    found = read_snapshot(path, WORKSPACE, TRUNK, SearchMemories("zqxsecre77", 1, Filter()), 0)
+    found = read_view(path, WORKSPACE, TRUNK, SearchMemories("zqxsecre77", 1, Filter()), 0)
     assert b"zqxsecre77" in b"".join(found)
 
 

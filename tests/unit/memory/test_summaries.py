@@ -101,7 +101,7 @@ def test_the_memory_follows_the_summary_and_goes_with_the_cell(cell, trunk):
     cell.write(SummaryFiled(second.change.position))
     assert chores(cell) == set()
     cell.write(Delete())
-    assert chores(cell) == {"file_summary"}
+    assert chores(cell) == {"file_summary", "purge"}
     for late in (filing(cell), second):
         trunk.cell.write(late)
     assert trunk.all() == []

@@ -115,6 +115,7 @@ def test_a_repeat_gets_the_first_result_from_a_receipt_without_values(cell):
     assert len(cell.read(ReadEvents())["events"]) == 2
     cell.write(Delete())
     assert commit(cell, *changes, key="once") == first
+    cell.empty_trash()
     assert b"SECRET" not in cell.vacuumed().read_bytes()
 
 

@@ -9,7 +9,7 @@ from cellq_worker.cell.file import CellFile
 from cellq_worker.cell.handling import Applied
 from cellq_worker.cell.outline import Outline
 from cellq_worker.cell.schema import BadCellFile
-from cellq_worker.cell.snapshots import check_file, content_digest, read_identity, read_missing, read_snapshot
+from cellq_worker.cell.views import check_file, content_digest, read_identity, read_missing, read_view
 
 __all__ = [
     "Applied",
@@ -21,5 +21,5 @@ __all__ = [
     "content_digest",
     "read_identity",
     "read_missing",
-    "read_snapshot",
+    "read_view",
 ]

@@ -16,6 +16,8 @@ ROW_READ = 512
 ROW_WRITTEN = 2048
 # A byte that is split into words, or a byte of the file under a handler that does not pay as it goes.
 BYTE_EXAMINED = 16
+# A byte of a memory, whose words become rows.
+BYTE_INDEXED = 256
 _JSON_VALUE = 64
 _TURN, _TURN_PART = 2048, 2048
 

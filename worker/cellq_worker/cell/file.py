@@ -7,6 +7,7 @@ replay.
 """
 
 import math
+from collections.abc import Callable
 from contextlib import suppress
 from copy import copy
 from pathlib import Path
@@ -18,7 +19,7 @@ from cellq_core.api.seeds import SeededWrite
 from cellq_core.errors import Refused, Unavailable
 from cellq_core.positions import ms_of
 from cellq_worker.cell import costs, receipts, registry, schema
-from cellq_worker.cell.handlers.lifecycle import erase
+from cellq_worker.cell.handlers import deletion
 from cellq_worker.cell.handling import Applied, handle, result
 from cellq_worker.cell.keys import UsedKeys
 from cellq_worker.cell.outline import Outline, chores_of
@@ -96,9 +97,9 @@ class CellFile:
             self._uncommitted += 1
             cell.begin_command(position, seed)
             if cell.expired:
-                # The erasure could not be undone if the command then turned out costly.
+                # This could not be undone if the command then turned out costly.
                 cell.spend(costs.ALLOWANCE + 1)
-                erase(cell)
+                deletion.throw_away(cell, cell.expires_ms or 0)
         if receipt := receipts.find(cell, key, ms_of(position)):
             applied = self._repeat(receipt, digest, op)
         elif is_new:
@@ -128,7 +129,7 @@ class CellFile:
         return registry.read(self._cell, op, now_ms)
 
     def is_slow(self, op: Read) -> bool:
-        """Whether the read belongs on a snapshot, because it may take long even if its result is small."""
+        """Whether the read belongs on a view, because it may take long even if its result is small."""
         scans = registry.READERS[type(op)].scans
         return op.slow or (scans is not None and scans(self._cell.header, op) > _QUICK_SCAN_ENTRIES)
 
@@ -151,6 +152,15 @@ class CellFile:
         self._stored_description = cell.description
         self._uncommitted = 0
 
+    def amend(self, change: Callable[[CellState], object], ms: int) -> None:
+        """Change and commit a copy of a cell that no log leads to."""
+        if not self._uncommitted:
+            self._cell.run("BEGIN IMMEDIATE")
+        self._uncommitted += 1
+        self._cell.ms, self._cell.allowance = ms, math.inf
+        change(self._cell)
+        self.commit()
+
     def end_on_first_page(self) -> None:
         """Make page 1 the WAL's last frame. The cell is committed.
 
@@ -172,8 +182,6 @@ class CellFile:
     def vacuum_into(self, path: Path) -> None:
         """Write a copy of the committed cell that has live rows only, and so no erased byte."""
         self._db.execute("VACUUM INTO ?", (schema.uri(path, "mode=rwc"),))
-        for finish in registry.SCRUBBERS:
-            finish(self._cell, path)
 
     def close(self) -> None:
         """Drops what is uncommitted, and never checkpoints."""

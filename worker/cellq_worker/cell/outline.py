@@ -5,7 +5,7 @@ dropped, and are made again when the file is given the same command. A handler t
 `Costly`, and its command goes to the file.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from copy import copy
 from pathlib import Path
@@ -22,7 +22,7 @@ from cellq_worker.cell import costs, registry
 from cellq_worker.cell.handling import Applied, handle, result
 from cellq_worker.cell.keys import UsedKeys
 from cellq_worker.cell.receipts import oldest_position
-from cellq_worker.cell.state import CellState, Description, Header, SqlRow
+from cellq_worker.cell.state import CellState, Description, Header, SqlRow, Trashed
 
 # Each round stores the outlines that have changed. One with a longer description is not worth that.
 _STORED_DESCRIPTION_BYTES = 4096
@@ -75,9 +75,7 @@ class Outline(Struct, frozen=True, array_like=True, gc=False):
         return _unpack(packed)
 
     def pack(self) -> bytes | None:
-        about = self.description
-        size_bytes = len(about.name) + len(about.metadata) + len(about.summary or "")
-        return _pack(self) if size_bytes <= _STORED_DESCRIPTION_BYTES else None
+        return _pack(self) if self.description.text_bytes <= _STORED_DESCRIPTION_BYTES else None
 
     @property
     def position(self) -> int:
@@ -93,6 +91,11 @@ class Outline(Struct, frozen=True, array_like=True, gc=False):
         """`shapes.Cell` as JSON; empty for a tombstone."""
         return msgspec.json.encode(self.cell(0).shape()) if self.header.incarnation else b""
 
+    def trashed(self) -> Iterator[tuple[Trashed, bytes]]:
+        """Each cell in the trash, and its `shapes.Cell` as JSON."""
+        for each in self.description.trash:
+            yield each, msgspec.json.encode(_Fileless(each.header, each.description).shape())
+
     def apply(self, position: int, key: str, digest: bytes, op: Write) -> tuple["Outline", Applied]:
         """What the file would give for its next command, and the outline that it would then have."""
         registry.discover()
@@ -102,7 +105,8 @@ class Outline(Struct, frozen=True, array_like=True, gc=False):
         if cell.expired or self.keys.may_hold(key):
             raise costs.Costly
         applied = handle(cell, key, digest, op)
-        chores = self.chores if type(op) is Append else chores_of(cell, self.chores)
+        keeps_chores = type(op) is Append and cell.description.idle_seconds is None
+        chores = self.chores if keeps_chores else chores_of(cell, self.chores)
         return Outline(cell.header, cell.description, self.keys.add(key), chores), applied
 
 

@@ -12,7 +12,6 @@ import pkgutil
 from collections.abc import Callable, Iterator
 from functools import cache
 from importlib import import_module
-from pathlib import Path
 from typing import Any, TypeVar
 
 from msgspec import Struct
@@ -60,7 +59,6 @@ WRITERS: dict[type[Write], Writer] = {}
 READERS: dict[type[Read], Reader] = {}
 REPEATERS: dict[str, Repeater] = {}
 CHORES: dict[str, Callable[[CellState], int | None]] = {}
-SCRUBBERS: list[Callable[[CellState, Path], None]] = []
 
 
 def writes(
@@ -101,21 +99,20 @@ def repeats(form: str) -> Callable[[Repeater], Repeater]:
 
 
 def chore(name: str) -> Callable[[Callable[[CellState], int | None]], Callable[[CellState], int | None]]:
-    """Registers background work. The function says when it is due, in ms, or None. No append changes that."""
+    """Registers background work. The function says when it is due, in ms, or None.
+
+    No append changes that, except in a cell with an idle time.
+    """
     return lambda due_ms: CHORES.setdefault(name, due_ms)
-
-
-def scrubs(finish: Callable[[CellState, Path], None]) -> Callable[[CellState, Path], None]:
-    """Registers work on a vacuumed copy of a cell, for a table whose live rows can hold erased bytes."""
-    SCRUBBERS.append(finish)
-    return finish
 
 
 @cache
 def discover() -> None:
     package = import_module("cellq_worker.cell.handlers")
     for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
-        import_module(module.name)
+        # These register nothing, and load numpy.
+        if not module.name.endswith(".scoring"):
+            import_module(module.name)
 
 
 def write(cell: CellState, op: Write) -> Answer:

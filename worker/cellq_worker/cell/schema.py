@@ -11,13 +11,16 @@ from pathlib import Path
 
 import apsw
 
-# A file starts in the first format, and takes the second with its first tail (see `paths`) or as a thread.
+# A file starts in the first format, and takes the second with a tail (see `paths`), as a thread, or with
+# trash.
 FORMAT_VERSION, LATEST_FORMAT_VERSION = 1, 2
 PAGE_BYTES = 4096
 APPLICATION_ID = int.from_bytes(b"celq")
 
 # The tables that hold what a user stored. Large values stand last in a row, so that scans do not read them.
 CONTENT_TABLES = ("events", "changes", "runs", "path", "on_path", "checkpoints", "records")
+# How the names of a deleted cell's tables start.
+TRASH = "trash/"
 
 _SCHEMA = f"""
 PRAGMA page_size = {PAGE_BYTES};
@@ -139,9 +142,11 @@ def table_names(db: apsw.Connection) -> list[str]:
     ]
 
 
+def content_names(db: apsw.Connection) -> list[str]:
+    """The tables that go when the cell does."""
+    return [n for n in table_names(db) if n not in ("header", "receipts") and not n.startswith(TRASH)]
+
+
 def empty_content(db: apsw.Connection) -> None:
-    for name in table_names(db):
-        if name in CONTENT_TABLES:
-            db.execute(f"DELETE FROM {name}")
-        elif name not in ("header", "receipts"):
-            db.execute(f'DROP TABLE "{name}"')
+    for name in content_names(db):
+        db.execute(f"DELETE FROM {name}" if name in CONTENT_TABLES else f'DROP TABLE "{name}"')

@@ -1,4 +1,4 @@
-"""Writing a seed: a SQLite file that is attached to a snapshot as the schema `seed`, filled, and read out."""
+"""Writing a seed: a SQLite file that is attached to a view as the schema `seed`, filled, and read out."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,7 +15,7 @@ _SMALL_CELL_BYTES = 32 * 2**10
 
 @contextmanager
 def seed_file(cell: CellState) -> Iterator[IO[bytes]]:
-    assert cell.db.readonly("main"), "A seed is read from a snapshot."
+    assert cell.db.readonly("main"), "A seed is read from a read-only view."
     with NamedTemporaryFile(dir=cell.path.parent, suffix=".seed") as file:
         cell.db.execute("ATTACH ? AS seed", (schema.uri(Path(file.name), "mode=rw"),))
         cell.db.execute(f"""
@@ -31,7 +31,7 @@ def seed_file(cell: CellState) -> Iterator[IO[bytes]]:
 def finish_seed(
     cell: CellState, file: IO[bytes], header: Header, description: Description
 ) -> Iterator[bytes]:
-    """Ends the snapshot's transaction, since only that completes the file."""
+    """Ends the view's transaction, since only that completes the file."""
     write_part(cell.db, HEADER_PART, header, "seed")
     write_part(cell.db, DESCRIPTION_PART, description, "seed")
     cell.db.execute("COMMIT; DETACH seed")

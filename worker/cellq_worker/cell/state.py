@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from copy import copy
+from datetime import datetime
 from pathlib import Path
 
 import apsw
@@ -15,7 +16,7 @@ import msgspec
 from msgspec import Raw, Struct
 
 from cellq_core import limits, threads
-from cellq_core.api import shapes
+from cellq_core.api import documents, shapes
 from cellq_core.errors import CellClosed, CellNotFound, LockLost, Refused, SequenceConflict, TooLarge
 from cellq_core.identity import cell_name
 from cellq_core.positions import ms_of, position_at, rfc3339
@@ -86,6 +87,19 @@ class Header(Struct, omit_defaults=True, gc=False):
     tail: int | None = None
     thread: Thread | None = None
     duty: Duty | None = None
+    # The time of the last write. An import keeps its document's `updated_at`, but not this.
+    written_ms: int = 0
+    # The last deletion of a cell with this id, and the last erasure from its trash.
+    deleted_position: int = 0
+    purged_position: int = 0
+
+    def must_be_scrubbed(self, scrubbed: int) -> bool:
+        """At once: a tombstone costs nothing to rewrite, and the trash has used up half of the erase time."""
+        return (self.purged_position if self.incarnation else self.erased_position) > scrubbed
+
+    @property
+    def updated_ms(self) -> int:
+        return max(round(msgspec.convert(self.updated_at, datetime).timestamp() * 1000), 0)
 
 
 class Description(Struct, frozen=True, omit_defaults=True):
@@ -102,6 +116,20 @@ class Description(Struct, frozen=True, omit_defaults=True):
     forked_from: shapes.ForkOrigin | None = None
     # The names of the cells that its parent descends from, nearest first. The parent may be deleted.
     ancestors: tuple[str, ...] = ()
+    idle_seconds: int | None = None
+    # Earlier cells with this id, from the oldest. See `trash`.
+    trash: "tuple[Trashed, ...]" = ()
+
+    @property
+    def text_bytes(self) -> int:
+        own = len(self.name) + len(self.metadata) + len(self.summary or "")
+        return own + sum(each.description.text_bytes for each in self.trash)
+
+
+class Trashed(Struct, frozen=True, array_like=True):
+    deleted_ms: int
+    header: Header
+    description: Description
 
 
 def read_part(db: apsw.Connection, part: int, schema: str = "main") -> bytes | None:
@@ -235,8 +263,28 @@ class CellState:
         return [start + low.to_bytes(8).hex("-", 6) for low in range(first, first + count)]
 
     @property
+    def idle_since_ms(self) -> int:
+        """A cell is not idle while it is locked, or before its last wake-up is due."""
+        header, duty = self.header, self.header.duty or NO_DUTY
+        written_ms = header.written_ms or max(header.updated_ms, ms_of(header.incarnation))
+        return max(written_ms, duty.lock.expires_ms if duty.lock else 0, *(w.at_ms for w in duty.wakes))
+
+    @property
+    def follows_default(self) -> bool:
+        """Whether the workspace's idle time applies. A store holds many users' items, and is mostly read."""
+        return self.description.idle_seconds is None and self.description.kind != documents.KIND
+
+    @property
+    def expires_ms(self) -> int | None:
+        about = self.description
+        if about.idle_seconds is None:
+            return about.expires_ms
+        idle_ms = self.idle_since_ms + 1000 * about.idle_seconds
+        return idle_ms if about.expires_ms is None else min(idle_ms, about.expires_ms)
+
+    @property
     def expired(self) -> bool:
-        return self.description.expires_ms is not None and self.description.expires_ms <= self.ms
+        return (expires_ms := self.expires_ms) is not None and expires_ms <= self.ms
 
     @property
     def exists(self) -> bool:
@@ -280,8 +328,9 @@ class CellState:
 
     def grow(self, more_bytes: int) -> None:
         """Note that the command changed the cell, and by how much."""
-        self.header.size_bytes += more_bytes
-        self.header.updated_at = self.now
+        header = self.header
+        header.size_bytes += more_bytes
+        header.updated_at, header.written_ms = self.now, self.ms
 
     def measure(self) -> None:
         """Count the size afresh, after rows were copied in."""
@@ -302,8 +351,9 @@ class CellState:
             outcome=about.outcome,
             summary=about.summary,
             ended_at=about.ended_at,
-            expires_at=None if about.expires_ms is None else rfc3339(about.expires_ms),
+            expires_at=None if (expires_ms := self.expires_ms) is None else rfc3339(expires_ms),
             compaction_boundary=header.compaction_boundary,
             forked_from=about.forked_from,
             size_bytes=header.size_bytes,
+            idle_seconds=about.idle_seconds,
         )

@@ -12,12 +12,12 @@ from importlib import import_module
 from typing import NamedTuple
 
 from cellq_core.api.adoption import Adopt
-from cellq_core.api.cells import Expire
 from cellq_core.errors import CellqError
 from cellq_core.identity import cell_name
 from cellq_core.redis.sender import Sender
 from cellq_worker import jobs
 from cellq_worker.jobs import context
+from cellq_worker.settings import WorkerSettings
 
 log = logging.getLogger(__name__)
 
@@ -32,18 +32,25 @@ class Chore(NamedTuple):
     work: Work
     queue: str
     enabled: Callable[[], bool]
+    wait_ms: Callable[[WorkerSettings], int]
 
 
 _CHORES: dict[str, Chore] = {}
 
 
 def chore(
-    name: str, queue: str = UPKEEP, enabled: Callable[[], bool] = lambda: True
+    name: str,
+    queue: str = UPKEEP,
+    enabled: Callable[[], bool] = lambda: True,
+    wait_ms: Callable[[WorkerSettings], int] = lambda _: 0,
 ) -> Callable[[Work], Work]:
-    """`enabled` is asked once in each process; a worker hands over no chore that is not."""
+    """`enabled` is asked once in each process; a worker hands over no chore that is not.
+
+    `wait_ms` comes on top of the time that the cell gives.
+    """
 
     def register(work: Work) -> Work:
-        _CHORES[name] = Chore(work, queue, enabled)
+        _CHORES[name] = Chore(work, queue, enabled, wait_ms)
         return work
 
     return register
@@ -74,11 +81,6 @@ async def _run(name: str, cells: list[tuple[str, str]]) -> None:
 
     async with Sender(context.settings().redis_url, context.settings().request_seconds) as sender:
         await asyncio.gather(*(run_one(*cell) for cell in cells))
-
-
-@chore("expire")
-async def expire(sender: Sender, workspace: str, cell: str) -> None:
-    await sender.send(workspace, cell, Expire())
 
 
 @chore("adopt")

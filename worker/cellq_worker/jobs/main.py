@@ -1,10 +1,11 @@
-"""`cellq jobs`: one process for each queue."""
+"""`cellq jobs`: one process for each queue, and one for snapshots."""
 
 import logging
 import multiprocessing
 import os
 import signal
 import time
+from contextlib import suppress
 from multiprocessing.connection import wait
 from multiprocessing.synchronize import Event
 
@@ -13,14 +14,17 @@ from rq import SimpleWorker
 
 from cellq_core.errors import SetupError
 from cellq_core.logs import configure_logging
+from cellq_core.redis import names
 from cellq_core.redis.connection import ACL_RULES
-from cellq_worker.jobs import context
+from cellq_worker.jobs import context, snapshots
 from cellq_worker.jobs.bucket_check import wait_for_a_new_pulse
 from cellq_worker.jobs.chores import UPKEEP
 from cellq_worker.jobs.queue import QUEUES, Msgpack
 from cellq_worker.metrics import serve_metrics
 from cellq_worker.processes import die_with_parent
+from cellq_worker.snapshots.archive import Archive
 from cellq_worker.storage.litestream import find_binary
+from cellq_worker.storage.opening import open_bucket
 
 log = logging.getLogger(__name__)
 
@@ -57,6 +61,13 @@ def _work(queue: str, bucket_checked: Event) -> None:
         time.sleep(0.5)
 
 
+def _take_snapshots(url: str, bucket_checked: Event) -> None:
+    die_with_parent()
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    bucket_checked.wait()
+    snapshots.keep_taking(Archive(url))
+
+
 def run() -> None:
     configure_logging(context.settings().log_level)
     find_binary(context.settings().litestream)
@@ -64,6 +75,9 @@ def run() -> None:
     fork = multiprocessing.get_context("fork")
     bucket_checked = fork.Event()
     children = [fork.Process(target=_work, args=(queue, bucket_checked), daemon=True) for queue in QUEUES]
+    if url := context.settings().snapshot_url:
+        open_bucket(url, "CELLQ_SNAPSHOT_URL")
+        children.append(fork.Process(target=_take_snapshots, args=(url, bucket_checked), daemon=True))
     for child in children:
         child.start()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -71,6 +85,9 @@ def run() -> None:
         serve_metrics(context.settings())
         wait_for_a_new_pulse()
         bucket_checked.set()
+        if not url:
+            with suppress(redis.RedisError):
+                context.connection().hdel(names.PROBLEMS, names.SNAPSHOT)
         wait([child.sentinel for child in children])
     except KeyboardInterrupt:
         return

@@ -1,12 +1,19 @@
-"""The chores of memory cells: embedding what has no vectors, and clearing away what was abandoned."""
+"""The chores of memory cells: embedding, finding owners, and clearing away what has had its time."""
 
 import logging
+from contextlib import suppress
 from functools import cache
 
-from cellq_core.api.memory.commands import DropAbandoned, ReadBacklog
+import msgspec
+
+from cellq_core.api.cells import GetCell
+from cellq_core.api.memory.commands import DropAbandoned, ExpireMemories, GiveOwners, ReadBacklog, ReadUnknown
+from cellq_core.api.memory.shapes import Deleted
+from cellq_core.api.shapes import CellResult
 from cellq_core.embedding.embedder import Embedder
 from cellq_core.embedding.settings import ModelSettings
-from cellq_core.errors import Unavailable
+from cellq_core.errors import CellNotFound, Unavailable
+from cellq_core.json import jsontext
 from cellq_core.memory import backfill
 from cellq_core.memory.branches import Branches
 from cellq_core.redis.sender import Sender
@@ -15,6 +22,7 @@ from cellq_worker.jobs.chores import MODELS, chore
 log = logging.getLogger(__name__)
 
 _MODEL_SECONDS = 120
+_CELL = msgspec.json.Decoder(CellResult)
 
 
 @cache
@@ -55,3 +63,26 @@ async def drop_abandoned_transactions(sender: Sender, workspace: str, cell: str)
 @chore("collect")
 async def collect_branches(sender: Sender, workspace: str, cell: str) -> None:
     await Branches(sender, workspace).collect()
+
+
+@chore("expire_memories")
+async def expire_memories(sender: Sender, workspace: str, cell: str) -> None:
+    while msgspec.json.decode(await sender.send(workspace, cell, ExpireMemories()), type=Deleted).deleted:
+        pass
+
+
+@chore("give_owners")
+async def give_owners(sender: Sender, workspace: str, cell: str) -> None:
+    """A summary whose cell has gone stays unknown, and so out of every caller's sight."""
+    after = ""
+    while True:
+        sessions = msgspec.json.decode(await sender.send(workspace, cell, ReadUnknown(after)), type=list[str])
+        callers = {}
+        for session in sessions:
+            with suppress(CellNotFound):
+                shown = jsontext.decode(_CELL, await sender.send(workspace, session, GetCell()))
+                callers[session] = shown.cell.caller_id or None
+        await sender.send(workspace, cell, GiveOwners(callers, is_last=not sessions))
+        if not sessions:
+            return
+        after = sessions[-1]

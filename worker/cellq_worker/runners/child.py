@@ -13,8 +13,7 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from cellq_worker import heap
-from cellq_worker.processes import die_with_parent
+from cellq_worker import heap, processes
 
 _PIECE_BYTES = 2**20
 _BUSY_SECONDS = 1
@@ -44,7 +43,8 @@ def _answer(worker: Connection) -> None:
 
 
 def main(descriptor: int, memory_bytes: int) -> None:
-    die_with_parent()
+    processes.die_with_parent()
+    processes.is_runner = True
     heap.set_thresholds()
     # A service manager may signal all of a worker's processes, and a handover still needs this one.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)

@@ -7,6 +7,7 @@ from pathlib import Path
 from cellq_core.api.events import Append, NewEvent
 from cellq_core.api.records import Commit
 from cellq_core.api.seeds import SeededWrite
+from cellq_core.api.trash import Undelete
 from cellq_core.positions import ms_of, rfc3339
 from cellq_core.redis.wire import decode_envelope
 from cellq_worker.cell import schema
@@ -42,7 +43,8 @@ def _appended(messages: list[bytes], count: int) -> list[NewEvent] | None:
     writes = [write_in(decode_envelope(message)) for message in messages]
     ops = [op for write in writes for op in (write.ops if isinstance(write, Commit) else [write])]
     events = [event for op in ops if isinstance(op, Append) for event in op.events]
-    return events if len(events) == count and not any(isinstance(op, SeededWrite) for op in ops) else None
+    has_others = any(isinstance(op, SeededWrite | Undelete) for op in ops)
+    return events if len(events) == count and not has_others else None
 
 
 def from_commands(path: Path, cells: Mapping[str, tuple[Reach, list[bytes], int]]) -> list[str]:

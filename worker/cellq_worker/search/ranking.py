@@ -1,121 +1,133 @@
-"""Scores for a search: by words, by meaning, and the mean of the two. Arrays are indexed by memory number.
+"""Scores for a search by meaning and by words. Arrays are indexed by the number of a memory or a document.
 
-Meaning is the cosine to a memory's nearest passage, over every vector: there is no approximate index. Words
-are scored by BM25. Each score is divided by its best before they are fused, but the best keyword score counts
-as no less than three quarters of what a memory with all of the query's words would get. Otherwise a memory
-that shares one stray word with the query would always outrank one that says the same thing in other words.
+Meaning is the cosine to the nearest passage, over every vector: there is no approximate index. Words are
+scored by BM25, among the memories that the search may give. A word that is common in the language counts for
+less, which a few memories could not show by themselves.
+
+Each score is divided by its best before the two are fused, but the best keyword score counts as no less than
+a part of what a memory with all of the query's words would get. Otherwise a memory that shares one stray word
+with the query would always outrank one that says the same thing in other words. The model also
+understands a short sentence better than a long one, so a plain word counts for little in a short memory,
+unless that has all of the query's words. A name or an id, which has no rank, always counts in full.
+
+A turn of a conversation often makes sense only with those around it, so it gains from them, and from the best
+of its conversation. `ops/measure_retrieval.py` measures all of this.
 """
 
 import math
+from collections.abc import Iterable
 from typing import NamedTuple
 
-import msgspec
 import numpy as np
+from numpy.typing import NDArray
 
-from cellq_core.api.memory.commands import Embedding
-from cellq_core.embedding import vectors
 from cellq_core.embedding.vectors import Floats
-from cellq_worker.search import vector_cache
-from cellq_worker.search.columns import Counters, Numbers, Source, column, numbers_in
+from cellq_worker.search.columns import Numbers
+from cellq_worker.search.vector_cache import Block
 
-FULL_MATCH = 0.75
-# BM25 costs microseconds a row. When the words of a fused search match more rows than this, they are scored
-# only in the memories that lead by meaning and by which of the words they have.
-_SHORTLIST = 2000
-_PRECISION = 10_000
-
-_MATCHES = "FROM memory_words WHERE memory_words MATCH ?1"
-_BM25 = f"""
-WITH scored AS MATERIALIZED (
-  SELECT rowid AS number, CAST(bm25(memory_words) * ?2 AS INTEGER) AS score {_MATCHES} AND {{among}})
-SELECT json_group_array(number), json_group_array(score) FROM scored"""
-_BM25_OF_ALL = _BM25.format(among="1")
-# The plus keeps SQLite from starting the match afresh for each row of the list.
-_BM25_OF_SOME = _BM25.format(among="+rowid IN (SELECT value FROM json_each(?3))")
-
-
-class _Term(NamedTuple):
-    phrase: str
-    matches: Numbers
-    # The odds against a memory having it.
-    rarity: float
-
-    @property
-    def weight(self) -> float:
-        return math.log1p(self.rarity)
+SATURATION, LENGTH_PART = 1.2, 0.75
+FULL_MATCH = 0.5
+KEYWORDS = 1.0
+# The words of a memory in which a plain keyword counts in full.
+LONG = 20
+# The ranks in the model's vocabulary of the commonest words and of those that count in full.
+COMMONEST, RARE, LEAST_WEIGHT = 2000, 8000, 0.5
+# What a turn gains, by the place of another relative to it; and from its conversation's best.
+NEIGHBOURS = {-2: 0.2, -1: 0.4, 1: 0.2, 2: 0.1}
+CONVERSATION = 0.6
+# Where there is no such neighbour, this part of the memory's own score stands in.
+ALONE = 0.5
+# Context is looked up for so many leaders, and so far to each side.
+SHORTLIST, REACH = 60, 2 * max(NEIGHBOURS)
 
 
-def rank(
-    cell: Source,
-    state: Counters,
-    phrases: list[str],
-    query: Embedding | None,
-    wanted: tuple[str, dict[str, str]],
-    top_k: int,
-) -> list[tuple[int, float]]:
-    """The best memories' numbers, with scores from 0 to 1. `wanted` is SQL on `memories`, and its values."""
-    allowed = np.ones(cell.db.execute("SELECT max(number) FROM memories").get + 1, np.float32)
-    where, values = wanted
-    if values:
-        allowed[:] = 0
-        allowed[column(cell, f"SELECT number FROM memories WHERE {where}", values)] = 1
-    terms = [_look_up(cell, phrase, state.memories) for phrase in phrases]
-    if query is None:
-        scores = _scaled(_keywords(cell, terms, len(allowed), None) * allowed)
-    else:
-        scores = _fused(cell, terms, _scaled(_meaning(cell, state, query, len(allowed)) * allowed), allowed)
-    return [(int(number), float(scores[number])) for number in _leaders(scores, top_k)]
+class Term(NamedTuple):
+    """A word of the query, and the memories that have it: how often, and how many words they have."""
+
+    numbers: Numbers
+    counts: Numbers
+    lengths: Numbers
+    rank: int | None
 
 
-def _fused(cell: Source, terms: list[_Term], meaning: Floats, allowed: Floats) -> Floats:
-    least_best = FULL_MATCH * sum(term.weight for term in terms)
-    shortlist = None
-    if sum(len(term.matches) for term in terms) > 2 * _SHORTLIST:
-        rough = np.zeros_like(meaning)
-        for term in terms:
-            rough[term.matches] += term.weight
-        shortlist = _leaders(meaning + _scaled(rough * allowed, least_best), _SHORTLIST)
-    keywords = _scaled(_keywords(cell, terms, len(allowed), shortlist) * allowed, least_best)
-    return np.asarray((meaning + keywords) / 2, np.float32)
+class Stretch(NamedTuple):
+    """A turn, and those around it, from the nearest."""
+
+    conversation: str
+    before: list[int]
+    number: int
+    after: list[int]
 
 
-def _scaled(scores: Floats, least_best: float = 0) -> Floats:
-    return scores / np.float32(max(float(scores.max()), least_best, 1e-9))
+def nearness(blocks: Iterable[Block], direction: Floats, size: int, absent: float, least: float) -> Floats:
+    """The cosine of each one's nearest vector to a vector of unit length."""
+    scores = np.full(size, absent, np.float32)
+    for block in blocks:
+        # Unlike a matrix product, this converts the bytes as it goes, and takes no more than one core.
+        cosines = np.einsum("ij,j->i", block.records["values"], direction) * block.records["scale"]
+        np.maximum.at(scores, block.numbers, np.maximum(cosines, np.float32(least)))
+    return scores
 
 
-def _leaders(scores: Floats, count: int) -> Numbers:
+def weight_of(matches: int, population: int, rank: int | None) -> float:
+    rarity = math.log1p((population - matches + 0.5) / (matches + 0.5))
+    if rank is None:
+        return rarity
+    part = math.log(max(rank, COMMONEST) / COMMONEST) / math.log(RARE / COMMONEST)
+    return rarity * (LEAST_WEIGHT + (1 - LEAST_WEIGHT) * min(part, 1))
+
+
+def fuse(terms: list[Term], population: int, mean_length: float, size: int, meaning: Floats | None) -> Floats:
+    keywords, trusted, matched = np.zeros((3, size), np.float32)
+    full = 0.0
+    for term in terms:
+        weight = weight_of(len(term.numbers), population, term.rank)
+        damping = SATURATION * (1 - LENGTH_PART + LENGTH_PART * term.lengths / mean_length)
+        scores = weight * (SATURATION + 1) * term.counts / (term.counts + damping)
+        keywords[term.numbers] += scores
+        trusted[term.numbers] += scores if term.rank is None else scores * trust_in(term.lengths)
+        matched[term.numbers] += 1
+        full += weight
+    if meaning is None:
+        return keywords / _best(keywords)
+    counted = np.where(matched == len(terms), keywords, trusted) / _best(keywords, FULL_MATCH * full)
+    return np.asarray((meaning / _best(meaning) + KEYWORDS * counted) / (1 + KEYWORDS), np.float32)
+
+
+def trust_in(lengths: Numbers) -> NDArray[np.float64]:
+    return np.minimum(lengths / LONG, 1.0) ** 2
+
+
+def _best(scores: Floats, least: float = 0) -> np.float32:
+    return np.float32(max(float(scores.max()), least, 1e-9))
+
+
+def leaders(scores: Floats, count: int) -> Numbers:
     """The highest scores above zero, best first; of equals, the newest."""
-    least = np.partition(scores, -count)[-count] if count < len(scores) else 0
-    numbers = np.flatnonzero((scores >= least) & (scores > 0))[::-1]
+    numbers = np.flatnonzero(scores)[::-1]
+    if count < len(numbers):
+        found = scores[numbers]
+        numbers = numbers[found >= np.partition(found, -count)[-count]]
     return numbers[np.argsort(-scores[numbers], kind="stable")[:count]]
 
 
-def _meaning(cell: Source, state: Counters, query: Embedding, size: int) -> Floats:
-    direction, scores = vectors.mean(query), np.zeros(size, np.float32)
-    for block in vector_cache.blocks(cell, state, query):
-        # Unlike a matrix product, this converts the bytes as it goes, and takes no more than one core.
-        cosines = np.einsum("ij,j->i", block.records["values"], direction) * block.records["scale"]
-        # A memory that points away from the query is still found, last, if nothing better is there.
-        np.maximum.at(scores, block.numbers, np.maximum(cosines, np.float32(1e-6)))
-    return scores
-
-
-def _look_up(cell: Source, phrase: str, memories: int) -> _Term:
-    matches = column(cell, f"SELECT rowid {_MATCHES}", (phrase,))
-    return _Term(phrase, matches, (memories - len(matches) + 0.5) / (len(matches) + 0.5))
-
-
-def _keywords(cell: Source, terms: list[_Term], size: int, among: Numbers | None) -> Floats:
-    scores = np.zeros(size, np.float32)
-    listed = () if among is None else (msgspec.json.encode(among.tolist()).decode(),)
-    for term in terms:
-        if len(term.matches):
-            # FTS5 weighs a word at next to nothing once half of the memories have it, as any word does
-            # among one or two. So its weight is divided out, and one that stays positive is put in.
-            their_weight = math.log(term.rarity) if term.rarity > 1 else 1e-6
-            values = term.phrase, -_PRECISION / their_weight, *listed
-            numbers, found = map(
-                numbers_in, cell.db.execute(_BM25_OF_SOME if listed else _BM25_OF_ALL, values).get
-            )
-            scores[numbers] += found * (term.weight / _PRECISION)
-    return scores
+def in_context(scores: Floats, first: Numbers, stretches: list[Stretch]) -> list[tuple[int, float]]:
+    """The leaders and their neighbours, ranked anew. One that has no score of its own is no hit."""
+    most = 1 + CONVERSATION + sum(NEIGHBOURS.values())
+    found = {number: float(scores[number]) for number in first.tolist()}
+    if stretches:
+        alone = (1 + CONVERSATION + ALONE * sum(NEIGHBOURS.values())) / most
+        found = {number: score * alone for number, score in found.items()}
+    best: dict[str, float] = {}
+    for conversation, before, leader, after in stretches:
+        numbers = [*reversed(before), leader, *after]
+        own: list[float] = scores[numbers].tolist()
+        best[conversation] = max(best.get(conversation, 0), own[len(before)])
+        for at, number in enumerate(numbers):
+            if own[at] and abs(at - len(before)) <= max(NEIGHBOURS):
+                around = (
+                    part * (own[at + step] if 0 <= at + step < len(own) else ALONE * own[at])
+                    for step, part in NEIGHBOURS.items()
+                )
+                found[number] = (own[at] + sum(around) + CONVERSATION * best[conversation]) / most
+    return sorted(found.items(), key=lambda each: (-each[1], -each[0]))

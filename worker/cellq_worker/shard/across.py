@@ -8,6 +8,7 @@ from msgspec.json import encode
 from cellq_core.api.changes import FOREIGN, CursorExpired, ListChanges, Place
 from cellq_core.api.listing import ListCells, Listed
 from cellq_core.api.queues import CountQueues
+from cellq_core.api.retention import CountCells
 from cellq_core.api.search import Candidate, Candidates, ListCandidates
 from cellq_core.errors import InvalidRequest
 from cellq_core.positions import ms_of, now_ms
@@ -28,7 +29,14 @@ async def _settle(shard: Shard, workspace: str) -> None:
 
 async def list_cells(shard: Shard, workspace: str, op: ListCells) -> bytes:
     await _settle(shard, workspace)
+    if op.order == "deleted":
+        return shard.listing.current().trash_page(workspace, op, now_ms(), shard.services.settings.trash_ms)
     return shard.listing.current().page(workspace, op, now_ms())
+
+
+async def count_cells(shard: Shard, workspace: str, op: CountCells) -> bytes:
+    await _settle(shard, workspace)
+    return encode(shard.listing.current().count_of(workspace, op.filter, now_ms()))
 
 
 async def list_changes(shard: Shard, workspace: str, op: ListChanges) -> bytes:

@@ -1,4 +1,4 @@
-"""`backup` and `evict`: waiting until the bucket alone holds a cell.
+"""`backup`, `evict` and a snapshot's cut: waiting until the bucket alone holds a cell, or all of them.
 
 A round is enough for that. The cell also gets a replica, unless that would upload much for the sake of
 little.
@@ -10,7 +10,9 @@ from collections.abc import Awaitable, Callable
 import msgspec
 
 from cellq_core.api.shapes import Done
+from cellq_core.api.shard import Cut
 from cellq_worker.protocol.pacing import is_cheap
+from cellq_worker.runners.pool import Deadly
 from cellq_worker.shard.loop import Shard
 from cellq_worker.shard.replicas import Replicas
 from cellq_worker.shard.slot import Slot
@@ -42,6 +44,23 @@ class Backups:
                 return msgspec.json.encode(Done("evicted"))
             await asyncio.sleep(_EVICT_PAUSE_SECONDS)
         return msgspec.json.encode(Done("backed_up"))
+
+    async def cut(self, position: int) -> bytes | None:
+        shard = self._shard
+        try:
+            async with asyncio.timeout(shard.services.settings.request_seconds):
+                await shard.services.look()
+                while shard.ledger.confirmed < position:
+                    await self._next_round()
+        except TimeoutError:
+            return None
+        deadly = {
+            name: slot.state.answered
+            for name, slot in shard.parked.items()
+            if isinstance(slot.failure, Deadly)
+            and slot.state.answered < min(shard.ledger.last(name), position)
+        }
+        return msgspec.json.encode(Cut(shard.services.cluster_id, position, deadly))
 
     async def _store(self, slot: Slot, position: int, evict: bool) -> None:
         shard, name = self._shard, slot.name

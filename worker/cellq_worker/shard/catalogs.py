@@ -59,10 +59,9 @@ class Catalogs:
     def _review(self, slot: Slot, outline: Outline | None) -> None:
         """Work out by when the cell must have a replica, if at all."""
         row = slot.row
-        erased = outline is not None and outline.header.erased_position > (row.scrubbed if row else 0)
-        if slot.hard_to_replay > slot.state.covered or (
-            outline and erased and not outline.header.incarnation
-        ):
+        header, scrubbed = outline.header if outline else None, row.scrubbed if row else 0
+        erased = header is not None and header.erased_position > scrubbed
+        if slot.hard_to_replay > slot.state.covered or (header and header.must_be_scrubbed(scrubbed)):
             self.due[slot.name] = 0
         elif erased and (row is None or row.scrub_ms is None):
             self.due[slot.name] = self.scrub_ms(slot)

@@ -95,8 +95,9 @@ async def _status(owner: Owner) -> ShardStatus:
     reported = await read_problems(shard)
     if status.pending_erasures and AOF in reported:
         status.problems.append(reported[AOF])
-    if WRONG_BUCKET in reported:
-        status.problems.append(reported[WRONG_BUCKET])
+    status.problems += (reported[field] for field in (WRONG_BUCKET, names.SNAPSHOT) if field in reported)
+    if taken_at := await shard.services.connection.call("GET", names.SNAPSHOT):
+        status.last_snapshot_at = taken_at.decode()
     return status
 
 

@@ -161,7 +161,7 @@ class Index:
     def _span(self, name: str, header: Header, reach: Reach | None) -> tuple[Reach, Reach]:
         """From where to where the cell has to be read. Entries that it has outlived are made void."""
         floors = self.files.floors
-        floor = max(header.incarnation, header.erased_position, floors.get(name, 0))
+        floor = max(header.incarnation, header.erased_position, header.deleted_position, floors.get(name, 0))
         if reach and reach.born >= floor and reach.sequence <= header.event_sequence:
             return reach, Reach(reach.born, header.event_sequence, header.position)
         if reach:
@@ -286,7 +286,7 @@ def _header_of(slot: Slot) -> Header | None:
 
 def _events_after(start: Reach, header: Header, pending: Pending) -> list[Appended] | None:
     """None unless they are all there, and none may have been erased."""
-    if not start.position and pending.since < header.erased_position:
+    if not start.position and pending.since < max(header.erased_position, header.deleted_position):
         return None
     events = pending.events
     if pending.since <= start.position:

@@ -3,8 +3,9 @@
 A request carries the log's last position when it was sent. It waits until the shard has read that far, and
 then until its cell has applied what was held for it. So it sees every write queued before it.
 
-A read is tried on the loop, under an allowance. One that is slow, costly or large is read from a snapshot by
-a runner. So are those that senders repeat when a worker has died, since one of them may have killed it.
+A read is tried on the loop, under an allowance. One that is slow, costly or large is read from a read-only
+view by a runner. So are those that senders repeat when a worker has died, since one of them may have killed
+it.
 """
 
 import asyncio
@@ -23,20 +24,25 @@ from cellq_core.api.base import Op, Read
 from cellq_core.api.cells import Backup, GetCell
 from cellq_core.api.changes import ListChanges
 from cellq_core.api.delivery import ReadPending
+from cellq_core.api.documents import ReadDocuments, SearchDocuments
+from cellq_core.api.embeddings import Embed
 from cellq_core.api.events import ReadEvents
 from cellq_core.api.listing import ListCells
 from cellq_core.api.memory.commands import SearchMemories
 from cellq_core.api.queues import CountQueues, Offer
+from cellq_core.api.retention import CountCells
 from cellq_core.api.search import ListCandidates
 from cellq_core.api.seeds import SeedRead
-from cellq_core.api.shard import Ping
+from cellq_core.api.shard import Ping, ReadCut
 from cellq_core.api.streams import ReadStream
 from cellq_core.api.transfer import SealSeed, StagePart
+from cellq_core.api.trash import ReadTrashTime
+from cellq_core.embedding import by_worker
 from cellq_core.errors import CellqError, TooLarge, Unavailable
 from cellq_core.identity import cell_name
 from cellq_core.positions import now_ms
 from cellq_core.redis.wire import Envelope, Spooled
-from cellq_worker.cell import BadCellFile, CellFile, Costly, read_missing, read_snapshot
+from cellq_worker.cell import BadCellFile, CellFile, Costly, read_missing, read_view
 from cellq_worker.cell.costs import QUICK_MESSAGE_BYTES
 from cellq_worker.cell.recent import read_recent
 from cellq_worker.protocol.tenure import Setback
@@ -56,6 +62,7 @@ log = logging.getLogger(__name__)
 _DOUBT_SECONDS = 2
 # A sender waits this many times the request time for a slow read.
 _SLOW_READ_PATIENCE = 10
+_SMALL_SEARCH_BYTES = 32 * 2**10
 
 R = TypeVar("R", bound=Read)
 # A way to answer a read. It is told why the cell cannot be read, if so, and whether the read is doubted.
@@ -93,6 +100,17 @@ def _if_quick(file: CellFile, envelope: Envelope, op: Read) -> bytes | None:
         return _if_small(file.read(op, now_ms(), quick=True))
     except Costly:
         return None
+
+
+def _wants_cache(op: Read) -> bool:
+    """Whether it is a search by meaning that cannot take much memory, as a long list of queries could."""
+    if (
+        isinstance(op, ReadDocuments)
+        and len(op.queries) == 1
+        and isinstance(only := op.queries[0], SearchDocuments)
+    ):
+        return only.vector is not None and len(only.vector) + len(only.filter) <= _SMALL_SEARCH_BYTES
+    return isinstance(op, SearchMemories)
 
 
 class Reads:
@@ -189,7 +207,7 @@ class Reads:
             else:
                 path = slot.share().path
                 slot.state.lend()
-                self._beside(envelope, self._read_snapshot(slot, path, envelope, op, doubted))
+                self._beside(envelope, self._read_view(slot, path, envelope, op, doubted))
         except apsw.BusyError:
             asyncio.get_running_loop().call_later(0.002, self.take, 0, envelope, op)
         except Exception as error:
@@ -211,12 +229,12 @@ class Reads:
         self._started.add((envelope.sender, envelope.token))
         self._services.spawn(answer())
 
-    async def _read_snapshot(
+    async def _read_view(
         self, slot: Slot, path: Path, envelope: Envelope, op: Read, doubted: bool
     ) -> bytes | Spooled | None:
         services = self._services
         try:
-            async with services.snapshots:
+            async with services.views:
                 file = await self._fill(path, slot, op, doubted)
         except Exception as error:
             if isinstance(error, Deadly) and doubted:
@@ -239,12 +257,12 @@ class Reads:
 
     async def _fill(self, path: Path, slot: Slot, op: Read, doubted: bool) -> IO[bytes]:
         services, arguments = self._services, (path, slot.workspace, slot.id, op, now_ms())
-        if isinstance(op, SearchMemories) and not doubted:
+        if _wants_cache(op) and not doubted:
             # The cache of vectors is in this process.
-            return await asyncio.to_thread(services.spool.fill, read_snapshot(*arguments))
+            return await asyncio.to_thread(services.spool.fill, read_view(*arguments))
         try:
             async with asyncio.timeout(_SLOW_READ_PATIENCE * services.settings.request_seconds):
-                return (await services.runners.run(services.spool.fill, read_snapshot, *arguments))[0]
+                return (await services.runners.run(services.spool.fill, read_view, *arguments))[0]
         except TimeoutError:
             raise TooLarge("The read took longer than any sender waits; ask for less at once.") from None
 
@@ -258,6 +276,15 @@ class Reads:
                 answer_probe(self._shard, envelope, op, [*self._started, *early])
             case ListCells():
                 self._beside(envelope, across.list_cells(self._shard, envelope.workspace, op))
+            case ReadCut():
+                self._beside(envelope, self._backups.cut(self._shard.tenure.cursor))
+            case Embed():
+                seconds = self._services.settings.request_seconds
+                self._beside(envelope, by_worker.answer(self._services.embedder, op, seconds))
+            case CountCells():
+                self._beside(envelope, across.count_cells(self._shard, envelope.workspace, op))
+            case ReadTrashTime():
+                self._shard.reply(envelope, b"%d" % self._services.settings.trash_ms)
             case ListChanges():
                 self._beside(envelope, across.list_changes(self._shard, envelope.workspace, op))
             case ListCandidates():

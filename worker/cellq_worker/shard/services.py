@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
+from cellq_core.embedding.embedder import Embedder
+from cellq_core.embedding.settings import ModelSettings
 from cellq_core.redis.connection import RedisConnection, RedisFailure
 from cellq_core.redis.names import Channels
 from cellq_worker.jobs.queue import Jobs
@@ -50,8 +52,10 @@ class Services:
     syncs: asyncio.Semaphore
     slow_syncs: asyncio.Semaphore
     restores: asyncio.Semaphore
-    snapshots: asyncio.Semaphore
+    views: asyncio.Semaphore
     index_reads: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(2))
+    # It loads its model only when a direct client first asks.
+    embedder: Embedder = field(default_factory=lambda: Embedder(ModelSettings()))
     turns: Turns = field(default_factory=Turns)
     # Set when a shard's log may have become readable.
     log_opened: asyncio.Event = field(default_factory=asyncio.Event)

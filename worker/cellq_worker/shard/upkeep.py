@@ -76,6 +76,7 @@ class Upkeep:
         shard = self._shard
         cells = {row.name for row in shard.catalog.rows_to_scrub(limits.INTEGER)}
         cells |= self._catalogs.due.keys() - shard.slots.keys()
+        cells |= shard.listing.current().with_trash()
         for name, slot in list(shard.slots.items()):
             outline, row = slot.outline(), slot.confirmed_row
             if (
@@ -183,12 +184,13 @@ class Upkeep:
             await self._services.jobs.sweep(self._shard.number, due[at : at + _PATHS_A_JOB])
 
     async def _hand_over_chores(self) -> None:
-        shard, now = self._shard, now_ms()
+        shard = self._shard
         # Cells that changed since their rows are asked directly, so that their chores need not wait a round.
         recent = [
             (slot, o.chores) for slot in list(shard.changed.values()) if (o := slot.outline()) and o.chores
         ]
-        for chore in enabled_chores():
+        for chore, how in enabled_chores().items():
+            now = now_ms() - how.wait_ms(self._services.settings)
             wanted = [(s.workspace, s.id, c[chore]) for s, c in recent if c.get(chore, now + 1) <= now]
             wanted += shard.catalog.due_chores(chore, now)
             due = (

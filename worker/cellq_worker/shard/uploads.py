@@ -89,14 +89,15 @@ class Uploads:
             file = await slot.open_shared()
             header = (outline := file.outline()).header
             erased = header.erased_position > slot.local.scrubbed
-            small = not header.incarnation or slot.local.size_bytes() <= _SCRUB_AT_ONCE_BYTES
+            small = slot.local.size_bytes() <= _SCRUB_AT_ONCE_BYTES
+            at_once = small or header.must_be_scrubbed(slot.local.scrubbed)
             file.end_on_first_page()
         except apsw.BusyError:
             raise
         except Exception as error:
             slot.reopen(error)
             raise
-        if not erased or not (small or scrub_ms <= now_ms()):
+        if not erased or not (at_once or scrub_ms <= now_ms()):
             return file.path, outline, scrub_ms if erased else None
         # The new file has none of the bytes that free pages and the WAL still hold.
         path = self._shard.new_path(slot.name)

@@ -23,7 +23,7 @@ from cellq_worker.storage.bucket import BucketError
 
 _CHECK_CREDENTIALS = "check the credentials (AWS_ACCESS_KEY_ID, AWS_SESSION_TOKEN, AWS_PROFILE or the role)"
 _ADVICE = {
-    "NoSuchBucket": "create the bucket, or check CELLQ_BUCKET_URL and the endpoint",
+    "NoSuchBucket": "create the bucket, or check the bucket's URL and the endpoint",
     "AccessDenied": f"allow cellq to list, read, write and delete there, or {_CHECK_CREDENTIALS}",
 }
 
@@ -164,7 +164,7 @@ def _setup_errors(subject: str) -> Iterator[None]:
         status = error.response["ResponseMetadata"]["HTTPStatusCode"]
         if not is_refusal(error):
             raise BucketError(f"the bucket failed: {error}") from None
-        usual = _CHECK_CREDENTIALS if status in (400, 401, 403) else "check CELLQ_BUCKET_URL and the endpoint"
+        usual = _CHECK_CREDENTIALS if status in (400, 401, 403) else "check the bucket's URL and the endpoint"
         advice = _ADVICE.get(error.response["Error"].get("Code", ""), usual)
         raise SetupError(f"{subject} ({str(error).rstrip('.')}): {advice}.") from None
     except (exceptions.ConnectionError, exceptions.HTTPClientError) as error:

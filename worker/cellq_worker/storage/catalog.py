@@ -29,6 +29,7 @@ _TABLES = (
     "forgotten",
     "ancestors",
     "runs",
+    "trash",
     "outlines",
     "doubts",
     "chores",
@@ -178,7 +179,8 @@ class Catalog:
         return self._rows("scrub_ms <= ?", now_ms)
 
     def tombstones_below(self, position: int) -> list[ReplicaRow]:
-        return self._rows("created = 0 AND position < ? AND scrub_ms IS NULL", position)
+        is_bare = "created = 0 AND scrub_ms IS NULL AND name NOT IN (SELECT name FROM trash)"
+        return self._rows(f"position < ? AND {is_bare}", position)
 
     def prefixes(self) -> set[str]:
         return {prefix for (prefix,) in self._db.execute("SELECT prefix FROM cells")}
@@ -194,6 +196,9 @@ class Catalog:
             " WHERE chore = ? AND chores.due_ms <= ? AND found IS NOT NULL",
             (chore, now_ms),
         )
+
+    def has_chore(self, name: str, chore: str) -> bool:
+        return bool(self._db.execute("SELECT 1 FROM chores WHERE name = ? AND chore = ?", (name, chore)).get)
 
     def garbage(self) -> dict[str, int]:
         """Each item with the erasures that it completes; those that complete some come last."""

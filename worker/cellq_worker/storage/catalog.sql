@@ -46,7 +46,9 @@ CREATE TABLE IF NOT EXISTS listed (
     updated_ms INTEGER NOT NULL,
     -- The position of its last change, and its place in the feed.
     position INTEGER NOT NULL,
-    stamp INTEGER NOT NULL
+    stamp INTEGER NOT NULL,
+    -- Since when it has been idle, if it follows its workspace's default.
+    idle_ms INTEGER
 );
 CREATE INDEX IF NOT EXISTS listed_active ON listed (workspace, updated_ms, name);
 CREATE INDEX IF NOT EXISTS listed_changes ON listed (workspace, stamp);
@@ -56,6 +58,18 @@ CREATE INDEX IF NOT EXISTS listed_callers ON listed (workspace, caller_id, creat
     WHERE caller_id IS NOT NULL;
 CREATE INDEX IF NOT EXISTS listed_forks ON listed (workspace, forked_from, created_ms, name)
     WHERE forked_from IS NOT NULL;
+CREATE INDEX IF NOT EXISTS listed_stores ON listed (workspace, created_ms, name) WHERE kind = 'documents';
+
+-- Deleted cells that are still in their files. An id may have several.
+CREATE TABLE IF NOT EXISTS trash (
+    name TEXT NOT NULL,
+    workspace TEXT NOT NULL,
+    id TEXT NOT NULL,
+    caller_id TEXT,
+    deleted_ms INTEGER NOT NULL,
+    cell BLOB NOT NULL
+);
+CREATE INDEX IF NOT EXISTS trash_names ON trash (name);
 
 -- The highest stamp of a row that has left `listed`. A reader of the feed that is below it has missed that.
 CREATE TABLE IF NOT EXISTS forgotten (workspace TEXT PRIMARY KEY, stamp INTEGER NOT NULL) WITHOUT ROWID;

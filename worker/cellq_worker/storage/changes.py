@@ -111,7 +111,7 @@ def _forget(db: apsw.Connection, changes: Changes) -> None:
         " ON CONFLICT DO UPDATE SET stamp = max(stamp, excluded.stamp)",
         names,
     )
-    for table in ("listed", "chores", "ancestors", "runs", "queued"):
+    for table in ("listed", "chores", "ancestors", "runs", "trash", "queued"):
         db.execute(f"DELETE FROM {table} WHERE name IN {_NAMES}", names)
     if voided:
         db.execute(f"DELETE FROM outlines WHERE name IN {_NAMES}", _listed(voided))

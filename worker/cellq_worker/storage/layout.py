@@ -1,6 +1,8 @@
 """Where things are in the bucket. No name holds a user's text. A name that ends in `/` is a prefix."""
 
 CLUSTER = "cluster.json"
+# In a bucket of snapshots, and in one that a snapshot is being restored into.
+ARCHIVE, RESTORING = "snapshots.json", "restoring"
 KEYS = "keys/"
 REVOKED = "revoked/"
 PULSES = "pulses/"

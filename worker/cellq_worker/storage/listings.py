@@ -3,12 +3,12 @@
 The catalog's `listed` table holds cells as of their last round. `recent`, a table in memory with the same
 columns, holds those changed since, and hides their older rows. `ancestors` and `recent_ancestors` have the
 cells that each fork's parent descends from, so that a fork is still found when those between are deleted.
-`runs` and `recent_runs` tell which LangGraph threads may have a run.
+`runs` and `recent_runs` tell which LangGraph threads may have a run, and `trash` and `recent_trash` have the
+deleted cells.
 """
 
 from collections.abc import Collection, Mapping
 from contextlib import closing
-from datetime import datetime
 from typing import Any, NamedTuple
 
 import apsw
@@ -16,19 +16,20 @@ import msgspec
 from msgspec import Raw
 from msgspec.structs import replace
 
-from cellq_core import threads
+from cellq_core import limits, threads
+from cellq_core.api import documents
 from cellq_core.api.changes import Changed, ChangedPage, CursorExpired, ListChanges, Place
 from cellq_core.api.listing import CellFilter, ListCells, Listed, ListedPage
 from cellq_core.identity import INTERNAL_PREFIX, cell_name
 from cellq_core.json.values import fields
-from cellq_core.positions import ms_of
+from cellq_core.positions import ms_of, rfc3339
 from cellq_worker.cell import Outline
 from cellq_worker.cell.thread import runs
 from cellq_worker.storage.tables import insert
 
 _PAGE_BYTES = 2**20
 _FEW_NAMES = 512
-_FILTERED = "workspace, created_ms, kind, caller_id, outcome, forked_from, expires_ms"
+_FILTERED = "workspace, created_ms, kind, caller_id, outcome, forked_from"
 _IS_THERE = "(expires_ms IS NULL OR expires_ms > :now_ms)"
 # A filter's condition, by the field that sets it.
 _CONDITIONS = {
@@ -38,6 +39,7 @@ _CONDITIONS = {
     "since_ms": "created_ms >= :since_ms",
     "until_ms": "created_ms <= :until_ms",
     "updated_since_ms": "updated_ms >= :updated_since_ms",
+    "idle_before_ms": "idle_ms <= :idle_before_ms",
     "forked_from": "forked_from = :forked_from",
     "descends_from": """forked_from IS NOT NULL AND (
         forked_from IN (SELECT value FROM json_each(:descends_from)) OR name IN (
@@ -51,6 +53,8 @@ CREATE UNIQUE INDEX temp.recent_names ON recent (name);
 CREATE TEMP TABLE recent_ancestors (name TEXT, ancestor TEXT, PRIMARY KEY (name, ancestor)) WITHOUT ROWID;
 CREATE INDEX temp.recent_descendants ON recent_ancestors (ancestor);
 CREATE TEMP TABLE recent_runs (name TEXT PRIMARY KEY, runs BLOB);
+CREATE TEMP TABLE recent_trash AS SELECT * FROM trash WHERE false;
+CREATE INDEX temp.recent_trash_names ON recent_trash (name);
 """
 # Most changes are appends, which leave the other indexes alone.
 _STORE_RECENT = f"""
@@ -58,13 +62,32 @@ DELETE FROM listed WHERE name IN (
   SELECT name FROM recent AS new
   WHERE ({_FILTERED}) IS NOT (SELECT {_FILTERED} FROM listed WHERE name = new.name));
 INSERT INTO listed SELECT * FROM recent WHERE workspace IS NOT NULL
-  ON CONFLICT DO UPDATE SET (cell, updated_ms, position, stamp) =
-    (excluded.cell, excluded.updated_ms, excluded.position, excluded.stamp);
+  ON CONFLICT DO UPDATE SET (cell, updated_ms, position, stamp, expires_ms, idle_ms) = (
+    excluded.cell, excluded.updated_ms, excluded.position, excluded.stamp, excluded.expires_ms,
+    excluded.idle_ms);
 DELETE FROM ancestors WHERE name IN (SELECT name FROM recent) AND (name, ancestor) NOT IN recent_ancestors;
 INSERT OR IGNORE INTO ancestors SELECT * FROM recent_ancestors;
 DELETE FROM runs WHERE name IN (SELECT name FROM recent) AND (name, runs) NOT IN recent_runs;
 INSERT OR IGNORE INTO runs SELECT * FROM recent_runs;
+DELETE FROM trash WHERE name IN (SELECT name FROM recent);
+INSERT INTO trash SELECT * FROM recent_trash;
 """
+# A cell that has expired is in the trash before any command has moved it there.
+_TRASH = """
+WITH expired AS (
+  SELECT listed.* FROM chores CROSS JOIN listed USING (name)
+  WHERE chore = 'expire' AND due_ms <= :now_ms AND name NOT IN (SELECT name FROM recent)
+  UNION ALL SELECT * FROM recent),
+found AS (
+  SELECT * FROM trash WHERE name NOT IN (SELECT name FROM recent) UNION ALL SELECT * FROM recent_trash
+  UNION ALL SELECT name, workspace, id, caller_id, expires_ms, cell FROM expired
+  WHERE expires_ms BETWEEN 1 AND :now_ms)
+SELECT deleted_ms, name, cell FROM found
+WHERE workspace = :workspace AND deleted_ms > :now_ms - :trash_ms
+  AND (deleted_ms, name) < (:after_ms, :after_name)
+  AND (:id_prefix IS NULL OR substr(id, 1, length(:id_prefix)) = :id_prefix)
+  AND (:caller_id IS NULL OR caller_id = :caller_id)
+ORDER BY 1 DESC, 2 DESC LIMIT :limit + 1"""
 
 
 class Entry(NamedTuple):
@@ -74,7 +97,8 @@ class Entry(NamedTuple):
 
 def changed_at(outline: Outline) -> int:
     """The position of the cell's last change. A command that a deleted cell refuses is none."""
-    return outline.position if outline.header.incarnation else outline.header.erased_position
+    header = outline.header
+    return header.position if header.incarnation else header.deleted_position or header.erased_position
 
 
 def _columns(name: str, entry: Entry) -> "tuple[apsw.SQLiteValue, ...]":
@@ -82,11 +106,11 @@ def _columns(name: str, entry: Entry) -> "tuple[apsw.SQLiteValue, ...]":
     position = changed_at(outline)
     workspace = header.workspace if position and not header.cell_id.startswith(INTERNAL_PREFIX) else None
     if workspace and header.incarnation:
-        shown, expires_ms = outline.shown(), about.expires_ms
-        # An import keeps the time that its document gives.
-        updated_ms = max(round(msgspec.convert(header.updated_at, datetime).timestamp() * 1000), 0)
+        cell = outline.cell(0)
+        shown, expires_ms, updated_ms = outline.shown(), cell.expires_ms, header.updated_ms
+        idle_ms = cell.idle_since_ms if cell.follows_default else None
     else:
-        shown, expires_ms, updated_ms = b"", 0, ms_of(position)
+        shown, expires_ms, updated_ms, idle_ms = b"", 0, ms_of(position), None
     parent = about.forked_from.cell_id if about.forked_from else None
     filtered = about.kind, about.caller_id, about.outcome, parent, expires_ms
     return (
@@ -99,6 +123,7 @@ def _columns(name: str, entry: Entry) -> "tuple[apsw.SQLiteValue, ...]":
         updated_ms,
         position,
         entry.stamp,
+        idle_ms,
     )
 
 
@@ -111,11 +136,27 @@ def _filter(workspace: str, wanted: CellFilter, now_ms: int) -> tuple[str, dict[
         values["ancestors"] = msgspec.json.encode([cell_name(workspace, each) for each in ids]).decode()
     if wanted.run_id:
         values["run_key"] = threads.run_key(wanted.run_id)
-    if "*" not in (wanted.kind, wanted.or_kind):
+    if (wanted.kind, wanted.or_kind) == (documents.KIND, None):
+        # Spelt out, it has an index.
+        conditions.append(f"kind = '{documents.KIND}'")
+    elif "*" not in (wanted.kind, wanted.or_kind):
         conditions.append("kind IN (:kind, :or_kind)")
+    if wanted.idle_before_ms is not None:
+        # Likewise. Only an import from the future is missed, until its time has come.
+        conditions.append("updated_ms <= :idle_before_ms")
     if wanted.open_only:
         conditions.append("outcome = 'open'")
     return " AND ".join(conditions), values
+
+
+def _both(where: str) -> tuple[str, str]:
+    """Where to select the workspace's cells that fit from: those of the last round, and those since."""
+    where = f"workspace = :workspace AND {where}"
+    return (
+        f"FROM listed WHERE {where.format(table='listed', runs='runs')}"
+        " AND name NOT IN (SELECT name FROM recent)",
+        f"FROM recent WHERE {where.format(table='recent', runs='recent_runs')}",
+    )
 
 
 def _may_have_run(*given: "apsw.SQLiteValue") -> bool:
@@ -147,10 +188,24 @@ class Listings:
         insert(self._db, "INSERT OR IGNORE INTO recent_ancestors", pairs)
         known = ((name, cell.header.thread.runs) for name, cell in outlines.items() if cell.header.thread)
         insert(self._db, "INSERT INTO recent_runs", known)
+        trashed = (
+            (
+                name,
+                each.header.workspace,
+                each.header.cell_id,
+                each.description.caller_id,
+                each.deleted_ms,
+                shown,
+            )
+            for name, cell in outlines.items()
+            if cell.description.trash
+            for each, shown in cell.trashed()
+        )
+        insert(self._db, "INSERT INTO recent_trash", trashed)
 
     def caught_up(self, names: Collection[str]) -> None:
         listed = msgspec.json.encode(list(names)).decode()
-        for table in ("recent", "recent_ancestors", "recent_runs") if names else ():
+        for table in ("recent", "recent_ancestors", "recent_runs", "recent_trash") if names else ():
             self._db.execute(f"DELETE FROM {table} WHERE name IN (SELECT value FROM json_each(?))", (listed,))
 
     def stamped(self, name: str) -> tuple[int, int]:
@@ -169,13 +224,11 @@ class Listings:
 
     def _rows(self, columns: str, where: str, order: str, values: dict[str, Any]) -> tuple[list[Any], bool]:
         """A page of rows that end with their cell, or None if that is gone; and whether there are more."""
-        where = f"workspace = :workspace AND {where}"
+        older, newer = _both(where)
         # A cell may take megabytes to show, so only the names are sorted.
         found = self._db.execute(
-            f"SELECT {columns}, name, 'listed' FROM listed WHERE {where.format(table='listed', runs='runs')}"
-            " AND name NOT IN (SELECT name FROM recent)"
-            f" UNION ALL SELECT {columns}, name, 'recent' FROM recent"
-            f" WHERE {where.format(table='recent', runs='recent_runs')} ORDER BY {order} LIMIT :limit + 1",
+            f"SELECT {columns}, name, 'listed' {older} UNION ALL SELECT {columns}, name, 'recent' {newer}"
+            f" ORDER BY {order} LIMIT :limit + 1",
             values,
         )
         rows: list[Any] = []
@@ -207,6 +260,33 @@ class Listings:
         rows, has_more = self._latest(workspace, request, now_ms)
         cells = [Listed(ms, name, Raw(cell)) for ms, _, name, cell in rows]
         return msgspec.json.encode(ListedPage(cells, has_more))
+
+    def trash_page(self, workspace: str, request: ListCells, now_ms: int, trash_ms: int) -> bytes:
+        _, values = _filter(workspace, request.filter, now_ms)
+        values["after_ms"], values["after_name"] = request.after or (limits.INTEGER, "")
+        page, room_bytes = ListedPage([], False), _PAGE_BYTES
+        with closing(
+            self._db.execute(_TRASH, values | {"trash_ms": trash_ms, "limit": request.limit})
+        ) as rows:
+            for ms, name, cell in rows:
+                if len(page.cells) == request.limit or room_bytes < 0:
+                    page.has_more = True
+                    break
+                times = fields(deleted_at=rfc3339(ms), undelete_until=rfc3339(ms + trash_ms))
+                page.cells.append(Listed(ms, name, Raw(b"%b,%b" % (cell[:-1], times[1:]))))
+                room_bytes -= len(cell)
+        return msgspec.json.encode(page)
+
+    def with_trash(self) -> set[str]:
+        older = "SELECT name FROM trash WHERE name NOT IN (SELECT name FROM recent)"
+        return {name for (name,) in self._db.execute(f"{older} UNION SELECT name FROM recent_trash")}
+
+    def count_of(self, workspace: str, wanted: CellFilter, now_ms: int) -> int:
+        where, values = _filter(workspace, wanted, now_ms)
+        older, newer = _both(where)
+        return int(
+            self._db.execute(f"SELECT (SELECT count(*) {older}) + (SELECT count(*) {newer})", values).get
+        )
 
     def among(
         self, workspace: str, request: ListCells, names: Collection[str], now_ms: int

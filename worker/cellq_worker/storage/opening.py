@@ -8,7 +8,13 @@ from cellq_worker.storage.bucket import Bucket
 from cellq_worker.storage.directory import DirectoryBucket
 
 
-def open_bucket(url: str) -> Bucket:
+def is_missing_folder(url: str) -> bool:
+    """Opening it would make it."""
+    parts = urlsplit(url)
+    return parts.scheme == "file" and not Path(unquote(parts.path)).is_dir()
+
+
+def open_bucket(url: str, setting: str = "CELLQ_BUCKET_URL") -> Bucket:
     """Sends no request. So a setting that only the store can refuse raises `SetupError` at the first call."""
     parts = urlsplit(url)
     if parts.scheme == "file" and parts.netloc in ("", "localhost") and parts.path.startswith("/"):
@@ -18,4 +24,4 @@ def open_bucket(url: str) -> Bucket:
         from cellq_worker.storage.s3 import S3Bucket
 
         return S3Bucket(parts.netloc, unquote(parts.path).strip("/"), parts.query)
-    raise SetupError("Set CELLQ_BUCKET_URL to file:///an/absolute/path or s3://bucket/prefix.")
+    raise SetupError(f"Set {setting} to file:///an/absolute/path or s3://bucket/prefix.")

@@ -33,8 +33,9 @@ from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph.checkpoint.serde.types import _Transcript, _TranscriptRef
 
 from cellq import background
-from cellq.adapters.base import Server, connect, escape, held, hold_of, member, unescape
+from cellq.adapters.base import Server, connect, defaults_of, escape, held, hold_of, member, unescape
 from cellq.adapters.langgraph import copying, listing, pruning, transcripts
+from cellq.adapters.langgraph.callers import caller_in
 from cellq.adapters.langgraph.copying import Blocking
 from cellq.adapters.langgraph.ledger import Ledger
 from cellq.adapters.langgraph.pieces import Memos
@@ -62,7 +63,8 @@ class CellqSaver(BaseCheckpointSaver[Any]):
     """Keeps each thread in a cell. Threads and event loops can share one saver.
 
     Savers with different `prefix`es see none of each other's threads. `cache_bytes` bounds what it remembers
-    of the threads that it used last, so as not to send or fetch their messages again.
+    of the threads that it used last, so as not to send or fetch their messages again. A run's `caller_id`, in
+    its `configurable`, comes before the saver's.
     """
 
     def __init__(
@@ -73,8 +75,12 @@ class CellqSaver(BaseCheckpointSaver[Any]):
         serde: SerializerProtocol | None = None,
         prefix: str = "langgraph",
         cache_bytes: int = 128 * 2**20,
+        caller_id: str | None = None,
+        idle_seconds: int | None = None,
     ) -> None:
         super().__init__(serde=serde)
+        self._defaults = defaults_of(caller_id, idle_seconds)
+        self._idle_seconds = idle_seconds
         self._client = connect(url, api_key)
         self._owns_client = isinstance(url, str | None)
         self._prefix = escape(prefix, _PREFIX_BYTES, slashes=False) + "/"
@@ -270,12 +276,13 @@ class CellqSaver(BaseCheckpointSaver[Any]):
     async def __aexit__(self, *exception: object) -> None:
         await self.aclose()
 
-    def _thread(self, thread_id: Any) -> Thread:
+    def _thread(self, thread_id: Any, caller_id: str | None = None) -> Thread:
         cell = held(self._client.cell(self.cell_id(thread_id)))
-        return Thread(thread_id, cell, self.serde, self._memos, self._ledger)
+        defaults = defaults_of(caller_id, self._idle_seconds) if caller_id else self._defaults
+        return Thread(thread_id, cell, self.serde, self._memos, self._ledger, defaults)
 
-    def _thread_in(self, config: RunnableConfig) -> Thread:
-        return self._thread(config["configurable"]["thread_id"])
+    def _thread_in(self, config: RunnableConfig, *metadata: CheckpointMetadata) -> Thread:
+        return self._thread(config["configurable"]["thread_id"], caller_in(config["configurable"], *metadata))
 
     async def _each(self, thread_ids: Sequence[str], work: Callable[[Thread], Awaitable[None]]) -> None:
         waiting = iter(_several(thread_ids))
@@ -297,7 +304,7 @@ class CellqSaver(BaseCheckpointSaver[Any]):
         metadata: CheckpointMetadata,
         new: ChannelVersions,
     ) -> CheckpointPut:
-        place = self._thread_in(config), _namespace(config), get_checkpoint_id(config)
+        place = self._thread_in(config, metadata), _namespace(config), get_checkpoint_id(config)
         return CheckpointPut(*place, checkpoint, get_checkpoint_metadata(config, metadata), new)
 
     async def _thread_ids(self, run_id: str | None) -> builtins.list[str]:

@@ -6,11 +6,12 @@ LangGraph's stores, a batch's reads see none of its writes.
 
 import math
 import struct
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Any
 
 import msgspec
+from langchain_core.runnables.config import var_child_runnable_config
 from langgraph.store.base import (
     BaseStore,
     GetOp,
@@ -29,8 +30,9 @@ from langgraph.store.base import (
 )
 
 from cellq import background
-from cellq.adapters.base import Server, batches, connect, escape
+from cellq.adapters.base import Server, batches, connect, defaults_of, escape
 from cellq.adapters.langgraph import copying
+from cellq.adapters.langgraph.callers import caller_in
 from cellq.adapters.langgraph.copying import Blocking
 from cellq.cell.documents import Documents
 from cellq_core.api.documents import (
@@ -51,6 +53,9 @@ from cellq_core.json import jsontext
 _PREFIX = "langgraph-store/"
 # A write holds up its cell's shard, so a long batch goes as several.
 _WRITE_AT_ONCE = 500
+
+# Gives the end user whose items a namespace holds, or None.
+Whose = Callable[[tuple[str, ...]], str | None]
 
 
 def _bytes(text: str) -> bytes:
@@ -128,8 +133,8 @@ async def _copy(source: Any, target: BaseStore, writer: Any) -> int:
 class _Batch:
     """A batch's ops, and the texts that have to be embedded before it can be sent."""
 
-    def __init__(self, ops: Iterable[Op], index: IndexConfig | None) -> None:
-        self.ops, self._index = list(ops), index
+    def __init__(self, ops: Iterable[Op], index: IndexConfig | None, whose: Whose) -> None:
+        self.ops, self._index, self._whose = list(ops), index, whose
         for op in self.ops:
             validate_op_namespace(op)
         last = {(tuple(op.namespace), op.key): op for op in self.ops if isinstance(op, PutOp)}
@@ -151,7 +156,9 @@ class _Batch:
                 value,
                 [vectors[text] for text in texts],
                 None if op.ttl is None else math.ceil(op.ttl * 60_000),
-                *((_ms(op.item.created_at), _ms(op.item.updated_at)) if isinstance(op, _Copied) else ()),
+                _ms(op.item.created_at) if isinstance(op, _Copied) else None,
+                _ms(op.item.updated_at) if isinstance(op, _Copied) else None,
+                caller_id=self._whose(tuple(op.namespace)),
             )
             for op, value, texts in self._puts
         ]
@@ -191,7 +198,11 @@ class _Batch:
 
 
 class CellqStore(BaseStore):
-    """Stores with different `name`s are different cells. `index` and `ttl` are as for LangGraph's stores."""
+    """Stores with different `name`s are different cells. `index` and `ttl` are as for LangGraph's stores.
+
+    An item belongs to `caller_id`, or without one to the caller of the run that put it last. `idle_seconds`
+    is the default of `ttl`.
+    """
 
     supports_ttl = True
 
@@ -203,20 +214,28 @@ class CellqStore(BaseStore):
         name: str = "default",
         index: IndexConfig | None = None,
         ttl: TTLConfig | None = None,
+        caller_id: str | Whose | None = None,
+        idle_seconds: int | None = None,
     ) -> None:
+        defaults_of(None if callable(caller_id) else caller_id, idle_seconds)
+        if idle_seconds is not None:
+            if ttl and ttl.get("default_ttl") is not None:
+                raise InvalidRequest("Give a store idle_seconds or a default_ttl, not both.")
+            ttl = (ttl or TTLConfig()) | TTLConfig(default_ttl=idle_seconds / 60)
+        self._caller_id = caller_id
         self.cell = connect(url, api_key).cell(_PREFIX + escape(name, 400))
         self._documents = Documents(self.cell)
         self.index_config, self.ttl_config = index, ttl
         self.embeddings = ensure_embeddings(index.get("embed")) if index else None
 
     def batch(self, ops: Iterable[Op]) -> list[Result]:
-        batch, model = _Batch(ops, self.index_config), self.embeddings
+        batch, model = _Batch(ops, self.index_config, self._whose), self.embeddings
         texts = model.embed_documents(batch.texts) if model and batch.texts else []
         questions = [model.embed_query(text) for text in batch.questions] if model else []
         return background.run(self._run(batch, batch.queries(questions), batch.puts(texts)))
 
     async def abatch(self, ops: Iterable[Op]) -> list[Result]:
-        batch, model = _Batch(ops, self.index_config), self.embeddings
+        batch, model = _Batch(ops, self.index_config, self._whose), self.embeddings
         texts = await model.aembed_documents(batch.texts) if model and batch.texts else []
         questions = [await model.aembed_query(text) for text in batch.questions] if model else []
         return await self._run(batch, batch.queries(questions), batch.puts(texts))
@@ -234,6 +253,12 @@ class CellqStore(BaseStore):
 
     async def acopy_to(self, target: BaseStore) -> int:
         return await _copy(self, target, target)
+
+    def _whose(self, namespace: tuple[str, ...]) -> str | None:
+        given = self._caller_id(namespace) if callable(self._caller_id) else self._caller_id
+        if self._caller_id is None:
+            return caller_in((var_child_runnable_config.get() or {}).get("configurable", {}))
+        return None if given is None else str(given)
 
     async def _run(
         self, batch: _Batch, queries: list[DocumentQuery], puts: list[NewDocument]

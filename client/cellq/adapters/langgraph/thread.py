@@ -22,7 +22,7 @@ from cellq.adapters.langgraph.ledger import Ledger
 from cellq.adapters.langgraph.pieces import Fetched, Head, Memos, Piece
 from cellq.cell import AsyncCell
 from cellq_core import threads
-from cellq_core.api.cells import Create
+from cellq_core.api.cells import Create, Defaults
 from cellq_core.api.records import MOST_QUERIES, PutRecord, Record, RecordQuery
 from cellq_core.errors import CellNotFound, CheckpointNotFound, KeyNotFound
 from cellq_core.threads import CHECKPOINT, DIGEST, WRITE
@@ -42,10 +42,16 @@ class Thread:
     """Made for one call. `id` is as the caller gave it, which need not be text."""
 
     def __init__(
-        self, thread_id: Any, cell: AsyncCell, serde: SerializerProtocol, memos: Memos, ledger: Ledger
+        self,
+        thread_id: Any,
+        cell: AsyncCell,
+        serde: SerializerProtocol,
+        memos: Memos,
+        ledger: Ledger,
+        defaults: Defaults | None,
     ) -> None:
         self.id, self.cell, self.serde = thread_id, cell, serde
-        self._memos, self.ledger = memos, ledger
+        self._memos, self.ledger, self._defaults = memos, ledger, defaults
         self.memo = memos.get(cell.id, serde)
         self.codec = Codec(serde, self.memo)
         memos.settle(cell.id)
@@ -146,7 +152,7 @@ class Thread:
                 commits = [*batches(puts, _size_of), records]
             try:
                 for commit in commits:
-                    await self.cell.commit(commit, create=create, thread=True)
+                    await self.cell.commit(commit, create=create, thread=True, defaults=self._defaults)
                 break
             except KeyNotFound:
                 # Since the memo was made, the thread was pruned, deleted or replaced, or writes were lost.

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from cellq_core import limits
 from cellq_core.api.base import Read, Write, check_count, check_filter
 from cellq_core.api.memory.errors import MemoryNotFound
-from cellq_core.api.memory.names import is_uuid
+from cellq_core.api.memory.names import EVERY_CALLER, is_uuid
 from cellq_core.api.seeds import Seed, SeededWrite, SeedRead
 from cellq_core.errors import InvalidRequest, TooLarge
 from cellq_core.identity import check_label, check_text
@@ -24,11 +24,18 @@ QUERY_BYTES = 8 * 2**10
 LABEL_BYTES = 256
 MOST_TAGS = 256
 MOST_HITS = 100
+MOST_MEMBERS = 32
 MOST_DIMENSIONS = 4096
+# How long one may go unused, unless a gateway is set otherwise.
+TRANSACTION_SECONDS = 900
 TRANSACTION_MEMORIES = 10_000
 TRANSACTION_BYTES = 64 * 2**20
 
 DEFAULT_TYPE = "context"
+# Memories of this type that share a `session_id` are the turns of one conversation.
+MESSAGE_TYPE = "message"
+# The start of the year 1000 and the end of 9999, between which times sort as their text does.
+_TIMES_MS = -30_610_224_000_000, 253_402_300_799_999
 
 Strategy = Literal["theirs", "ours", "union", "manual"]
 
@@ -65,6 +72,11 @@ def check_memory_id(memory_id: str) -> str:
     return memory_id.lower()
 
 
+def _check_time(what: str, ms: int | None) -> None:
+    if ms is not None and not _TIMES_MS[0] <= ms <= _TIMES_MS[1]:
+        raise InvalidRequest(f"The {what} must be between the years 1000 and 9999.")
+
+
 class NewMemory(Struct, omit_defaults=True):
     id: str
     content: str
@@ -74,9 +86,17 @@ class NewMemory(Struct, omit_defaults=True):
     agent_id: str | None = None
     session_id: str | None = None
     embedding: Embedding | None = None
+    caller_id: str | None = None
+    occurred_ms: int | None = None
+    ttl_seconds: int | None = None
 
     def check(self) -> None:
         check_memory_id(self.id)
+        check_filter("caller_id", self.caller_id)
+        if self.caller_id == EVERY_CALLER:
+            raise InvalidRequest("A memory's caller_id cannot be '*', which searches every caller's.")
+        _check_time("occurred_at", self.occurred_ms)
+        check_count("ttl_seconds", self.ttl_seconds, 1, limits.TTL_SECONDS)
         check_content(self.content)
         check_label("type", self.type, LABEL_BYTES)
         check_count("number of tags", len(self.tags), 0, MOST_TAGS)
@@ -98,14 +118,27 @@ class Filter(Struct, omit_defaults=True, forbid_unknown_fields=True):
     tag: str | list[str] | None = None
     session_id: str | None = None
     agent_id: str | None = None
+    # With none, only the memories of nobody; else also this caller's.
+    caller_id: str | None = None
+    # Members at the top of the metadata.
+    metadata: dict[str, str] = {}
+    # On `occurred_at`, or without one on `created_at`.
+    since_ms: int | None = None
+    until_ms: int | None = None
 
     @property
     def tags(self) -> list[str]:
         return [self.tag] if isinstance(self.tag, str) else self.tag or []
 
     def check(self) -> None:
-        for name in ("type", "session_id", "agent_id"):
+        for name in ("type", "session_id", "agent_id", "caller_id"):
             check_filter(name, getattr(self, name))
+        check_count("number of metadata filters", len(self.metadata), 0, MOST_MEMBERS)
+        for key, value in self.metadata.items():
+            check_filter("metadata key", key)
+            check_filter("metadata value", value, QUERY_BYTES)
+        _check_time("since", self.since_ms)
+        _check_time("until", self.until_ms)
         check_count("number of tags", None if self.tag is None else len(self.tags), 1, MOST_TAGS)
         for tag in self.tags:
             check_filter("tag", tag)
@@ -129,6 +162,7 @@ class EditMemory(Write, tag="edit_memory"):
     id: str
     content: str
     embedding: Embedding | None = None
+    caller_id: str | None = None
 
     def check(self) -> None:
         check_content(self.content)
@@ -144,12 +178,43 @@ class DeleteMemory(Write, tag="delete_memory"):
 
     audit = "delete_memory"
     id: str
+    caller_id: str | None = None
+
+
+class DeleteMemories(Write, tag="delete_memories"):
+    """A `caller_id` here means that caller's memories alone. Answers `Deleted`."""
+
+    audit = "delete_memory"
+    filter: Filter
+
+    def check(self) -> None:
+        self.filter.check()
+        if self.filter in (Filter(), Filter(caller_id=EVERY_CALLER)):
+            raise InvalidRequest("A deletion needs a filter, and this one would take every memory.")
+
+
+class ExpireMemories(Write, tag="expire_memories"):
+    """Erases some of the memories whose time is up. Answers `Deleted`."""
+
+
+class ReadUnknown(Read, tag="read_unknown_summaries"):
+    """Answers the ids, above `after`, of some cells whose summaries have an unknown owner."""
+
+    after: str = ""
+
+
+class GiveOwners(Write, tag="give_summary_owners"):
+    """Takes the caller of each of those cells that still exists. Answers `Done`."""
+
+    callers: dict[str, str | None]
+    is_last: bool
 
 
 class GetMemory(Read, tag="get_memory"):
     """Answers `Memory`."""
 
     id: str
+    caller_id: str | None = None
 
 
 class ListMemories(Read, tag="list_memories"):
@@ -178,6 +243,8 @@ class SearchMemories(Read, tag="search_memories"):
     top_k: int
     filter: Filter
     embedding: Embedding | None = None
+    # The place of the text's words in the model's vocabulary, which starts with the commonest.
+    ranks: dict[str, int] = {}
 
     def check(self) -> None:
         check_text("query", self.text, QUERY_BYTES)
@@ -268,6 +335,8 @@ class PlantTrunk(Write, tag="plant_memory_trunk"):
 class ReadBranchSeed(SeedRead, tag="read_memory_seed"):
     """What the target needs in order to fork or merge this branch."""
 
+    for_fork: bool = False
+
 
 class ForkBranch(SeededWrite, tag="fork_memories"):
     """Creates the branch from a seed of the cell `source`. Answers `Done`."""
@@ -292,3 +361,17 @@ class ReadFingerprints(Read, tag="read_memory_fingerprints"):
     """Answers an object from each memory's id to a hash of its content."""
 
     slow: ClassVar[bool] = True
+    caller_id: str | None = None
+
+    def check(self) -> None:
+        check_filter("caller_id", self.caller_id)
+
+
+class ReadPasts(Read, tag="read_memory_pasts"):
+    """Answers the `Past` of each of these memories."""
+
+    slow: ClassVar[bool] = True
+    ids: list[str]
+
+    def check(self) -> None:
+        check_count("number of memories", len(self.ids), 0, limits.BATCH_EVENTS)

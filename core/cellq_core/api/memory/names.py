@@ -14,6 +14,11 @@ BRANCH_PREFIX = f"{INTERNAL_PREFIX}memory/"
 TRUNK = BRANCH_PREFIX + TRUNK_ID
 DIRECTORY = f"{INTERNAL_PREFIX}memory-directory"
 
+# In a filter.
+EVERY_CALLER = "*"
+# The owner of a summary that format 1 stored, until its cell has said whose it is.
+UNKNOWN_CALLER = "(unknown)"
+
 _UUID = re.compile(r"[0-9a-f]{8}-[0-9a-f]{4}-[1-5][0-9a-f]{3}-[89ab][0-9a-f]{3}-[0-9a-f]{12}", re.IGNORECASE)
 
 
@@ -32,6 +37,10 @@ def agent_id(name: str) -> str:
 def derived_id(source: str) -> str:
     """An id in the form of a random one, for where the same id must come out again."""
     return str(UUID(bytes=blake2b(source.encode(), digest_size=16).digest(), version=4))
+
+
+def summary_id(cell_id: str) -> str:
+    return derived_id(f"summary of {cell_id}")
 
 
 def branch_cell(branch_id: str) -> str:

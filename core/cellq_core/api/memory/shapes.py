@@ -21,6 +21,9 @@ class MemoryFields(Struct, Generic[Time, Value]):
     created_at: Time
     updated_at: Time
     index_state: IndexState
+    caller_id: str | None
+    occurred_at: Time | None
+    expires_at: Time | None
 
 
 class Memory(MemoryFields[str, Raw]):
@@ -48,6 +51,10 @@ class Remembered(Struct):
 class Updated(Struct):
     updated: bool
     memory_id: str
+
+
+class Deleted(Struct):
+    deleted: int
 
 
 class Begun(Struct):
@@ -87,6 +94,8 @@ class DiffStats(Struct):
 class EntityDiff(Struct):
     id: str
     kind: Literal["added", "removed", "modified"]
+    # What a merge with no strategy would do to the target's.
+    merge: Literal["add", "update", "delete", "keep", "conflict"] = "keep"
 
 
 class Diff(Struct):

@@ -1,6 +1,5 @@
 """Routes on memory branches. Wherever one is named, its id or its name will do."""
 
-from time import monotonic
 from typing import cast, get_args
 
 from msgspec import Struct, field
@@ -23,16 +22,13 @@ class BranchBody(Struct):
 class DiffQuery(Struct):
     # Axonio's clients send it empty for the trunk.
     target: MayBeEmpty = ""
+    caller_id: str | None = None
 
 
 class MergeBody(Struct):
     target: str | None = None
     target_id: str | None = None
     strategy: str | None = None
-
-
-def _elapsed_ms(call: Call) -> int:
-    return round(1000 * (monotonic() - call.began))
 
 
 @session_route("POST", "/branches", "branch:write", answers=MemoryBranch)
@@ -68,8 +64,8 @@ async def delete_memory_branch(call: Call) -> bytes:
 
 @session_route("GET", f"{_BRANCH}/diff", "branch:read", answers=Diff)
 async def diff_memory_branch(call: Call, query: DiffQuery) -> bytes:
-    """Compare a branch with the target, by default the trunk."""
-    return await branches_of(call).diff(call.params["branch"], query.target)
+    """Compare a branch with the target, by default the trunk, and say what a merge would do."""
+    return await branches_of(call).diff(call.params["branch"], query.target, query.caller_id)
 
 
 @session_route("POST", f"{_BRANCH}/merge", "branch:write", answers=Merged)
@@ -79,14 +75,12 @@ async def merge_memory_branch(call: Call, body: MergeBody) -> Merged:
     if strategy not in (None, *get_args(Strategy)):
         raise InvalidRequest(f"A merge's strategy is one of {', '.join(get_args(Strategy))}, or none.")
     target = either(target=body.target, target_id=body.target_id)
-    merged = await branches_of(call).merge(
+    return await branches_of(call).merge(
         call.params["branch"], target, cast(Strategy | None, strategy), call.idempotency_key
     )
-    merged.duration_ms = _elapsed_ms(call)
-    return merged
 
 
 @session_route("POST", "/sync", "memory:write", answers=Synced)
 async def sync_memories(call: Call) -> Synced:
     """Answer once the bucket alone holds every branch. `pushed` counts their memories."""
-    return Synced(await branches_of(call).back_up(), 0, 0, _elapsed_ms(call))
+    return await branches_of(call).back_up()

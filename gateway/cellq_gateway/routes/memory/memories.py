@@ -1,33 +1,30 @@
 """Routes that write, read and search memories."""
 
-import asyncio
 from collections.abc import AsyncIterator
-from contextlib import suppress
 from uuid import uuid4
 
 from msgspec import Struct
 
-from cellq_core.api.forms import MayBeEmpty, Metadata
+from cellq_core.api.forms import MayBeEmpty, Members, Metadata
+from cellq_core.api.listing import bound_ms
 from cellq_core.api.memory import names
 from cellq_core.api.memory.commands import (
     DEFAULT_TYPE,
+    DeleteMemories,
     DeleteMemory,
     EditMemory,
     Filter,
     GetMemory,
     ListMemories,
     NewMemory,
-    ReadBacklog,
     Remember,
     SearchMemories,
-    StoreVectors,
     check_content,
     check_memory_id,
 )
-from cellq_core.api.memory.shapes import Hit, Memory, Remembered, Updated
-from cellq_core.embedding.embedder import Embedder, required
-from cellq_core.errors import BacklogFull, OutcomeUnknown, Unavailable
-from cellq_core.memory import backfill
+from cellq_core.api.memory.shapes import Deleted, Hit, Memory, Remembered, Updated
+from cellq_core.embedding.embedder import Embedder
+from cellq_core.memory.searching import add_meaning
 from cellq_gateway.call import Call
 from cellq_gateway.routes.memory.api import OnBranch, either, enter, session_route
 
@@ -42,21 +39,34 @@ class MemoryBody(Struct):
     tags: list[str] | None = None
     metadata: Metadata = b"{}"
     session_id: str | None = None
+    caller_id: str | None = None
+    occurred_at: str | None = None
+    ttl_seconds: int | None = None
 
 
 class ContentBody(Struct):
     content: str
 
 
-class FilterQuery(OnBranch, kw_only=True):
+class CallerQuery(OnBranch, kw_only=True):
+    caller_id: str | None = None
+
+
+class FilterQuery(CallerQuery, kw_only=True):
     type: str | None = None
     tag: list[str] = []
     session_id: str | None = None
     agent_id: str | None = None
+    metadata: Members = {}
+    since: str | None = None
+    until: str | None = None
 
     def filter(self) -> Filter:
         agent_id = names.agent_id(self.agent_id) if self.agent_id else None
-        return Filter(self.type, self.tag or None, self.session_id, agent_id)
+        times = bound_ms("since", self.since), bound_ms("until", self.until)
+        return Filter(
+            self.type, self.tag or None, self.session_id, agent_id, self.caller_id, self.metadata, *times
+        )
 
 
 class MemoriesQuery(FilterQuery):
@@ -80,28 +90,14 @@ async def new_memory(call: Call, query: OnBranch, body: MemoryBody) -> NewMemory
         body.metadata,
         call.checked.agent_id,
         body.session_id or None,
+        caller_id=body.caller_id,
+        occurred_ms=bound_ms("occurred_at", body.occurred_at),
+        ttl_seconds=body.ttl_seconds,
     )
     memory.check()
     await enter(call, query)
     memory.embedding = await call.gateway.state(Embedder).embed_if_prompt(memory.content)
     return memory
-
-
-async def _catch_up(call: Call, space: str) -> None:
-    """Embed a few memories that are waiting, so that this search sees them. Many are left to the job."""
-    sender = call.gateway.sender
-    backlog = await backfill.read_backlog(
-        sender, call.workspace, call.cell, ReadBacklog(space, all_or_none=True)
-    )
-    write, seconds = StoreVectors(space), sender.request_seconds / 2
-    # The search has its query's vector, so it goes on whatever becomes of these.
-    with suppress(Unavailable, TimeoutError):
-        async with asyncio.timeout(seconds):
-            write = await backfill.embed_backlog(call.gateway.state(Embedder), backlog, space, seconds)
-    if write.vectors or write.refused or backlog.space not in ("", space):
-        # A full log stops writes, and is no reason to stop a search.
-        with suppress(BacklogFull, OutcomeUnknown):
-            await sender.send(call.workspace, call.cell, write)
 
 
 @session_route("POST", "/memories", "memory:write", answers=Remembered)
@@ -123,32 +119,40 @@ async def search_memories(call: Call, query: SearchQuery) -> AsyncIterator[bytes
     search = SearchMemories(query.q, query.top_k, query.filter())
     search.check()
     await enter(call, query)
-    if query.semantic and query.q.strip():
-        embedder = call.gateway.state(Embedder)
-        [result] = await embedder.embed_each([query.q], call.gateway.settings.request_seconds, query=True)
-        search.embedding = required(result, "this query")
-        await _catch_up(call, search.embedding.space)
+    if query.semantic:
+        await add_meaning(
+            search, call.gateway.state(Embedder), call.gateway.sender, call.workspace, call.cell
+        )
     return call.read_pieces(search)
 
 
 @session_route("GET", _MEMORY, "memory:read", answers=Memory)
-async def get_memory(call: Call, query: OnBranch) -> bytes:
+async def get_memory(call: Call, query: CallerQuery) -> bytes:
     """Read a memory."""
     await enter(call, query)
-    return await call.read(GetMemory(check_memory_id(call.params["memory_id"])))
+    return await call.read(GetMemory(check_memory_id(call.params["memory_id"]), query.caller_id))
 
 
 @session_route("PATCH", _MEMORY, "memory:write", answers=Updated)
-async def edit_memory(call: Call, query: OnBranch, body: ContentBody) -> bytes:
+async def edit_memory(call: Call, query: CallerQuery, body: ContentBody) -> bytes:
     """Replace a memory's content, and erase the old one."""
-    edit = EditMemory(check_memory_id(call.params["memory_id"]), check_content(body.content))
+    edit = EditMemory(
+        check_memory_id(call.params["memory_id"]), check_content(body.content), None, query.caller_id
+    )
     await enter(call, query)
     edit.embedding = await call.gateway.state(Embedder).embed_if_prompt(edit.content)
     return await call.write(edit)
 
 
 @session_route("DELETE", _MEMORY, "memory:write", status=204)
-async def delete_memory(call: Call, query: OnBranch) -> bytes:
+async def delete_memory(call: Call, query: CallerQuery) -> bytes:
     """Erase a memory from the branch."""
     await enter(call, query)
-    return await call.write(DeleteMemory(check_memory_id(call.params["memory_id"])))
+    return await call.write(DeleteMemory(check_memory_id(call.params["memory_id"]), query.caller_id))
+
+
+@session_route("DELETE", "/memories", "memory:write", answers=Deleted)
+async def delete_memories(call: Call, query: FilterQuery) -> bytes:
+    """Erase the branch's memories that fit a filter. With `caller_id` those are that caller's alone."""
+    await enter(call, query)
+    return await call.write(DeleteMemories(query.filter()))

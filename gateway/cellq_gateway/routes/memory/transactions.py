@@ -6,7 +6,7 @@ from uuid import uuid4
 
 from pydantic import Field
 
-from cellq_core.api.memory.commands import Begin, CommitStaged, Rollback, Stage
+from cellq_core.api.memory.commands import TRANSACTION_SECONDS, Begin, CommitStaged, Rollback, Stage
 from cellq_core.api.memory.shapes import Begun, Committed, RolledBack, Staged
 from cellq_core.settings import EnvSettings
 from cellq_gateway.call import Call
@@ -17,7 +17,7 @@ from cellq_gateway.routes.memory.memories import MemoryBody, new_memory
 
 class TransactionSettings(EnvSettings):
     # How long a transaction may go unused before it is rolled back.
-    transaction_seconds: float = Field(default=900, gt=0, le=30 * 86_400)
+    transaction_seconds: float = Field(default=TRANSACTION_SECONDS, gt=0, le=30 * 86_400)
 
 
 @asynccontextmanager

@@ -15,7 +15,7 @@ from cellq_core.errors import CellNotFound
 from cellq_core.positions import ms_of, rfc3339
 from cellq_worker.cell import costs, events, tree
 from cellq_worker.cell.handlers import wakes
-from cellq_worker.cell.handlers.lifecycle import bring_to_life
+from cellq_worker.cell.handlers.lifecycle import bring_to_life, give_defaults
 from cellq_worker.cell.registry import Answer, repeats, writes
 from cellq_worker.cell.state import CellState
 from cellq_worker.cell.thread import keeping
@@ -85,6 +85,8 @@ def _append(cell: CellState, op: Append) -> Answer:
     header = cell.header
     if not header.incarnation:
         bring_to_life(cell)
+    if op.defaults:
+        give_defaults(cell, op.defaults)
     if place and fresh:
         tree.branch_from(cell, place)
     parent = place.sequence if place else header.event_sequence

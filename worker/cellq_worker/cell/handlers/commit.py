@@ -10,7 +10,7 @@ from cellq_core.api.cells import Patch, Redact
 from cellq_core.api.records import CollectRecords, Commit, CommitOp, DeleteRecords, PutRecord
 from cellq_core.errors import InvalidRequest, KeyNotFound, Refused, SequenceConflict, VersionConflict
 from cellq_worker.cell import costs, events, records, registry
-from cellq_worker.cell.handlers.lifecycle import DONE, bring_to_life
+from cellq_worker.cell.handlers.lifecycle import DONE, bring_to_life, give_defaults
 from cellq_worker.cell.registry import REPEATERS, Answer, repeats, writes
 from cellq_worker.cell.state import CellState
 from cellq_worker.cell.thread import conversation, keeping, marks
@@ -124,6 +124,8 @@ def commit(cell: CellState, op: Commit) -> Answer:
                 f"{refusal} The commit stopped at ops[{index}] and changed nothing."
             ) from None
     ops.finish()
+    if op.defaults:
+        give_defaults(cell, op.defaults)
     sequence = cell.header.event_sequence
     memo = msgspec.msgpack.encode((sequence, [kept for _, kept in answers]))
     return Answer(_body([result for result, _ in answers], sequence), "commit", memo)

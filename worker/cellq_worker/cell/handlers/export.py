@@ -3,10 +3,12 @@
 from collections.abc import Iterator
 
 from msgspec import UNSET, Raw
+from msgspec.structs import replace
 
 from cellq_core import exports
 from cellq_core.api.transfer import Export
 from cellq_core.exports import ExportedChange, ExportedCheckpoint, ExportedEvent, ExportedRecord
+from cellq_core.positions import rfc3339
 from cellq_worker.cell import events, paths, records
 from cellq_worker.cell.changes import KV
 from cellq_worker.cell.chunks import encode, joined
@@ -84,7 +86,10 @@ def _records(cell: CellState) -> Iterator[bytes]:
 @reads(Export)
 def export(cell: CellState, op: Export) -> Iterator[bytes]:
     version = exports.THREAD_FORMAT_VERSION if cell.header.thread else exports.FORMAT_VERSION
-    yield b'{"export":{"meta":%b,"format_version":%d' % (encode(cell.shape()), version)
+    # An import counts the idle time afresh, so only a fixed expiry goes with it.
+    fixed_ms = cell.description.expires_ms
+    meta = replace(cell.shape(), expires_at=None if fixed_ms is None else rfc3339(fixed_ms))
+    yield b'{"export":{"meta":%b,"format_version":%d' % (encode(meta), version)
     yield from joined(b',"events":[', _events(cell, active=True), b"]")
     yield from joined(b',"messages":[', messages.messages(cell), b"]")
     yield from joined(b',"kv":{', kv.members(cell), b"}")

@@ -57,7 +57,11 @@ def read_fork_seed(cell: CellState, op: ReadForkSeed) -> Iterator[bytes]:
     parent = (cell_name(cell.header.workspace, about.forked_from.cell_id),) if about.forked_from else ()
     ancestors = (*parent, *about.ancestors)[:_MOST_ANCESTORS]
     inherited = Description(
-        metadata=about.metadata, kind=about.kind, caller_id=about.caller_id, ancestors=ancestors
+        metadata=about.metadata,
+        kind=about.kind,
+        caller_id=about.caller_id,
+        ancestors=ancestors,
+        idle_seconds=about.idle_seconds,
     )
     with seed_file(cell) as file:
         cell.db.execute(_ROUTE, place)
@@ -88,6 +92,7 @@ def fork(cell: CellState, op: Fork) -> Answer:
         caller_id=inherited.caller_id,
         forked_from=ForkOrigin(op.source, counters.event_sequence),
         ancestors=inherited.ancestors,
+        idle_seconds=inherited.idle_seconds,
     )
     for table in ("events", "changes", "checkpoints", "records"):
         cell.run(f"INSERT INTO main.{table} SELECT * FROM seed.{table}")

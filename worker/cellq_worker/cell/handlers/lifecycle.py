@@ -1,19 +1,19 @@
-"""A cell's life: created, described, closed, reopened, and at last emptied into a tombstone."""
+"""A cell's life: created, described, closed and reopened."""
 
 from typing import Any
 
 from msgspec import UNSET
 from msgspec.structs import replace
 
-from cellq_core.api.cells import Clear, Close, Create, Delete, Expire, GetCell, Patch, Reopen
+from cellq_core.api.cells import Close, Create, Defaults, GetCell, Patch, Reopen
 from cellq_core.api.delivery import FindReceipt
 from cellq_core.api.shapes import CellResult, Done
 from cellq_core.errors import CellClosed, CellExists
-from cellq_worker.cell import receipts, schema, tree
+from cellq_worker.cell import receipts, tree
 from cellq_worker.cell.chunks import encode
-from cellq_worker.cell.registry import Answer, chore, reads, writes
-from cellq_worker.cell.shown import answer_with_cell, without_derived
-from cellq_worker.cell.state import CellState, Description, Header
+from cellq_worker.cell.registry import Answer, reads, writes
+from cellq_worker.cell.shown import answer_with_cell
+from cellq_worker.cell.state import CellState, Description
 
 DONE = encode(Done("ok"))
 
@@ -23,24 +23,26 @@ def bring_to_life(cell: CellState, **described: Any) -> None:
     if cell.header.incarnation:
         raise CellExists("A cell with this id already exists.")
     cell.header.incarnation = cell.header.position
-    cell.description = replace(Description(cell.id, created_ms=cell.ms, created_at=cell.now), **described)
+    new = Description(cell.id, created_ms=cell.ms, created_at=cell.now, trash=cell.description.trash)
+    cell.description = replace(new, **described)
     cell.grow(0)
     tree.plant(cell)
 
 
-def erase(cell: CellState) -> None:
-    """Leave only the position and the receipts, so that no command applies twice."""
-    schema.empty_content(cell.db)
-    receipts.scrub(cell)
-    position = cell.header.position
-    had_summary = cell.description.summary is not None or cell.header.summary_changed
-    reached = max(cell.header.event_sequence, cell.header.earlier_sequence)
-    cell.header = Header(
-        cell.header.workspace, cell.id, position, erased_position=position, earlier_sequence=reached
-    )
-    # The summary's copy among the memories has to go too.
-    cell.header.summary_changed = position if had_summary else 0
-    cell.description = Description()
+def give_defaults(cell: CellState, defaults: Defaults) -> None:
+    about = cell.description
+    caller_id = about.caller_id or defaults.caller_id or about.caller_id
+    idle_seconds = max(about.idle_seconds or 0, defaults.idle_seconds or 0) or None
+    if cell.header.incarnation and (caller_id, idle_seconds) != (about.caller_id, about.idle_seconds):
+        _note_caller(cell, caller_id)
+        cell.description = replace(about, caller_id=caller_id, idle_seconds=idle_seconds)
+        cell.grow(0)
+
+
+def _note_caller(cell: CellState, given: str | None) -> None:
+    """The summary's copy among the memories is the caller's too."""
+    if given != cell.description.caller_id and cell.description.summary is not None:
+        cell.header.summary_changed = cell.header.position
 
 
 def _describe(cell: CellState, **changed: Any) -> Answer:
@@ -70,6 +72,7 @@ def create(cell: CellState, op: Create) -> Answer:
         kind=op.kind,
         caller_id=op.caller_id,
         expires_ms=_expiry_ms(cell, op.ttl_seconds),
+        idle_seconds=op.idle_seconds,
     )
     return answer_with_cell(cell)
 
@@ -80,8 +83,12 @@ def patch(cell: CellState, op: Patch) -> Answer:
     about = cell.description
     if op.summary is not UNSET:
         _note_summary(cell, op.summary)
+    if op.caller_id is not UNSET:
+        _note_caller(cell, op.caller_id)
     return _describe(
         cell,
+        caller_id=about.caller_id if op.caller_id is UNSET else op.caller_id,
+        idle_seconds=about.idle_seconds if op.idle_seconds is UNSET else op.idle_seconds,
         name=about.name if op.name is None else op.name,
         metadata=about.metadata if op.metadata is None else op.metadata,
         summary=about.summary if op.summary is UNSET else op.summary,
@@ -112,35 +119,6 @@ def reopen(cell: CellState, op: Reopen) -> Answer:
     cell.require()
     cell.header.summary_wanted = 0
     return _describe(cell, outcome="open", ended_at=None)
-
-
-@writes(Delete, checks_first=True)
-def delete(cell: CellState, op: Delete) -> Answer:
-    cell.require()
-    erase(cell)
-    return Answer(DONE)
-
-
-@writes(Clear, checks_first=True)
-def clear(cell: CellState, op: Clear) -> Answer:
-    cell.require()
-    about, duty = cell.description, cell.duty
-    erase(cell)
-    cell.duty = duty
-    kept = {name: getattr(about, name) for name in ("name", "kind", "caller_id", "expires_ms")}
-    bring_to_life(cell, metadata=without_derived(about.metadata), **kept)
-    return answer_with_cell(cell)
-
-
-@writes(Expire, checks_first=True, metered=True)
-def expire(cell: CellState, op: Expire) -> Answer:
-    """Every write begins by erasing a cell whose time is up, so nothing is left to do."""
-    return Answer(DONE)
-
-
-@chore("expire")
-def expiry_due_ms(cell: CellState) -> int | None:
-    return cell.description.expires_ms
 
 
 @reads(GetCell)

@@ -16,6 +16,9 @@ def _deleted_position(cell: CellState) -> int:
     header = cell.header
     if cell.expired:
         return position_at(cell.ms + 1)
+    if header.deleted_position:
+        return header.deleted_position
+    # Format 1 knows a deletion only as an erasure.
     if not header.incarnation or header.erased_position <= header.incarnation:
         return header.erased_position
     # The latest erasure is a redaction. If there was a deletion, it came before this cell was made.

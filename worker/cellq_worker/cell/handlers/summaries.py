@@ -5,10 +5,11 @@ The memory is the cell's own text, so it goes when the cell does: a tombstone st
 
 from collections.abc import Iterator
 
+from msgspec import UNSET
 from msgspec.structs import replace
 
 from cellq_core.api.memory.commands import NewMemory
-from cellq_core.api.memory.names import derived_id
+from cellq_core.api.memory.names import UNKNOWN_CALLER, summary_id
 from cellq_core.api.summaries import (
     SUMMARY_TYPE,
     FileSummary,
@@ -83,7 +84,8 @@ def summarized(cell: CellState, op: Summarized) -> Answer:
 
 @reads(ReadSummaryChange, needs_cell=False)
 def read_summary_change(cell: CellState, op: ReadSummaryChange) -> bytes:
-    return encode(SummaryChange(cell.header.summary_changed, cell.description.summary))
+    about = cell.description
+    return encode(SummaryChange(cell.header.summary_changed, about.summary, about.caller_id or None))
 
 
 @writes(SummaryFiled, checks_first=True)
@@ -93,12 +95,10 @@ def summary_filed(cell: CellState, op: SummaryFiled) -> Answer:
     return Answer(DONE)
 
 
-@writes(FileSummary)
+@writes(FileSummary, metered=True)
 def file_summary(cell: CellState, op: FileSummary) -> Answer:
-    memory_id, (position, summary) = (
-        derived_id(f"summary of {op.source}"),
-        (op.change.position, op.change.summary),
-    )
+    memory_id, position, summary = summary_id(op.source), op.change.position, op.change.summary
+    caller_id = UNKNOWN_CALLER if op.change.caller_id is UNSET else op.change.caller_id
     with store.writing(cell) as branch:
         filed = cell.run("SELECT position FROM summaries WHERE id = ?", (memory_id,)).get or 0
         if position < filed:
@@ -107,7 +107,9 @@ def file_summary(cell: CellState, op: FileSummary) -> Answer:
         elif position > filed:
             cell.run("REPLACE INTO summaries VALUES (?, ?)", (memory_id, position))
             if summary and summary.strip():
-                branch.add(NewMemory(memory_id, summary, SUMMARY_TYPE, session_id=op.source))
+                branch.add(
+                    NewMemory(memory_id, summary, SUMMARY_TYPE, session_id=op.source, caller_id=caller_id)
+                )
             elif branch.find(memory_id):
                 branch.delete(memory_id)
     return Answer(DONE)

@@ -11,11 +11,13 @@ anything, so one that does not parse counts as absent.
 | ORDER, path, NUL, stamp    | the name                                     |
 | NAMESPACE, path            | nothing                                      |
 | EXPIRY, time, name         | nothing                                      |
+| CALLER, caller, name       | nothing                                      |
 
 A *stamp* sorts by the last put: a byte 1, its time and its ordinal. Format 1 has only the first's ordinal.
 """
 
 from collections.abc import Iterator, Sequence
+from hashlib import blake2b
 from heapq import merge
 from itertools import chain, islice, repeat
 from typing import Annotated, TypeVar
@@ -29,7 +31,7 @@ from cellq_worker.cell.state import CellState
 
 T = TypeVar("T")
 
-DOCUMENT, VECTORS, ORDER, NAMESPACE, EXPIRY = (b"\xff" + kind for kind in (b"d", b"v", b"o", b"n", b"x"))
+DOCUMENT, VECTORS, ORDER, NAMESPACE, EXPIRY, CALLER = (bytes([0xFF, kind]) for kind in b"dvonxc")
 
 _NAMES_AT_ONCE = 32
 
@@ -43,6 +45,8 @@ class Stored(Struct, array_like=True, gc=False):
     ttl_ms: _Ms | None
     expires_ms: _Ms | None
     value: bytes
+    # See `caller_mark`.
+    caller: bytes = b""
 
     def is_live(self, ms: int) -> bool:
         return self.expires_ms is None or ms < self.expires_ms
@@ -78,6 +82,11 @@ def order_keys(name: bytes, stored: Stored) -> tuple[bytes, bytes]:
     """The document's key in its namespace's order, and the one that it has if it was last put in format 1."""
     start = ORDER + split_name(name)[0] + b"\0"
     return start + _stamp(stored), start + stored.ordinal.to_bytes(8)
+
+
+def caller_mark(caller_id: str | None) -> bytes:
+    """Of one length, and so never the start of another."""
+    return blake2b(caller_id.encode(), digest_size=16).digest() if caller_id else b""
 
 
 def expiry_key(name: bytes, ms: int) -> bytes:

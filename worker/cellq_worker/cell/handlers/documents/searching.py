@@ -1,11 +1,11 @@
 """Finding documents. Only the page asked for leaves the cell, and a long search runs beside the loop.
 
-Ranking is exact: it scores every vector under the namespace, a batch at a time, and keeps only the best.
+Ranking is exact: it scores every vector under the namespace, and then tries the filter from the best down.
 """
 
 import heapq
 from collections.abc import Iterator
-from itertools import groupby, islice
+from itertools import groupby, islice, starmap
 
 from msgspec import Raw
 
@@ -26,9 +26,6 @@ from cellq_worker.cell.handlers.documents.layout import NAMESPACE, Stored
 from cellq_worker.cell.registry import reads
 from cellq_worker.cell.state import ROW_BYTES, CellState, Header
 
-_SCORE_AT_ONCE = 256
-_SCORE_BYTES = 2**20
-
 # A document's name, and its score if it has one.
 _Ranked = tuple[bytes, float | None]
 
@@ -39,56 +36,37 @@ def _render(name: bytes, stored: Stored, score: float | None = None) -> bytes:
     return encode(Document(layout.labels_of(path), key, Raw(stored.value), *times, stored.ttl_ms, score))
 
 
-def _passing(cell: CellState, query: SearchDocuments) -> Iterator[bytes]:
-    """The names of the documents that pass, from the one that was put last."""
-    cell.spend(cost := costs.of_json(query.filter))
-    wanted = jsontext.loads(query.filter)
-    namespaces = records.scan(cell, records.with_prefix(NAMESPACE + layout.path_of(query.namespace)))
+def _newest_first(cell: CellState, path: bytes) -> Iterator[_Ranked]:
+    namespaces = records.scan(cell, records.with_prefix(NAMESPACE + path))
     each = [layout.newest_first(cell, key.removeprefix(NAMESPACE)) for key, _, _ in namespaces]
-    for _, name in heapq.merge(*each, reverse=True):
+    return ((name, None) for _, name in heapq.merge(*each, reverse=True))
+
+
+def _nearest_first(cell: CellState, path: bytes, vector: bytes) -> Iterator[_Ranked]:
+    """Those that have no vector come last."""
+    from cellq_worker.cell.handlers.documents import scoring
+
+    scored = set()
+    for name, score in scoring.nearest_first(cell, path, vector):
+        scored.add(name)
+        yield name, score
+    yield from (each for each in _newest_first(cell, path) if each[0] not in scored)
+
+
+def _passing(cell: CellState, query: SearchDocuments) -> Iterator[tuple[bytes, Stored, float | None]]:
+    cell.spend(cost := costs.of_json(query.filter))
+    wanted, path = jsontext.loads(query.filter), layout.path_of(query.namespace)
+    ranked = _newest_first(cell, path) if query.vector is None else _nearest_first(cell, path, query.vector)
+    for name, score in ranked:
         cell.spend(cost)
         if (stored := layout.live(cell, name)) and (
             not wanted or filters.passes(jsontext.loads(stored.value), wanted)
         ):
-            yield name
-
-
-def _scored(cell: CellState, names: Iterator[bytes], query: bytes) -> Iterator[_Ranked]:
-    """A document scores as its best vector. Vectors of another size were made by another model."""
-    from cellq_worker.search.cosines import cosines
-
-    while batch := _with_vectors(cell, names, len(query)):
-        found = [vector for _, vectors in batch for vector in vectors]
-        step = max(_SCORE_BYTES // len(query), 1)
-        scores = (s for at in range(0, len(found), step) for s in cosines(found[at : at + step], query))
-        for name, vectors in batch:
-            yield name, max(islice(scores, len(vectors)), default=None)
-
-
-def _with_vectors(
-    cell: CellState, names: Iterator[bytes], size_bytes: int
-) -> list[tuple[bytes, list[bytes]]]:
-    """The next few documents, each with its vectors of this size."""
-    batch, room_bytes = [], _SCORE_BYTES
-    for name in islice(names, _SCORE_AT_ONCE):
-        vectors = [vector for vector in layout.load_vectors(cell, name) if len(vector) == size_bytes]
-        batch.append((name, vectors))
-        if (room_bytes := room_bytes - size_bytes * len(vectors)) < 0:
-            break
-    return batch
+            yield name, stored, score
 
 
 def _search(cell: CellState, query: SearchDocuments) -> Iterator[bytes]:
-    names, stop = _passing(cell, query), query.offset + query.limit
-    ranked: Iterator[_Ranked] | list[_Ranked]
-    if query.vector is None:
-        ranked = ((name, None) for name in names)
-    else:
-        scored = _scored(cell, names, query.vector)
-        ranked = heapq.nlargest(stop, scored, key=lambda each: -2 if each[1] is None else each[1])
-    for name, score in islice(ranked, query.offset, stop):
-        if stored := layout.load(cell, name):
-            yield _render(name, stored, score)
+    return starmap(_render, islice(_passing(cell, query), query.offset, query.offset + query.limit))
 
 
 def _starts_like(labels: list[bytes], pattern: list[bytes]) -> bool:

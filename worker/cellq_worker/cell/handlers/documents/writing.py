@@ -4,11 +4,12 @@ from itertools import islice
 
 import msgspec
 
-from cellq_core.api.documents import Expired, ExpireDocuments, NewDocument, WriteDocuments
+from cellq_core.api.documents import KIND, Expired, ExpireDocuments, NewDocument, WriteDocuments
+from cellq_core.errors import InvalidRequest
 from cellq_worker.cell import records
 from cellq_worker.cell.chunks import encode
 from cellq_worker.cell.handlers.documents import layout
-from cellq_worker.cell.handlers.documents.layout import DOCUMENT, EXPIRY, NAMESPACE, VECTORS, Stored
+from cellq_worker.cell.handlers.documents.layout import CALLER, DOCUMENT, EXPIRY, NAMESPACE, VECTORS, Stored
 from cellq_worker.cell.handlers.lifecycle import DONE, bring_to_life
 from cellq_worker.cell.registry import Answer, chore, writes
 from cellq_worker.cell.state import CellState
@@ -27,11 +28,34 @@ def _save(cell: CellState, name: bytes, stored: Stored) -> None:
     records.put(cell, DOCUMENT + name, msgspec.msgpack.encode(stored))
 
 
+def _give(cell: CellState, name: bytes, stored: Stored, caller: bytes) -> None:
+    """What an earlier caller put here is erased now, since their deletion would not find it."""
+    if stored.caller and stored.caller != caller:
+        records.delete_key(cell, CALLER + stored.caller + name)
+    if caller and stored.caller != caller:
+        if cell.description.kind != KIND:
+            raise InvalidRequest(f"A document has a caller_id only in a cell of the kind {KIND!r}.")
+        records.put(cell, CALLER + caller + name, b"")
+    stored.caller = caller
+
+
+def remove_callers(cell: CellState, caller_id: str) -> int:
+    """Erase this caller's documents, and count them."""
+    prefix, count = CALLER + layout.caller_mark(caller_id), 0
+    while key := records.first_key(cell, records.with_prefix(prefix)):
+        if stored := layout.load(cell, name := key.removeprefix(prefix)):
+            count += stored.is_live(cell.ms)
+            _remove(cell, name, stored)
+        records.delete_key(cell, key)
+    return count
+
+
 def _remove(cell: CellState, name: bytes, stored: Stored) -> None:
     for key in (DOCUMENT + name, VECTORS + name, *layout.order_keys(name, stored)):
         records.delete_key(cell, key)
     if stored.expires_ms is not None:
         records.delete_key(cell, layout.expiry_key(name, stored.expires_ms))
+    _give(cell, name, stored, b"")
     path, _ = layout.split_name(name)
     if records.first_key(cell, layout.in_namespace(path)) is None:
         records.delete_key(cell, NAMESPACE + path)
@@ -55,6 +79,7 @@ def _put(cell: CellState, new: NewDocument) -> None:
     stored.updated_ms = cell.ms if new.updated_ms is None else new.updated_ms
     stored.ordinal, stored.ttl_ms, stored.value = cell.header.record_version, new.ttl_ms, new.value
     records.put(cell, layout.order_keys(name, stored)[0], name)
+    _give(cell, name, stored, layout.caller_mark(new.caller_id))
     _save(cell, name, stored)
     if new.vectors:
         records.put(cell, VECTORS + name, msgspec.msgpack.encode(new.vectors))
@@ -81,7 +106,7 @@ def write_documents(cell: CellState, op: WriteDocuments) -> Answer:
     if op.put:
         cell.require_open()
         if not cell.header.incarnation:
-            bring_to_life(cell, kind="documents")
+            bring_to_life(cell, kind=KIND)
     _refresh(cell, [layout.name_of(each.namespace, each.key) for each in op.refresh])
     for name in dict.fromkeys(layout.name_of(each.namespace, each.key) for each in op.delete):
         if stored := layout.load(cell, name):

@@ -158,7 +158,7 @@ class Loader:
         cell = self._cell
         meta = jsontext.decode(_META, self._stream.value())
         metadata = self._json(meta.metadata)
-        Create(meta.name, metadata, meta.kind, meta.caller_id).check()
+        Create(meta.name, metadata, meta.kind, meta.caller_id, None, meta.idle_seconds).check()
         Patch(summary=meta.summary).check()
         if meta.forked_from:
             check_id(meta.forked_from.cell_id)
@@ -183,6 +183,8 @@ class Loader:
             ended_at=None if outcome == "open" else _in_utc(meta.ended_at or cell.header.updated_at),
             expires_ms=expires_ms,
             forked_from=meta.forked_from,
+            idle_seconds=meta.idle_seconds,
+            trash=cell.description.trash,
         )
         _check_number("event_sequence", meta.event_sequence)
         self.event_sequence = meta.event_sequence

@@ -8,6 +8,7 @@ from cellq_core.api.memory.shapes import Backlog, Unembedded
 from cellq_worker.cell.chunks import encode
 from cellq_worker.cell.handlers.lifecycle import DONE
 from cellq_worker.cell.handlers.memory import store
+from cellq_worker.cell.handlers.memory.layout import Vectors
 from cellq_worker.cell.registry import Answer, chore, reads, writes
 from cellq_worker.cell.state import CellState
 
@@ -60,7 +61,7 @@ def store_vectors(cell: CellState, op: StoreVectors) -> Answer:
                 (memory_id, stamp, embedding.space),
             ).get
             if number is not None:
-                branch.set_vectors(number, store.Vectors(embedding.space, embedding.data))
+                branch.set_vectors(number, Vectors(embedding.space, embedding.data))
             elif branch.head(memory_id) != stamp:
                 # The log now holds vectors of a text that was erased before they came.
                 cell.header.erased_position = cell.header.position

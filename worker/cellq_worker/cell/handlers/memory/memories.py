@@ -17,24 +17,39 @@ from cellq_core.api.memory.commands import (
     SearchMemories,
 )
 from cellq_core.api.memory.errors import MemoryNotFound
+from cellq_core.api.memory.names import EVERY_CALLER
 from cellq_core.api.memory.shapes import Hit, HitMetadata, Memory, Remembered, Updated
+from cellq_core.positions import rfc3339
 from cellq_worker.cell.chunks import encode, joined
 from cellq_worker.cell.handlers.lifecycle import DONE
-from cellq_worker.cell.handlers.memory import store, words
+from cellq_worker.cell.handlers.memory import store
 from cellq_worker.cell.handlers.memory.backlog import INDEX_STATE
-from cellq_worker.cell.handlers.memory.store import COLUMNS, MemoryRow
+from cellq_worker.cell.handlers.memory.filters import wanted_by
+from cellq_worker.cell.handlers.memory.layout import COLUMNS, MemoryRow
 from cellq_worker.cell.registry import Answer, reads, writes
 from cellq_worker.cell.state import CellState
 
 _NOT_FOUND = "The branch has no memory with this id."
 
 
-def _select(cell: CellState, where: str, **values: Any) -> Iterator[Memory]:
+def _select(cell: CellState, where: str, values: dict[str, Any]) -> Iterator[Memory]:
     sql = f"SELECT {INDEX_STATE}, {COLUMNS} FROM memories WHERE {where}"
     for index_state, *columns in cell.db.execute(sql, {**values, "space": store.state_of(cell).space}):
         row = MemoryRow(*columns)
         about = row.agent_id, row.session_id, row.created_at, row.updated_at, index_state
-        yield Memory(row.id, row.content, row.type, msgspec.json.decode(row.tags), Raw(row.metadata), *about)
+        later = row.caller_id, row.occurred_at, None if row.expires_ms is None else rfc3339(row.expires_ms)
+        tags = msgspec.json.decode(row.tags)
+        yield Memory(row.id, row.content, row.type, tags, Raw(row.metadata), *about, *later)
+
+
+def _require(cell: CellState, memory_id: str, caller_id: str | None) -> MemoryRow:
+    """A request that names a caller does not reach another's memory."""
+    if (found := store.Store(cell).find(memory_id)) is not None:
+        row = found[1]
+        is_visible = caller_id in (None, EVERY_CALLER) or row.caller_id in (None, caller_id)
+        if is_visible and (row.expires_ms is None or cell.ms < row.expires_ms):
+            return row
+    raise MemoryNotFound(_NOT_FOUND)
 
 
 @writes(Remember, metered=True)
@@ -49,31 +64,28 @@ def remember(cell: CellState, op: Remember) -> Answer:
 @writes(EditMemory, metered=True)
 def edit_memory(cell: CellState, op: EditMemory) -> Answer:
     with store.writing(cell) as branch:
-        if (found := branch.find(op.id)) is None:
-            raise MemoryNotFound(_NOT_FOUND)
-        if found[1].content != op.content:
-            fingerprint = store.fingerprint_of(op.id, op.content)
-            row = found[1]._replace(fingerprint=fingerprint, updated_at=cell.now, content=op.content)
+        if (row := _require(cell, op.id, op.caller_id)).content != op.content:
             branch.adopt(op.embedding)
-            branch.put(row, store.vectors_of(op.embedding))
-            branch.revise(op.id, fingerprint)
+            branch.write(
+                row._replace(updated_at=cell.now, content=op.content), store.vectors_in(op.embedding)
+            )
     return Answer(encode(Updated(True, op.id)))
 
 
-@writes(DeleteMemory)
+@writes(DeleteMemory, metered=True)
 def delete_memory(cell: CellState, op: DeleteMemory) -> Answer:
     with store.writing(cell) as branch:
-        if branch.find(op.id) is None:
-            raise MemoryNotFound(_NOT_FOUND)
+        _require(cell, op.id, op.caller_id)
         branch.delete(op.id)
     return Answer(DONE)
 
 
 @reads(GetMemory, needs_cell=False)
 def get_memory(cell: CellState, op: GetMemory) -> bytes:
-    if not store.has_memories(cell) or not (found := list(_select(cell, "id = :id", id=op.id))):
+    if not store.is_readable(cell):
         raise MemoryNotFound(_NOT_FOUND)
-    return encode(found[0])
+    _require(cell, op.id, op.caller_id)
+    return encode(next(_select(cell, "id = :id", {"id": op.id})))
 
 
 @reads(CountMemories, needs_cell=False)
@@ -83,27 +95,27 @@ def count_memories(cell: CellState, op: CountMemories) -> bytes:
 
 @reads(ListMemories, needs_cell=False)
 def list_memories(cell: CellState, op: ListMemories) -> bytes | Iterator[bytes]:
-    if not store.has_memories(cell):
+    if not store.is_readable(cell):
         return b"[]"
-    where, values = store.conditions(op.filter)
-    page = f"{where} ORDER BY created_at DESC, number DESC LIMIT :limit OFFSET :offset"
-    found = _select(cell, page, **values, limit=-1 if op.limit is None else op.limit, offset=op.offset)
+    wanted = wanted_by(cell, op.filter)
+    page = f"{wanted.where} ORDER BY created_at DESC, number DESC LIMIT :limit OFFSET :offset"
+    found = _select(
+        cell, page, wanted.values | {"limit": -1 if op.limit is None else op.limit, "offset": op.offset}
+    )
     return joined(b"[", map(encode, found), b"]")
 
 
 @reads(SearchMemories, needs_cell=False)
 def search_memories(cell: CellState, op: SearchMemories) -> bytes | Iterator[bytes]:
-    if not store.has_memories(cell) or not store.state_of(cell).memories:
+    if not store.is_readable(cell):
         return b"[]"
-    from cellq_worker.search import ranking
+    from cellq_worker.cell.handlers.memory import scoring
 
-    state, wanted = store.state_of(cell), store.conditions(op.filter)
-    ranked = ranking.rank(cell, state, words.terms(op.text), op.embedding, wanted, op.top_k)
-    return joined(b"[", (_hit(cell, number, score) for number, score in ranked), b"]")
+    return joined(b"[", (_hit(cell, number, score) for number, score in scoring.find(cell, op)), b"]")
 
 
 def _hit(cell: CellState, number: int, score: float) -> bytes:
-    [memory] = _select(cell, "number = :number", number=number)
+    [memory] = _select(cell, "number = :number", {"number": number})
     return encode(
         recast(memory, Hit, metadata=recast(memory, HitMetadata, memory_id=memory.id), score=round(score, 6))
     )

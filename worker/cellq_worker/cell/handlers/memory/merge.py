@@ -1,19 +1,22 @@
-"""Three-way merge, one memory at a time.
+"""Merging a seed into a branch, one memory at a time, as `cellq_core.memory.revisions` judges each.
 
-The base of a memory is the latest revision that both sides have in their past. A side has changed the memory
-if its fingerprint differs from the base's, and it is a conflict only if both have, and differently. A merged
-memory gets a revision with both sides as parents, which moves the base, so merging again finds nothing to do.
+A merged memory gets a revision with both sides as parents, which moves the base, so merging again finds
+nothing to do.
 """
 
 from typing import Literal, NamedTuple
 
+import msgspec
+
 from cellq_core.api.memory.commands import MergeBranch
 from cellq_core.api.memory.names import derived_id
 from cellq_core.api.memory.shapes import MergeConflict, Merged
+from cellq_core.memory.revisions import DELETED, judge
 from cellq_worker.cell.chunks import encode
 from cellq_worker.cell.handlers.fork import attach_seed
 from cellq_worker.cell.handlers.memory import store
-from cellq_worker.cell.handlers.memory.store import COLUMNS, DELETED, MemoryRow, Store, Vectors
+from cellq_worker.cell.handlers.memory.layout import read_from
+from cellq_worker.cell.handlers.memory.store import Store
 from cellq_worker.cell.registry import Answer, writes
 from cellq_worker.cell.state import ROW_BYTES, CellState
 
@@ -23,12 +26,6 @@ SELECT id, stamp, number FROM seed.heads
 WHERE NOT EXISTS (SELECT 1 FROM main.revisions WHERE id = heads.id AND stamp = heads.stamp) ORDER BY rowid"""
 
 
-class _Revision(NamedTuple):
-    parent: int | None
-    other_parent: int | None
-    fingerprint: bytes | None
-
-
 class _Change(NamedTuple):
     """A memory of the source that the target has to take into account."""
 
@@ -36,9 +33,9 @@ class _Change(NamedTuple):
     stamp: int
     # Its row in the seed, unless it is deleted.
     number: int | None
+    # The rest is its `Verdict`.
     theirs: bytes
     ours: bytes
-    # Whether the source has seen all that the target did to it.
     follows: bool
     winner: Literal["source", "target"] | None
 
@@ -48,52 +45,19 @@ class _Change(NamedTuple):
         )
 
 
-def _past(cell: CellState, schema: str, memory_id: str) -> dict[int, _Revision]:
-    rows = cell.run(
-        f"SELECT stamp, parent, other_parent, fingerprint FROM {schema}.revisions WHERE id = ?", (memory_id,)
-    )
-    return {stamp: _Revision(*rest) for stamp, *rest in rows}
+def _judge(cell: CellState, memory_id: str, stamp: int, number: int | None) -> _Change:
+    pasts = store.past_of(cell, "seed", memory_id, stamp), store.past_of(cell, "main", memory_id)
+    return _Change(memory_id, stamp, number, *judge(*pasts))
 
 
-def _base(source: dict[int, _Revision], target: dict[int, _Revision]) -> bytes | None:
-    """The base's fingerprint. None if it is forgotten, or if merges that crossed left bases that disagree."""
-    common = source.keys() & target.keys()
-    latest = common - {parent for stamp in common for parent in source[stamp][:2]}
-    marks = {
-        target[stamp].fingerprint if source[stamp].fingerprint is None else source[stamp].fingerprint
-        for stamp in latest
-    }
-    return marks.pop() if len(marks) == 1 else None
-
-
-def _judge(branch: Store, memory_id: str, stamp: int, number: int | None) -> _Change:
-    source, target = _past(branch.cell, "seed", memory_id), _past(branch.cell, "main", memory_id)
-    head = branch.head(memory_id)
-    theirs = source[stamp].fingerprint or DELETED
-    ours = DELETED if head is None else target[head].fingerprint or DELETED
-    follows = head is None or head in source
-    base = ours if follows else _base(source, target)
-    winner: Literal["source", "target"] | None = None
-    if theirs in (ours, base):
-        winner = "target"
-    elif ours == base:
-        winner = "source"
-    return _Change(memory_id, stamp, number, theirs, ours, follows, winner)
-
-
-def _from_seed(cell: CellState, number: int) -> tuple[MemoryRow, Vectors | None]:
-    row = MemoryRow(*cell.run(f"SELECT {COLUMNS} FROM seed.memories WHERE number = ?", (number,)).get)
-    vectors = cell.run("SELECT space, data FROM seed.vectors WHERE number = ?", (number,)).get
-    return row, Vectors(*vectors) if vectors else None
-
-
-def _settle(branch: Store, change: _Change, take: bool) -> None:
+def _settle(branch: Store, change: _Change, take: bool, their_layout: int) -> None:
     """Join the two pasts, leaving the source's version if `take`, and else the target's."""
     cell = branch.cell
     if take and change.number is None:
         branch.remove(change.id)
     elif take and change.number is not None:
-        branch.put(*_from_seed(cell, change.number))
+        row, _, vectors = read_from(cell, "seed.", their_layout, change.number)
+        branch.put(row, vectors)
     count = "SELECT count(*) FROM main.revisions WHERE id = ?", (change.id,)
     before = cell.run(*count).get
     cell.run(
@@ -111,19 +75,16 @@ def _settle(branch: Store, change: _Change, take: bool) -> None:
         branch.revise(change.id, fingerprint, change.stamp)
 
 
-def _add_beside(branch: Store, number: int) -> None:
-    row, vectors = _from_seed(branch.cell, number)
-    new_id = derived_id(branch.cell.new_id())
-    row = row._replace(id=new_id, fingerprint=store.fingerprint_of(new_id, row.content))
-    branch.put(row, vectors)
-    branch.revise(row.id, row.fingerprint)
+def _add_beside(branch: Store, number: int, their_layout: int) -> None:
+    row, _, vectors = read_from(branch.cell, "seed.", their_layout, number)
+    branch.write(row._replace(id=derived_id(branch.cell.new_id())), vectors)
 
 
 @writes(MergeBranch)
 def merge_branch(cell: CellState, op: MergeBranch) -> Answer:
-    attach_seed(cell)
+    their_layout = msgspec.json.decode(attach_seed(cell)[1].metadata, type=store.State).layout
     with store.writing(cell) as branch:
-        changes = [_judge(branch, *head) for head in list(cell.run(_UNSEEN))]
+        changes = [_judge(cell, *head) for head in list(cell.run(_UNSEEN))]
         conflicts = [change.conflict() for change in changes if change.winner is None]
         if op.strategy == "manual" and conflicts:
             skipped = sum(change.winner != "target" for change in changes)
@@ -133,9 +94,9 @@ def merge_branch(cell: CellState, op: MergeBranch) -> Answer:
             disputed = change.winner is None
             take = op.strategy == "theirs" if disputed else change.winner == "source"
             if op.strategy or not disputed:
-                _settle(branch, change, take)
+                _settle(branch, change, take, their_layout)
             if disputed and op.strategy == "union" and change.number is not None:
-                _add_beside(branch, change.number)
+                _add_beside(branch, change.number, their_layout)
                 take = True
             applied += take
             skipped += disputed and not take

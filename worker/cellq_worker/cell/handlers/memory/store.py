@@ -1,94 +1,26 @@
-"""One branch's memories: its tables, and the few ways in which their rows change.
-
-`memories` holds only what is live. What a merge needs of the past is in `revisions`, a graph for each memory
-that has no text in it: a revision is a stamp, its parents, and a short hash of the content. Deleting a memory
-adds a revision and forgets those hashes. `heads` names each memory's latest revision, deleted ones included.
-
-A memory's `number` is local to the file, and links it to its words, tags and vectors.
-"""
+"""One branch's memories, and the few ways in which their rows change."""
 
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from hashlib import blake2b
-from pathlib import Path
-from typing import NamedTuple
 
-import apsw
 import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from cellq_core.api.memory.commands import Embedding, Filter, NewMemory
+from cellq_core.api.adoption import NotAdopted
+from cellq_core.api.memory.commands import Embedding, NewMemory
 from cellq_core.api.memory.errors import BranchNotFound
-from cellq_core.api.memory.names import BRANCH_PREFIX, TRUNK
+from cellq_core.api.memory.names import BRANCH_PREFIX, TRUNK, UNKNOWN_CALLER
 from cellq_core.api.shapes import ForkOrigin
+from cellq_core.memory.revisions import DELETED, Past, Revision
+from cellq_core.positions import rfc3339
 from cellq_worker.cell import costs
 from cellq_worker.cell.chunks import encode
 from cellq_worker.cell.handlers.lifecycle import bring_to_life
-from cellq_worker.cell.handlers.memory import words
-from cellq_worker.cell.registry import scrubs
+from cellq_worker.cell.handlers.memory import index, layout
+from cellq_worker.cell.handlers.memory.layout import COLUMNS, MemoryRow, Vectors
 from cellq_worker.cell.state import ROW_BYTES, CellState
-
-# The fingerprint of a deletion. One that has been forgotten is null.
-DELETED = b""
-
-_SCHEMA = """
-CREATE TABLE memories (
-  number INTEGER PRIMARY KEY, id TEXT UNIQUE, space TEXT, fingerprint BLOB, type TEXT, agent_id TEXT,
-  session_id TEXT, created_at TEXT, updated_at TEXT, tags BLOB, metadata BLOB, content TEXT, spaced TEXT,
-  words TEXT AS (ifnull(spaced, content)));
-CREATE INDEX memories_by_age ON memories (created_at);
-CREATE INDEX memories_by_type ON memories (type, created_at);
-CREATE INDEX memories_by_agent ON memories (agent_id, created_at);
-CREATE INDEX memories_by_session ON memories (session_id, created_at) WHERE session_id IS NOT NULL;
-CREATE INDEX memories_by_space ON memories (space);
-CREATE VIRTUAL TABLE memory_words USING fts5 (
-  words, content = memories, content_rowid = number, tokenize = 'porter unicode61 remove_diacritics 2');
-CREATE TABLE tags (tag TEXT, number INTEGER, PRIMARY KEY (tag, number)) WITHOUT ROWID;
-CREATE TABLE vectors (serial INTEGER PRIMARY KEY, number INTEGER UNIQUE, space TEXT, data BLOB);
-CREATE TABLE heads (id TEXT PRIMARY KEY, stamp INTEGER, inherited INTEGER) WITHOUT ROWID;
-CREATE TABLE revisions (
-  id TEXT, stamp INTEGER, parent INTEGER, other_parent INTEGER, fingerprint BLOB, PRIMARY KEY (id, stamp)
-) WITHOUT ROWID;
-CREATE TABLE transactions (
-  id TEXT PRIMARY KEY, agent_id TEXT, idle_ms INTEGER, expires_ms INTEGER, memories INTEGER,
-  size_bytes INTEGER) WITHOUT ROWID;
-CREATE INDEX transactions_by_expiry ON transactions (expires_ms);
-CREATE TABLE staged (
-  transaction_id TEXT, ordinal INTEGER, memory BLOB, PRIMARY KEY (transaction_id, ordinal));
-CREATE TABLE summaries (id TEXT PRIMARY KEY, position INTEGER) WITHOUT ROWID;
-"""
-
-
-class MemoryRow(NamedTuple):
-    """A live memory, as it is stored."""
-
-    id: str
-    fingerprint: bytes
-    type: str
-    agent_id: str | None
-    session_id: str | None
-    created_at: str
-    updated_at: str
-    tags: bytes
-    metadata: bytes
-    content: str
-
-    @property
-    def size_bytes(self) -> int:
-        return ROW_BYTES + len(self.tags) + len(self.metadata) + len(self.content.encode())
-
-    @property
-    def indexing_cost(self) -> int:
-        return costs.BYTE_EXAMINED * self.size_bytes + costs.ROW_WRITTEN * self.tags.count(b",")
-
-
-COLUMNS = ", ".join(MemoryRow._fields)
-
-
-class Vectors(NamedTuple):
-    space: str
-    data: bytes
 
 
 class State(Struct, omit_defaults=True):
@@ -103,6 +35,10 @@ class State(Struct, omit_defaults=True):
     # Since when memories have lacked vectors in that space, and when the next transaction expires.
     embed_ms: int | None = None
     abandon_ms: int | None = None
+    layout: int = 0
+    # When the next memory expires, and since when summaries have waited for their owners.
+    expire_ms: int | None = None
+    unknown_ms: int | None = None
 
 
 _STATE = msgspec.json.Decoder(State)
@@ -119,37 +55,39 @@ def has_memories(cell: CellState) -> bool:
     return cell.exists
 
 
+def awaits_upgrade(cell: CellState) -> bool:
+    return cell.id.startswith(BRANCH_PREFIX) and cell.exists and state_of(cell).layout < layout.LAYOUT
+
+
+def is_readable(cell: CellState) -> bool:
+    """`has_memories`, for a read."""
+    if awaits_upgrade(cell):
+        raise NotAdopted("The memories are being indexed again; read them again.")
+    return has_memories(cell)
+
+
 def create(cell: CellState, parent: str | None = None) -> None:
-    bring_to_life(cell, kind="memory", forked_from=ForkOrigin(parent, 0) if parent else None)
-    cell.run(_SCHEMA)
+    origin = ForkOrigin(parent, 0) if parent else None
+    bring_to_life(cell, kind="memory", forked_from=origin, metadata=encode(State(layout=layout.LAYOUT)))
+    cell.run(layout.SEARCHED + layout.REST)
 
 
-@scrubs
-def rebuild_words(cell: CellState, copy: Path) -> None:
-    """FTS5 keeps deleted words in its pages, and even with `secure-delete` in the keys that lead to them."""
-    if cell.id.startswith(BRANCH_PREFIX) and cell.header.incarnation:
-        with closing(apsw.Connection(str(copy))) as db:
-            db.execute(
-                "PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF; PRAGMA secure_delete = ON;"
-                "INSERT INTO memory_words (memory_words) VALUES ('rebuild')"
-            ).fetchall()
+def fingerprint_of(row: MemoryRow) -> bytes:
+    owner = f"\0{row.caller_id}" if row.caller_id else ""
+    return blake2b(f"{row.id}{row.content}{owner}".encode(), digest_size=8).digest()
 
 
-def fingerprint_of(memory_id: str, content: str) -> bytes:
-    return blake2b(f"{memory_id}{content}".encode(), digest_size=8).digest()
+def past_of(cell: CellState, schema: str, memory_id: str, head: int | None = None) -> Past:
+    if head is None:
+        head = cell.run(f"SELECT stamp FROM {schema}.heads WHERE id = ?", (memory_id,)).get
+    rows = cell.run(
+        f"SELECT stamp, parent, other_parent, fingerprint FROM {schema}.revisions WHERE id = ?", (memory_id,)
+    )
+    return Past(head, {stamp: Revision(*rest) for stamp, *rest in rows})
 
 
-def vectors_of(embedding: Embedding | None) -> Vectors | None:
+def vectors_in(embedding: Embedding | None) -> Vectors | None:
     return Vectors(embedding.space, embedding.data) if embedding else None
-
-
-def conditions(wanted: Filter) -> tuple[str, dict[str, str]]:
-    """SQL on `memories`, and its values."""
-    values = {name: value for name in ("type", "session_id", "agent_id") if (value := getattr(wanted, name))}
-    tags = {f"tag{number}": tag for number, tag in enumerate(wanted.tags)}
-    tests = [f"{name} = :{name}" for name in values]
-    tests += [f"number IN (SELECT number FROM tags WHERE tag = :{name})" for name in tags]
-    return " AND ".join(tests) or "1", values | tags
 
 
 class Store:
@@ -184,11 +122,22 @@ class Store:
             (memory_id, DELETED),
         )
 
+    def vectors_of(self, number: int) -> Vectors | None:
+        found = self.run("SELECT space, data FROM main.vectors WHERE number = ?", (number,)).get
+        return Vectors(*found) if found else None
+
     def add(self, new: NewMemory) -> None:
         now = self.cell.now
         about = new.type, new.agent_id, new.session_id, now, now, encode(new.tags), new.metadata
-        row = MemoryRow(new.id, fingerprint_of(new.id, new.content), *about, new.content)
-        self.put(row, vectors_of(new.embedding))
+        occurred_at = None if new.occurred_ms is None else rfc3339(new.occurred_ms)
+        expires_ms = new.ttl_seconds and self.cell.ms + 1000 * new.ttl_seconds
+        row = MemoryRow(new.id, b"", *about, new.content, new.caller_id, occurred_at, expires_ms)
+        self.write(row, vectors_in(new.embedding))
+
+    def write(self, row: MemoryRow, vectors: Vectors | None) -> None:
+        """Store a new version of a memory."""
+        row = row._replace(fingerprint=fingerprint_of(row))
+        self.put(row, vectors)
         self.revise(row.id, row.fingerprint)
 
     def delete(self, memory_id: str) -> None:
@@ -196,24 +145,37 @@ class Store:
         self.forget_fingerprints(memory_id)
         self.revise(memory_id, DELETED)
 
-    def put(self, row: MemoryRow, vectors: Vectors | None) -> None:
+    def put(self, row: MemoryRow, vectors: Vectors | None, space: str = "") -> None:
         """Store a row, in place of any with its id. The caller sees to its revisions."""
-        earlier = self.remove(row.id)
+        number = self.remove(row.id) or self.run("SELECT ifnull(max(number), 0) + 1 FROM main.memories").get
         self.cell.require_room(row.size_bytes + (len(vectors.data) if vectors else 0))
         self.cell.spend(row.indexing_cost)
-        spaced = words.spaced(row.content)
-        number = self.run(
-            f"INSERT INTO main.memories (number, space, spaced, {COLUMNS})"
-            f" VALUES (?, '', ?{', ?' * len(row)}) RETURNING number",
-            (earlier, spaced, *row),
-        ).get
-        self.run("INSERT INTO memory_words (rowid, words) VALUES (?, ?)", (number, spaced or row.content))
-        for tag in msgspec.json.decode(row.tags):
-            self.run("INSERT OR IGNORE INTO main.tags VALUES (?, ?)", (tag, number))
+        self.run(
+            f"INSERT INTO main.memories (number, owner, space, {COLUMNS}) VALUES (?, ?, ?{', ?' * len(row)})",
+            (number, index.add(self.cell, number, row), space, *row),
+        )
         self.state.memories += 1
+        if row.caller_id == UNKNOWN_CALLER:
+            self.state.unknown_ms = self.cell.ms
         self.cell.grow(row.size_bytes)
         if vectors:
             self.set_vectors(number, vectors)
+
+    def take_in(self, prefix: str, their_layout: int) -> None:
+        """Store and index all the memories of other tables, in their order."""
+        numbers: list[int] = [n for (n,) in self.run(f"SELECT number FROM {prefix}memories ORDER BY number")]
+        for number in numbers:
+            row, space, vectors = layout.read_from(self.cell, prefix, their_layout, number)
+            self.put(row, vectors, space)
+
+    def upgrade(self) -> None:
+        self.cell.spend(costs.ALLOWANCE + 1)
+        size_bytes, self.cell.header.size_bytes = self.cell.header.size_bytes, 0
+        self.run(layout.SET_ASIDE + layout.SEARCHED)
+        self.state.memories = 0
+        self.take_in("old_", self.state.layout)
+        self.run("DROP TABLE old_memories; DROP TABLE old_vectors")
+        self.cell.header.size_bytes, self.state.layout = size_bytes, layout.LAYOUT
 
     def remove(self, memory_id: str) -> int | None:
         """Erase the row with this id, if there is one, and return its number."""
@@ -222,13 +184,7 @@ class Store:
         number, row = found
         self.cell.spend(row.indexing_cost)
         self._remove_vectors(number)
-        self.run(
-            "INSERT INTO memory_words (memory_words, rowid, words)"
-            " SELECT 'delete', number, words FROM main.memories WHERE number = ?",
-            (number,),
-        )
-        for tag in msgspec.json.decode(row.tags):
-            self.run("DELETE FROM main.tags WHERE tag = ? AND number = ?", (tag, number))
+        index.remove(self.cell, number, row)
         self.run("DELETE FROM main.memories WHERE number = ?", (number,))
         self.state.memories -= 1
         self.cell.grow(-row.size_bytes)
@@ -238,7 +194,10 @@ class Store:
     def set_vectors(self, number: int, vectors: Vectors) -> None:
         self._remove_vectors(number)
         self.state.last_serial += 1
-        self.run("INSERT INTO main.vectors VALUES (?, ?, ?, ?)", (self.state.last_serial, number, *vectors))
+        self.run(
+            "INSERT INTO main.vectors SELECT ?, number, owner, ?, ? FROM main.memories WHERE number = ?",
+            (self.state.last_serial, *vectors, number),
+        )
         self.run("UPDATE main.memories SET space = ? WHERE number = ?", (vectors.space, number))
         self.state.space = self.state.space or vectors.space
         self.cell.grow(len(vectors.data))
@@ -265,6 +224,8 @@ def writing(cell: CellState) -> Iterator[Store]:
     if not has_memories(cell):
         create(cell)
     store = Store(cell)
+    if awaits_upgrade(cell):
+        store.upgrade()
     space = store.state.space
     yield store
     state = store.state
@@ -274,4 +235,5 @@ def writing(cell: CellState) -> Iterator[Store]:
     lacking = f"SELECT 1 FROM main.memories WHERE {lacks_vectors(state.space)} LIMIT 1"
     state.embed_ms = (state.embed_ms or cell.ms) if cell.run(lacking, (state.space,)).get else None
     state.abandon_ms = cell.run("SELECT min(expires_ms) FROM main.transactions").get
+    state.expire_ms = cell.run("SELECT min(expires_ms) FROM main.memories WHERE expires_ms IS NOT NULL").get
     cell.description = replace(cell.description, metadata=encode(state))

@@ -87,11 +87,10 @@ def stage(cell: CellState, op: Stage) -> Answer:
 def commit(cell: CellState, op: CommitStaged) -> Answer:
     with store.writing(cell) as branch:
         for ordinal in range(_find(cell, op).memories):
-            memory = cell.run(
-                "SELECT memory FROM staged WHERE transaction_id = ? AND ordinal = ?",
-                (op.transaction, ordinal),
-            )
-            branch.add(_MEMORY.decode(memory.get))
+            where = "transaction_id = ? AND ordinal = ?"
+            # It is missing if its caller has been deleted.
+            if memory := cell.run(f"SELECT memory FROM staged WHERE {where}", (op.transaction, ordinal)).get:
+                branch.add(_MEMORY.decode(memory))
         _end(cell, op.transaction, erase=False)
     return Answer(encode(Committed(True)))
 

@@ -1,15 +1,24 @@
-"""Text as the keyword index sees it. A query is plain text: each word is quoted, so none is ever syntax."""
+"""Text as the keyword index of memories sees it. After a change to these rules, raise `layout.LAYOUT`."""
 
 import re
-import unicodedata
-from itertools import pairwise
+from collections.abc import Iterator
+from datetime import datetime
+from functools import lru_cache
+
+import apsw
+import regex
+
+from cellq_worker.search.words import ALONE, LETTER, fold
 
 _MOST_TERMS = 128
-
-# Scripts that are written without spaces: kana, ideographs, and Hangul, whose particles join their words.
-_UNSPACED = "\u3040-\u30ff\u3400-\u9fff\uac00-\ud7a3\uf900-\ufaff\U00020000-\U0003ffff"
-_UNSPACED_LETTER = re.compile(f"[{_UNSPACED}]")
-_RUNS = re.compile(f"([{_UNSPACED}]+)|[^ {_UNSPACED}]+")
+_WORD_CHARACTERS = 64
+_RUNS = regex.compile(rf"({ALONE}+)|{LETTER}+", regex.V1)
+_ASCII_WORDS = re.compile(r"[a-z0-9]+")
+# In a script without spaces, a word is each stretch of two ideographs or syllables, or of three letters.
+_SPELT = regex.compile(r"[\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}]")
+_MONTHS = re.findall(
+    r"\w+", "january february march april may june july august september october november december"
+)
 
 # English words that say what kind of sentence a query is, and nothing of what it is about.
 _FUNCTION_WORDS = frozenset(
@@ -22,20 +31,45 @@ _FUNCTION_WORDS = frozenset(
     )
 )
 
-
-def spaced(content: str) -> str | None:
-    """The content with each letter of an unspaced script as a word, or None if it has none."""
-    text, letters = _UNSPACED_LETTER.subn(r" \g<0> ", content)
-    return text if letters else None
+_PORTER = apsw.Connection("").fts5_tokenizer("porter", ["ascii"])
 
 
-def terms(query: str) -> list[str]:
-    """The query's distinct words, as FTS5 phrases. In an unspaced script, each two letters are a word."""
-    kept = "".join(letter if unicodedata.category(letter)[0] in "LNM" else " " for letter in query)
-    found: dict[str, str] = {}
-    for run in _RUNS.finditer(kept):
-        pairs = [f"{first} {second}" for first, second in pairwise(run[1] or "")]
-        for word in pairs or [run[0]]:
-            found.setdefault(word.lower(), word)
-    telling = [word for folded, word in found.items() if folded not in _FUNCTION_WORDS]
-    return [f'"{word}"' for word in (telling or list(found.values()))[:_MOST_TERMS]]
+@lru_cache(maxsize=2**14)
+def _stem(word: str) -> str:
+    if not (word.isascii() and word.isalpha()):
+        return word
+    stems = _PORTER(
+        word.encode(), apsw.FTS5_TOKENIZE_DOCUMENT, None, include_offsets=False, include_colocated=False
+    )
+    return str(next(iter(stems)))
+
+
+def _split(text: str, *, with_shorter: bool) -> Iterator[str]:
+    """A memory also has the shorter stretches, for a query that is no longer."""
+    folded = fold(text)
+    if folded.isascii():
+        yield from _ASCII_WORDS.findall(folded)
+        return
+    for found in _RUNS.finditer(folded):
+        if not (run := found[1]):
+            yield found[0]
+            continue
+        longest = min(3 if _SPELT.search(run) else 2, len(run))
+        for size in range(1 if with_shorter else longest, longest + 1):
+            yield from (run[at : at + size] for at in range(len(run) - size + 1))
+
+
+def of_memory(content: str, occurred_at: str | None) -> list[str]:
+    """With the words of its date, if it was given one."""
+    found = [_stem(word[:_WORD_CHARACTERS]) for word in _split(content, with_shorter=True)]
+    if occurred_at:
+        date = datetime.fromisoformat(occurred_at)
+        found += str(date.day), _stem(_MONTHS[date.month - 1]), str(date.year)
+    return found
+
+
+def of_query(query: str) -> dict[str, str]:
+    """Its distinct words as they are indexed, each with its folded spelling."""
+    found = list(dict.fromkeys(_split(query, with_shorter=False)))
+    telling = [word for word in found if word not in _FUNCTION_WORDS] or found
+    return {_stem(word[:_WORD_CHARACTERS]): word for word in telling[:_MOST_TERMS]}

@@ -16,7 +16,7 @@ from cellq_worker.cell.schema import BadCellFile
 from cellq_worker.cell.state import NOT_FOUND, SWEEP_PART, CellState, read_header
 
 
-def read_snapshot(
+def read_view(
     path: Path, workspace: str, cell_id: str, op: Read, now_ms: int
 ) -> Generator[bytes, None, None]:
     registry.discover()

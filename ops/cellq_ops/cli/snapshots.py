@@ -1,0 +1,251 @@
+"""`cellq snapshot`: copies of a running cluster, and the ways back from them."""
+
+import os
+from collections.abc import Awaitable, Iterator
+from contextlib import contextmanager, suppress
+from datetime import datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, TypeVar
+
+import typer
+from rich.filesize import decimal
+
+from cellq import AsyncClient, CellExists
+from cellq_core.errors import SetupError
+from cellq_core.identity import DEFAULT_WORKSPACE, check_id, check_workspace
+from cellq_ops.cli.common import JsonOption, bucket_url, fail, redis_url
+from cellq_ops.cli.filters import parse_time
+from cellq_ops.printing import print_json, print_table, printable
+from cellq_ops.progress import counting
+from cellq_ops.rendering import count
+
+if TYPE_CHECKING:
+    from cellq_worker.snapshots.archive import Archive, Snapshot
+    from cellq_worker.snapshots.restoring import Keys
+
+T = TypeVar("T")
+
+app = typer.Typer(
+    name="snapshot",
+    help="Copy a running cluster, and restore it.",
+    no_args_is_help=True,
+    rich_help_panel="Operate",
+)
+
+PlaceArgument = Annotated[
+    str, typer.Argument(metavar="URL", help="The snapshots' s3:// or file:// URL, or folder.")
+]
+DataOption = Annotated[
+    Path | None, typer.Option("--data", metavar="DIR", help="The data directory of `cellq up`.")
+]
+AtOption = Annotated[
+    datetime | None,
+    typer.Option(
+        parser=parse_time, metavar="TIME", help="The last snapshot until then (UTC). By default the latest."
+    ),
+]
+
+
+def _as_url(place: str) -> str:
+    return place if ":/" in place else Path(place).absolute().as_uri()
+
+
+@contextmanager
+def _archive(place: str, *, may_be_new: bool = False) -> Iterator["Archive"]:
+    from cellq_worker.cell import BadCellFile
+    from cellq_worker.snapshots.archive import Archive, DamagedFile
+    from cellq_worker.storage.opening import is_missing_folder
+
+    if not may_be_new and is_missing_folder(_as_url(place)):
+        fail("There are no snapshots at that URL: the folder does not exist.")
+    os.umask(0o077)
+    try:
+        yield Archive(_as_url(place))
+    except (DamagedFile, BadCellFile) as error:
+        fail(f"The snapshot cannot be read, since {error}: take an earlier one with --at.")
+    except OSError as error:
+        fail(f"That was cut short ({error}). Run it again, and it goes on from where it was.")
+
+
+def _run(work: Awaitable[T]) -> T:
+    from cellq_worker import stored
+
+    return stored.run(work)
+
+
+def _described(snapshot: "Snapshot") -> dict[str, object]:
+    shown = "time", "cells", "copied_cells", "copied_bytes", "stale"
+    return {name: getattr(snapshot, name) for name in shown} | {"whole": not snapshot.stale}
+
+
+def _print_stale(snapshot: "Snapshot") -> None:
+    if snapshot.stale:
+        print(f"The snapshot of {snapshot.time} has these cells in an earlier state, or not at all:")
+        print_table(
+            ["WORKSPACE", "CELL", "REASON"],
+            [[each.workspace, each.id, each.reason] for each in snapshot.stale],
+        )
+
+
+@app.command()
+def create(
+    place: PlaceArgument,
+    keep: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Then remove all but the last N.")
+    ] = None,
+    data: DataOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Copy every write that has been acknowledged so far. Only cells that the place lacks are sent."""
+    from cellq_worker.settings import WorkerSettings
+    from cellq_worker.snapshots import taking
+
+    settings = WorkerSettings(redis_url=redis_url(data), bucket_url=bucket_url(data))
+    with _archive(place, may_be_new=True) as archive:
+        with counting("Copying") as progress:
+            snapshot = _run(taking.take(settings, archive, progress))
+        removed = _run(taking.prune(archive, keep)) if keep else 0
+    if as_json:
+        print_json(_described(snapshot) | {"removed_snapshots": removed})
+    else:
+        copied = f"{snapshot.copied_cells} copied ({decimal(snapshot.copied_bytes)})"
+        print(f"Snapshot of {snapshot.time}: {count(snapshot.cells, 'cell')}, {copied}.")
+        if removed:
+            print(f"Removed {count(removed, 'older snapshot')}.")
+        _print_stale(snapshot)
+    if snapshot.stale:
+        raise typer.Exit(1)
+
+
+@app.command("list")
+def list_snapshots(place: PlaceArgument, data: DataOption = None, as_json: JsonOption = False) -> None:
+    """List the snapshots that were finished, from the oldest."""
+    with _archive(place) as archive:
+        if taken := archive.snapshots():
+            archive.cluster_id()
+    if as_json:
+        print_json({"snapshots": list(map(_described, taken))})
+        return
+    rows = [
+        [each.time, each.cells, each.copied_cells, decimal(each.copied_bytes), "no" if each.stale else "yes"]
+        for each in taken
+    ]
+    print_table(["TIME", "CELLS", "COPIED", "SENT", "WHOLE"], rows)
+    for snapshot in taken[-1:]:
+        _print_stale(snapshot)
+
+
+@app.command()
+def verify(place: PlaceArgument, at: AtOption = None, as_json: JsonOption = False) -> None:
+    """Read and check every file of a snapshot. Exits 1 on damage, which the next snapshot copies anew."""
+    from cellq_worker.snapshots import restoring
+
+    with _archive(place) as archive, counting("Verifying") as progress:
+        problems = _run(restoring.check(archive, snapshot := archive.at(at), progress))
+    if as_json:
+        print_json({"time": snapshot.time, "cells": snapshot.cells, "damaged": problems})
+    else:
+        print(*problems, f"Cells checked: {snapshot.cells}. Damaged: {len(problems) or 'none'}.", sep="\n")
+    if problems:
+        raise typer.Exit(1)
+
+
+@app.command()
+def restore(
+    place: PlaceArgument,
+    to: Annotated[
+        str | None, typer.Option(metavar="BUCKET_URL", help="An empty bucket, for a new cluster.")
+    ] = None,
+    cell: Annotated[
+        str | None, typer.Option(metavar="ID", help="One cell, into the running cluster.")
+    ] = None,
+    at: AtOption = None,
+    new_id: Annotated[str | None, typer.Option("--id", help="With --cell: the copy's id.")] = None,
+    workspace: Annotated[str | None, typer.Option(help="With --cell: its workspace.")] = None,
+    shards: Annotated[
+        int | None, typer.Option(min=1, max=1024, help="With --to: another number of shards.")
+    ] = None,
+    keep_keys: Annotated[
+        bool, typer.Option("--keep-keys", help="With --to: keep API keys that may have been revoked since.")
+    ] = False,
+    data: DataOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Make a new cluster from a snapshot, or bring one cell back into the running one."""
+    if (to is None) == (cell is None):
+        fail("Give either --to, for a new cluster, or --cell.")
+    if (new_id, workspace) != (None, None) if cell is None else shards or keep_keys:
+        fail("--id and --workspace go with --cell, and --shards and --keep-keys with --to.")
+    with _archive(place) as archive:
+        snapshot = archive.at(at)
+        if cell is not None:
+            where = DEFAULT_WORKSPACE if workspace is None else check_workspace(workspace)
+            copy = check_id(cell if new_id is None else new_id)
+            _run(_restore_cell(archive, snapshot, redis_url(data), where, check_id(cell), copy))
+            result: dict[str, object] = {"cell_id": copy}
+            lines = [f"Restored {copy} as of {snapshot.time}."]
+        else:
+            keys = _restore_cluster(archive, snapshot, _as_url(to or ""), shards, data, keep_keys)
+            result = {"cells": snapshot.cells, "keys_kept": [key.id for key in keys.kept]}
+            result["keys_revoked"] = [key.id for key in keys.revoked]
+            lines = [f"Restored {count(snapshot.cells, 'cell')} as of {snapshot.time}.", *_tell_of(keys)]
+            lines.append("Start workers on that bucket, with an empty Redis.")
+    if as_json:
+        print_json({"time": snapshot.time, **result, "stale": snapshot.stale})
+    else:
+        print(*map(printable, lines), sep="\n")
+        _print_stale(snapshot)
+
+
+async def _restore_cell(
+    archive: "Archive", snapshot: "Snapshot", url: str, workspace: str, cell: str, copy: str
+) -> None:
+    from cellq_worker.snapshots import restoring
+
+    async with (
+        restoring.exported(archive, snapshot, workspace, cell) as path,
+        AsyncClient(url, workspace=workspace) as client,
+    ):
+        try:
+            await client.import_cell(path, copy)
+        except CellExists:
+            raise CellExists(
+                f"The cell {copy!r} exists: name the copy with --id, or delete that first."
+            ) from None
+
+
+def _restore_cluster(
+    archive: "Archive", snapshot: "Snapshot", url: str, shards: int | None, data: Path | None, keep_keys: bool
+) -> "Keys":
+    from cellq_worker.snapshots import restoring
+    from cellq_worker.storage.litestream import find_binary
+    from cellq_worker.storage.opening import is_missing_folder, open_bucket
+
+    source = None
+    with suppress(SetupError):
+        source = None if is_missing_folder(old_url := bucket_url(data)) else open_bucket(old_url)
+    with counting("Restoring") as progress:
+        return _run(
+            restoring.restore(
+                archive,
+                snapshot,
+                open_bucket(url, "--to"),
+                litestream=find_binary(os.environ.get("CELLQ_LITESTREAM")),
+                shards=shards or snapshot.shards,
+                source=source,
+                keep_keys=keep_keys,
+                progress=progress,
+            )
+        )
+
+
+def _tell_of(keys: "Keys") -> Iterator[str]:
+    for found, fate in (
+        (keys.kept, "work in it"),
+        (keys.revoked, "are revoked in it, as they were or may have been since"),
+    ):
+        if found:
+            yield f"These API keys {fate}:"
+            yield from (f"  {key.id}  {key.workspace}  {key.role}  {key.label}".rstrip() for key in found)
+    if keys.revoked and not keys.kept:
+        yield "Make new ones with `cellq keys create` once it runs."

@@ -1,0 +1,130 @@
+"""A cell's end: deleted or expired into the trash, brought back from there, or emptied for good."""
+
+from msgspec.structs import replace
+
+from cellq_core.api.cells import Clear, Delete, Expire
+from cellq_core.api.trash import Purge, Undelete
+from cellq_core.errors import CellExists, CellNotFound
+from cellq_core.identity import INTERNAL_PREFIX
+from cellq_worker.cell import receipts, schema, trash
+from cellq_worker.cell.handlers.lifecycle import DONE, bring_to_life
+from cellq_worker.cell.registry import Answer, chore, writes
+from cellq_worker.cell.shown import answer_with_cell, without_derived
+from cellq_worker.cell.state import NOT_FOUND, CellState, Description, Header
+
+
+def _leave_tombstone(cell: CellState) -> None:
+    """Keep only the position and the receipts, so that no command applies twice; and the trash."""
+    receipts.scrub(cell)
+    old = cell.header
+    # The summary's copy among the memories has to go too.
+    had_summary = cell.description.summary is not None or old.summary_changed
+    cell.header = Header(
+        old.workspace,
+        cell.id,
+        old.position,
+        erased_position=old.erased_position,
+        purged_position=old.purged_position,
+        deleted_position=old.position,
+        earlier_sequence=max(old.event_sequence, old.earlier_sequence),
+        summary_changed=old.position if had_summary else 0,
+    )
+    cell.description = Description(trash=cell.description.trash)
+
+
+def erase(cell: CellState) -> None:
+    schema.empty_content(cell.db)
+    cell.header.erased_position = cell.header.position
+    _leave_tombstone(cell)
+
+
+def throw_away(cell: CellState, deleted_ms: int) -> None:
+    trash.put(cell, deleted_ms)
+    _leave_tombstone(cell)
+
+
+@writes(Delete, checks_first=True)
+def delete(cell: CellState, op: Delete) -> Answer:
+    if not cell.exists:
+        if not (op.now and trash.purge(cell, lambda _: True)):
+            raise CellNotFound(NOT_FOUND)
+        cell.header.deleted_position = cell.header.position
+    elif op.now or cell.id.startswith(INTERNAL_PREFIX):
+        erase(cell)
+    else:
+        throw_away(cell, cell.ms)
+    return Answer(DONE)
+
+
+@writes(Undelete, checks_first=True)
+def undelete(cell: CellState, op: Undelete) -> Answer:
+    """It is a new incarnation, since the id may have been another cell's meanwhile."""
+    held, tombstone = cell.description.trash, cell.header
+    if cell.exists:
+        advice = " Fork it if you need it, and delete it with `now`." if held else ""
+        raise CellExists(f"A cell with this id exists.{advice}")
+    if not held or held[-1].deleted_ms + op.trash_ms <= cell.ms:
+        raise CellNotFound("The trash has no cell with this id.")
+    trashed = trash.take(cell)
+    about, header = trashed.description, trashed.header
+    positions = "position", "erased_position", "purged_position", "deleted_position", "earlier_sequence"
+    cell.header = replace(header, **{name: getattr(tombstone, name) for name in positions})
+    cell.header.incarnation = tombstone.position
+    cell.description = replace(about, trash=cell.description.trash)
+    if about.summary is not None or tombstone.summary_changed:
+        cell.header.summary_changed = tombstone.position
+    revive(cell)
+    return answer_with_cell(cell)
+
+
+def resume(cell: CellState) -> None:
+    """For a cell that has been away: its lock is void, and the time that has passed was not idle."""
+    cell.header.written_ms = cell.ms
+    cell.duty = cell.duty.freed(cell.ms)
+
+
+def revive(cell: CellState) -> None:
+    """For one that somebody has asked for by its id, and so wants even if its time is up."""
+    resume(cell)
+    if cell.expired:
+        cell.description = replace(cell.description, expires_ms=None)
+
+
+@writes(Purge, checks_first=True)
+def purge(cell: CellState, op: Purge) -> Answer:
+    trash.purge(cell, lambda each: each.deleted_ms + op.trash_ms <= cell.ms)
+    return Answer(DONE)
+
+
+@chore("purge")
+def first_deletion_ms(cell: CellState) -> int | None:
+    """The chore itself waits for the trash's time."""
+    return min((each.deleted_ms for each in cell.description.trash), default=None)
+
+
+@writes(Clear, checks_first=True)
+def clear(cell: CellState, op: Clear) -> Answer:
+    cell.require()
+    about, duty = cell.description, cell.duty
+    erase(cell)
+    cell.duty = duty
+    kept = {
+        name: getattr(about, name) for name in ("name", "kind", "caller_id", "expires_ms", "idle_seconds")
+    }
+    bring_to_life(cell, metadata=without_derived(about.metadata), **kept)
+    return answer_with_cell(cell)
+
+
+@writes(Expire, checks_first=True, metered=True)
+def expire(cell: CellState, op: Expire) -> Answer:
+    """Every write begins by throwing away a cell whose own time is up, so only the default is left."""
+    follows = op.idle_seconds is not None and cell.exists and cell.follows_default
+    if follows and cell.idle_since_ms + 1000 * (op.idle_seconds or 0) <= cell.ms:
+        cell.spend_on_file()
+        throw_away(cell, cell.ms)
+    return Answer(DONE)
+
+
+@chore("expire")
+def expiry_due_ms(cell: CellState) -> int | None:
+    return cell.expires_ms
