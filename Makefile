@@ -6,32 +6,39 @@ ARGS ?=
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 PROGRAMS := $(BIN)/python ops/install_programs.py
-TEST_PROGRAMS := redis seaweedfs docker-compose postgresql openssl nginx node typescript chromium
+TEST_PROGRAMS := redis seaweedfs docker-compose postgresql openssl nginx node chromium
+TS := client/typescript
+NPM := PATH="$(CURDIR)/.tools/node/bin:$$PATH" npm --silent --prefix $(TS)
 
 # Every process that cellq starts would compile its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: up test soak lint constraints
+.PHONY: up test soak lint types constraints
 
 up: .venv/.server
 	@$(PROGRAMS) redis
 	@PATH="$(CURDIR)/.tools/redis/bin:$$PATH" exec $(BIN)/cellq up $(ARGS)
 
 # Files start in their order, so that the quick unit tests come last and no process ends long after the others.
-test: .venv/.dev
+test: .venv/.dev $(TS)/node_modules
 	@$(PROGRAMS) $(TEST_PROGRAMS)
 	$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder $(ARGS)
 
-soak: .venv/.dev
+soak: .venv/.dev $(TS)/node_modules
 	@$(PROGRAMS) $(TEST_PROGRAMS)
 	$(BIN)/pytest -m soak --capture=no --timeout=3600 $(ARGS)
 
-lint: .venv/.dev
+lint: .venv/.dev $(TS)/node_modules
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/mypy ops/install_programs.py
 	$(BIN)/lint-imports
+	$(NPM) run lint
+
+# Generates the TypeScript client's types from the gateway's routes.
+types: .venv/.dev $(TS)/node_modules
+	$(BIN)/python -c 'import json; from cellq_gateway import openapi, routing; print(json.dumps(openapi.describe(routing.route_table())))' | $(NPM) run generate
 
 # Pins the versions that are in .venv now.
 constraints: .venv/.dev
@@ -52,3 +59,9 @@ $(BIN)/pip:
 	@echo "Installing cellq, its extras and its test tools into .venv."
 	@$(INSTALL) --editable '.[dev]'
 	@touch $@ .venv/.server
+
+$(TS)/node_modules: $(TS)/package-lock.json | .venv/.dev
+	@$(PROGRAMS) node
+	@echo "Installing the TypeScript client's tools into $@."
+	@$(NPM) ci
+	@touch $@

@@ -25,7 +25,6 @@ class Program:
     apt: str | None
     dnf: str | None
     brew: str | None
-    npm: tuple[str, ...] = ()
 
 
 PROGRAMS = {
@@ -36,9 +35,6 @@ PROGRAMS = {
     "openssl": Program(("openssl",), "openssl", "openssl", "openssl", "openssl"),
     "nginx": Program(("nginx",), "nginx", "nginx", "nginx", "nginx"),
     "node": Program(("npm",), "nodejs>=20", "npm", "npm", "node"),
-    "typescript": Program(
-        ("openapi-typescript",), None, None, None, None, ("openapi-typescript@7.13.0", "typescript@5.9.3")
-    ),
     "chromium": Program(
         ("chromium", "chromium-browser", "google-chrome"), None, "chromium", "chromium", None
     ),
@@ -59,9 +55,6 @@ def is_present(name: str) -> bool:
 def plan(name: str) -> tuple[str, list[list[str]]]:
     """Where the program will come from, and the commands that get it."""
     program = PROGRAMS[name]
-    if program.npm:
-        options = ["--global", "--silent", "--no-audit", "--no-fund", "--prefix", str(TOOLS / name)]
-        return f"npm, into .tools/{name}", [["npm", "install", *options, *program.npm]]
     conda = next(filter(shutil.which, ("micromamba", "mamba", "conda")), None)
     if program.conda and conda:
         options = ["--yes", "--quiet", "--override-channels", "--channel", "conda-forge"]

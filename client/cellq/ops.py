@@ -15,8 +15,15 @@ delete_records = DeleteRecords
 collect_records = CollectRecords
 
 
-def append(event_type: str, payload: Any, *, turn_id: str | None = None, key: str | None = None) -> AppendOp:
-    return AppendOp(event_type, to_json(payload), turn_id, key)
+def append(
+    event_type: str,
+    payload: Any,
+    *,
+    turn_id: str | None = None,
+    key: str | None = None,
+    parent_sequence: int | None = None,
+) -> AppendOp:
+    return AppendOp(event_type, to_json(payload), turn_id, key, parent_sequence)
 
 
 def set(key: str, value: Any, *, expected_version: int | None = None) -> SetKv:

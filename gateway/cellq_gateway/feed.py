@@ -11,7 +11,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from cellq_core.api.streams import Bookmark, StreamPage
+from cellq_core.api.streams import Bookmark, StreamEvent, StreamPage
 from cellq_core.redis.follow import follow
 from cellq_gateway.browsers import Headers
 from cellq_gateway.call import Call, race
@@ -26,6 +26,8 @@ class Feed:
     # Where the feed starts, and where it is after the last page that it gave.
     start: Bookmark
     place: Bookmark
+    # With none, every event is wanted.
+    event_types: frozenset[str]
     # Set once the last page is given. A feed that ends for any other cause than a deletion raises it.
     deleted: bool = False
 
@@ -41,6 +43,11 @@ class Feed:
             page = await anext(self.rest, None)
         self.deleted = True
 
+    def wanted(self, page: StreamPage) -> list[StreamEvent]:
+        return [
+            event for event in page.events if not self.event_types or event.event_type in self.event_types
+        ]
+
     async def run(self, *work: Coroutine[Any, Any, object]) -> None:
         """Do the work until a part of it ends, the gateway stops, or the caller loses access."""
         gateway = self.call.gateway
@@ -48,7 +55,7 @@ class Feed:
 
 
 @asynccontextmanager
-async def open_feed(call: Call, start: Bookmark) -> AsyncIterator[Feed]:
+async def open_feed(call: Call, start: Bookmark, event_types: list[str]) -> AsyncIterator[Feed]:
     """Raises whatever is wrong with the request, so that it can still be given a status."""
     if call.caller.token:
         start = replace(start, incarnation=call.caller.token.incarnation)
@@ -57,4 +64,4 @@ async def open_feed(call: Call, start: Bookmark) -> AsyncIterator[Feed]:
     async with aclosing(follow(call.gateway.sender, call.workspace, call.cell, start)) as pages:
         if first := await anext(pages, None):
             start = start.settled(first)
-        yield Feed(call, first, pages, start, start)
+        yield Feed(call, first, pages, start, start, frozenset(event_types))

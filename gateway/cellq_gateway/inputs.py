@@ -61,22 +61,21 @@ def read_query(form: Form, query: bytes, path: dict[str, str]) -> Any:
     for name, value in _parameters(query):
         if name == _TOKEN:
             continue
-        field, dot, key = name.partition(".")
-        if hints.get(field) == Members:
-            if not (dot and key and value) or key in given.setdefault(field, {}):
-                raise InvalidRequest(f"Give each member once, and with a value, as {field}.KEY=VALUE.")
-            given[field][key] = value
-            continue
-        if name not in hints:
+        field, _, key = name.partition(".")
+        is_member = hints.get(field) == Members
+        if is_member and not key:
+            raise InvalidRequest(f"Give each member as {field}.KEY=VALUE.")
+        if not (is_member or name in hints):
             raise _unknown("parameter", name, list(hints))
-        if not value and hints[name] != MayBeEmpty:
+        if not value and hints[field] != MayBeEmpty:
             raise InvalidRequest(f"The parameter {name!r} is empty; give it a value, or leave it out.")
-        if get_origin(hints[name]) is list:
+        within, label = (given.setdefault(field, {}), key) if is_member else (given, name)
+        if get_origin(hints[field]) is list:
             given.setdefault(name, []).append(value)
-        elif name in given:
+        elif label in within:
             raise InvalidRequest(f"The parameter {name!r} comes more than once, and takes one value.")
         else:
-            given[name] = value
+            within[label] = value
     try:
         return _with_path(form, msgspec.convert(given, form.shape, strict=False), path)
     except msgspec.ValidationError as error:

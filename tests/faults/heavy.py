@@ -17,22 +17,26 @@ from cellq_core import cluster, limits, threads
 from cellq_core.api import (
     adoption,
     branches,
+    callers,
     cells,
     changes,
     delivery,
     documents,
+    embeddings,
     events,
     kv,
     listing,
     locks,
     queues,
     records,
+    retention,
     search,
     seeds,
     shard,
     streams,
     summaries,
     transfer,
+    trash,
 )
 from cellq_core.api.events import Append, NewEvent
 from cellq_core.api.keys import describe_key
@@ -41,7 +45,7 @@ from cellq_core.api.memory import directory
 from cellq_core.api.memory.names import DIRECTORY, TRUNK, TRUNK_ID, branch_cell, derived_id
 from cellq_core.api.records import Commit, PutRecord, ReadRecords, RecordQuery
 from cellq_core.errors import Refused, TooLarge
-from cellq_core.identity import cell_name, shard_of
+from cellq_core.identity import WORKSPACE_CELL, cell_name, shard_of
 from tests.support.steps import run_steps
 from tests.unit.records.test_thread_records import SERDE, checkpoint
 
@@ -119,7 +123,8 @@ async def a_long_history(run, cell):
     ):
         await run.send(cell, op)
     await run_steps(run.sender, cell, branches.ForkCell(id=f"{cell}-fork", name=LONG_TEXT))
-    await run.send(cell, cells.Delete())
+    for op in (cells.Delete(), trash.Undelete(10**7), cells.Delete(), trash.Purge(0)):
+        await run.send(cell, op)
 
 
 @story
@@ -274,6 +279,10 @@ async def large_memories(run, cell):
         memory.CountMemories(),
         memory.ReadBacklog("another"),
         memory.ReadFingerprints(),
+        memory.ReadPasts([large.id] * MOST),
+        memory.ReadUnknown(""),
+        memory.GiveOwners({f"{number:0512}": "c" for number in range(MOST)}, True),
+        memory.ExpireMemories(),
     ):
         await run.send(branch, op)
     read, merge = (
@@ -282,6 +291,8 @@ async def large_memories(run, cell):
     )
     await seeds.copy(run.sender, "w", branch, read, merge, None)
     await run.send(TRUNK, memory.DeleteMemory(large.id))
+    await run.send(branch, memory.DeleteMemories(memory.Filter(tag=large.tags)))
+    await run.send(branch, callers.ForgetCaller("c", sessions=[f"{number:0512}" for number in range(MOST)]))
     await run.send(TRUNK, summaries.FileSummary(cell, summaries.SummaryChange(1, LONG_TEXT)))
 
 
@@ -300,6 +311,21 @@ async def the_directory_of_memories(run, cell):
         directory.Admit("s" * FULL),
     ):
         await run.send(DIRECTORY, op)
+
+
+@story
+async def a_workspaces_own_cell(run, cell):
+    report = callers.DeletedCaller([f"{number:0512}" for number in range(MOST)])
+    for op in (
+        retention.SetRetention(retention.Retention(limits.TTL_SECONDS, 0)),
+        retention.ReadRetention(),
+        retention.RetentionApplied(),
+        callers.CallerForgotten(b"digest", report),
+    ):
+        await run.send(WORKSPACE_CELL, op)
+    for op in (retention.CountCells(retention.idle_for(1)), trash.ReadTrashTime(), shard.ReadCut()):
+        await run.sender.ask(0, "w", op)
+    await run.sender.ask(0, "w", embeddings.Embed(["word " * (MIB // 500 * run.scale)] * 10, "backlog"))
 
 
 @story

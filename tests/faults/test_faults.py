@@ -7,7 +7,14 @@ import pytest
 
 from cellq import Client
 from tests.faults.agents import Agents
-from tests.faults.faults import FAULTS, Trial, check_the_bucket_alone, full_fleet, spread_cells
+from tests.faults.faults import (
+    FAULTS,
+    Trial,
+    check_the_bucket_alone,
+    full_fleet,
+    scaled_one_to_four_to_one,
+    spread_cells,
+)
 from tests.faults.load import Load
 from tests.faults.mirror import Mirror
 from tests.faults.snapshots import Snapshot
@@ -43,18 +50,7 @@ def agents(shared):
         yield running
 
 
-@pytest.mark.parametrize("fault", FAULTS, ids=lambda fault: fault.__name__)
-def test_clients_see_one_history_through(fault, fleet, final, agents):
-    with (
-        Mirror(fleet.ports, f"mirrored-{fault.__name__}-") as mirror,
-        Load(fleet.ports, spread_cells(fault.__name__, per_shard=2)) as load,
-    ):
-        Trial(fleet, load, random.Random(fault.__name__)).strike(fault)
-    assert {"acknowledged", "reads", "streamed"} <= load.totals().keys()
-    assert mirror.deletions > 0 < len(mirror.known)
-    final.update(load.final)
-
-
+# First, while the fleet has few cells to copy.
 def test_snapshots_taken_through_faults_restore_all_that_was_acknowledged(fleet, final):
     on_s3 = fleet.bucket.settings["CELLQ_BUCKET_URL"]
     with ExitStack() as snapshots:
@@ -70,6 +66,23 @@ def test_snapshots_taken_through_faults_restore_all_that_was_acknowledged(fleet,
             trial.strike(FAULTS[0])
         in_folder.check(on_s3.replace("/fleet?", "/restored?"))
         in_bucket.check()
+    final.update(load.final)
+
+
+# Scaling takes long, and `make soak` has it twice over.
+@pytest.mark.parametrize(
+    "fault",
+    [each for each in FAULTS if each is not scaled_one_to_four_to_one],
+    ids=lambda fault: fault.__name__,
+)
+def test_clients_see_one_history_through(fault, fleet, final, agents):
+    with (
+        Mirror(fleet.ports, f"mirrored-{fault.__name__}-") as mirror,
+        Load(fleet.ports, spread_cells(fault.__name__, per_shard=2)) as load,
+    ):
+        Trial(fleet, load, random.Random(fault.__name__)).strike(fault)
+    assert {"acknowledged", "reads", "streamed"} <= load.totals().keys()
+    assert mirror.deletions > 0 < len(mirror.known)
     final.update(load.final)
 
 

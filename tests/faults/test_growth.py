@@ -177,7 +177,7 @@ def test_status_names_a_cell_that_cannot_sync(cramped):
 
 @pytest.mark.parametrize(
     ("size_bytes", "pause_seconds", "most_cells"),
-    [(32_000, 0.1, MOST_CELLS), (10, 0.02, 2 * MOST_CELLS)],
+    [(32_000, 0.1, MOST_CELLS), pytest.param(10, 0.02, 2 * MOST_CELLS, marks=pytest.mark.soak)],
     ids=["many_bytes", "many_cells"],
 )
 def test_a_shard_whose_cells_cannot_sync_refuses_writes_until_they_can(

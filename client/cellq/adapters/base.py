@@ -1,30 +1,40 @@
-"""What the adapters share: their client, cell ids for any framework's ids, and requests of bounded size."""
+"""What the adapters share: their client, cell ids for any framework's ids, and reads and writes of a cell."""
 
+import asyncio
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Iterator
+from contextlib import suppress
 from functools import lru_cache
 from hashlib import blake2b
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 from urllib.parse import quote, unquote
 from uuid import UUID
 
 from cellq.cell import AsyncCell
 from cellq.cell.hold import HELD, Hold
 from cellq.cell.locking import LockOptions, acquire
+from cellq.cell.records import CommitResult
 from cellq.client import AsyncClient, Client
+from cellq.models import Event
 from cellq_core import limits
 from cellq_core.api.cells import Create, Defaults
-from cellq_core.api.records import MOST_OPS
-from cellq_core.errors import InvalidRequest
+from cellq_core.api.records import MOST_OPS, AskedOp
+from cellq_core.errors import CellNotFound, InvalidRequest
 from cellq_core.identity import check_id
 
 T = TypeVar("T")
+R = TypeVar("R")
 
 # A URL, a client of either kind, or None for `CELLQ_URL`.
 Server = str | Client | AsyncClient | None
+# A caller, or a function of the name by which a framework knows its user, or None for that name itself.
+Owner = str | Callable[[str], str | None] | None
 
 # Half of what a request may hold, which leaves room for base64 and for field names.
 _BATCH_BYTES = limits.REQUEST_BYTES // 2
+_SPARE_EVENTS = 4
+_FIRST_PAGE_EVENTS = 1000
+_CELLS_AT_ONCE = 16
 
 
 @lru_cache(maxsize=32)
@@ -54,6 +64,21 @@ def defaults_of(caller_id: object, idle_seconds: int | None) -> Defaults | None:
     return None if defaults == Defaults() else defaults
 
 
+def _as_caller(name: str) -> str:
+    """For memories, a star would mean every caller."""
+    return "%=%2A" if name == "*" else escape(name)
+
+
+def defaults_by_name(owner: Owner, idle_seconds: int | None) -> Callable[[str | None], Defaults]:
+    def defaults_for(name: str | None) -> Defaults:
+        choose = _as_caller if owner is None else owner
+        caller_id = (None if name is None else choose(name)) if callable(choose) else choose
+        return defaults_of(caller_id, idle_seconds) or Defaults()
+
+    defaults_for(None)
+    return defaults_for
+
+
 def held(cell: AsyncCell, otherwise: Hold | None = None) -> AsyncCell:
     """The handle to write through: a fenced one, if the running code is in a block with the cell's lock."""
     hold = HELD.get().get(cell.id, otherwise)
@@ -66,6 +91,61 @@ async def hold_of(cell: AsyncCell, options: LockOptions, create: Create | None =
     if hold and hold.is_job and not hold.has_ended:
         return hold
     return await acquire(cell._connection, cell.id, create, **options)
+
+
+async def newest_first(
+    cell: AsyncCell, likely: int | None, *, last: int | None = None, raw: bool = False
+) -> AsyncGenerator[Event, None]:
+    """The events that lead to the head, or to the sequence `last`. The reader will want `likely` of them.
+
+    They are of one branch, even if the cell is restored meanwhile.
+    """
+    limit = (
+        _FIRST_PAGE_EVENTS
+        if likely is None or likely < 0
+        else min(likely + _SPARE_EVENTS, _FIRST_PAGE_EVENTS)
+    )
+    branch: Literal["active", "all"] = "active"
+    with suppress(CellNotFound):
+        while last != 0:
+            page = await cell.events(
+                before=last and last + 1, limit=limit, order="desc", branch=branch, raw=raw
+            )
+            if not page or last not in (None, page[0].sequence):
+                if last is None or branch == "all":
+                    return
+                branch = "all"
+                continue
+            for event in page:
+                if last in (None, event.sequence):
+                    last = event.parent_sequence or 0
+                    yield event
+            limit *= 4
+
+
+async def commit_after(
+    cell: AsyncCell, newest_id: str | None, changes: list[AskedOp], defaults: Defaults | None = None
+) -> CommitResult:
+    """Raises `SequenceConflict` unless that is still the cell's newest event, or it still has none."""
+    sequence = None if newest_id else 0
+    return await held(cell).commit(
+        changes, expected_sequence=sequence, expected_event_id=newest_id, defaults=defaults
+    )
+
+
+async def metadata_of(cell: AsyncCell) -> dict[str, Any]:
+    with suppress(CellNotFound):
+        if isinstance(metadata := (await cell.info()).metadata, dict):
+            return metadata
+    return {}
+
+
+async def gather_few(work: Callable[[T], Awaitable[R]], items: Iterable[T]) -> list[R]:
+    """In order, with a bounded number under way."""
+    results: list[R] = []
+    for batch in batches(items, lambda _: 0, _CELLS_AT_ONCE):
+        results += await asyncio.gather(*map(work, batch))
+    return results
 
 
 def escape(text: str, most_bytes: int = limits.ID_BYTES, *, slashes: bool = True) -> str:

@@ -7,7 +7,7 @@ are passed over, as are redacted ones.
 The SDK's wrappers look for the private methods that are not called here. Those do what `SQLiteSession`'s do.
 """
 
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import aclosing, suppress
 from itertools import dropwhile
 from typing import Any, NamedTuple, Unpack, cast
@@ -18,7 +18,7 @@ from agents.memory.session_settings import SessionSettings, coerce_session_setti
 
 from cellq import ops
 from cellq.adapters import base
-from cellq.adapters.base import Server, batches, connect, escape, hold_of, member
+from cellq.adapters.base import Server, batches, connect, escape, hold_of
 from cellq.cell import AsyncCell, Locking
 from cellq.cell.hold import Hold
 from cellq.cell.locking import LockOptions
@@ -38,10 +38,14 @@ _TYPES = {
 # Says that the session has no item before it, so that a read need not go over what a compaction erased.
 _REPLACED = "items_replaced"
 _REDACTED = {"redacted": True}
-_SPARE_EVENTS = 4
-_FIRST_PAGE_EVENTS = 1000
 # Where the other adapters put their cells by default.
-_OTHERS = "langgraph/", "langgraph-store/", "claude/"
+_OTHERS = "langgraph/", "langgraph-store/", "claude/", "adk/", "adk-state/", "adk-remembered/", "pydantic-ai/"
+# What their cells' metadata has.
+_THEIR_MEMBERS = (
+    ("project_key", "session_id"),
+    ("app_name", "user_id", "session_id"),
+    ("conversation_id", "scope"),
+)
 
 Item = TResponseInputItem
 
@@ -72,8 +76,8 @@ def _item_in(event: Event) -> Item | None:
 
 
 def _is_anothers(info: CellInfo) -> bool:
-    is_claudes = all(member(info.metadata, name) is not None for name in ("project_key", "session_id"))
-    return is_claudes or info.kind in (threads.KIND, documents.KIND)
+    has = info.metadata.keys() if isinstance(info.metadata, dict) else set()
+    return info.kind in (threads.KIND, documents.KIND) or any(has >= set(each) for each in _THEIR_MEMBERS)
 
 
 class CellqSession(SessionABC):
@@ -170,35 +174,18 @@ class CellqSession(SessionABC):
             self._is_checked = True
         return base.held(self.cell)
 
-    async def _newest_first(self, page_events: int) -> AsyncGenerator[Event, None]:
-        before, cell = None, await self._own_cell()
-        with suppress(CellNotFound):
-            while page := await cell.events(before=before, limit=page_events, order="desc"):
-                for event in page:
-                    yield event
-                    if event.event_type == _REPLACED:
-                        return
-                if not page.has_more:
-                    return
-                before, page_events = page[-1].sequence, 4 * page_events
-
     async def _latest(self, limit: int | None) -> tuple[list[_Held], str | None]:
         """The latest items, oldest first, and the id of the newest event."""
         found: list[_Held] = []
         newest_id = None
         if limit != 0:
-            page_events = (
-                _FIRST_PAGE_EVENTS
-                if limit is None or limit < 0
-                else min(limit + _SPARE_EVENTS, _FIRST_PAGE_EVENTS)
-            )
-            async with aclosing(self._newest_first(page_events)) as events:
+            async with aclosing(base.newest_first(await self._own_cell(), limit)) as events:
                 async for event in events:
                     newest_id = newest_id or event.id
                     if (item := _item_in(event)) is not None:
                         found.append(_Held(event.sequence, event.id, item))
-                        if len(found) == limit:
-                            break
+                    if len(found) == limit or event.event_type == _REPLACED:
+                        break
         return found[::-1], newest_id
 
     async def _pop(self, validate: Callable[[Item], None] | None) -> Item | None:

@@ -8,7 +8,7 @@ from cellq.cell.history import History
 from cellq.cell.lifecycle import Lifecycle
 from cellq.cell.locking import Block, LockOptions, acquire
 from cellq.cell.records import Records
-from cellq.cell.streams import AsyncStream, Stream
+from cellq.cell.streams import AsyncStream, EventTypes, Stream
 from cellq.cell.wakes import Wakes
 from cellq.methods import Awaiting, Blocking, task
 from cellq.models import nothing
@@ -71,14 +71,26 @@ class Operations(History, Lifecycle, Records, Wakes):
 
 
 class Cell(Operations, Blocking):
-    def stream(self, since: int | None = None, *, since_id: str | None = None, raw: bool = False) -> Stream:
+    def stream(
+        self,
+        since: int | None = None,
+        *,
+        since_id: str | None = None,
+        raw: bool = False,
+        event_type: EventTypes = None,
+    ) -> Stream:
         """The events of every branch after `since`, or with None from now on, until the cell is deleted."""
-        return Stream(AsyncStream(self, since, raw, since_id))
+        return Stream(AsyncStream(self, since, raw, since_id, event_type))
 
 
 class AsyncCell(Operations, Awaiting):
     def stream(
-        self, since: int | None = None, *, since_id: str | None = None, raw: bool = False
+        self,
+        since: int | None = None,
+        *,
+        since_id: str | None = None,
+        raw: bool = False,
+        event_type: EventTypes = None,
     ) -> AsyncStream:
         """The events of every branch after `since`, or with None from now on, until the cell is deleted."""
-        return AsyncStream(self, since, raw, since_id)
+        return AsyncStream(self, since, raw, since_id, event_type)

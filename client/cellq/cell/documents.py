@@ -1,4 +1,4 @@
-"""Calls on a cell's documents, for the LangGraph store."""
+"""Calls on a cell's documents, for the adapters."""
 
 from cellq.cell.handle import Handle
 from cellq.methods import Awaiting, operation
@@ -14,8 +14,8 @@ class Documents(Handle, Awaiting):
         super().__init__(cell._connection, cell.id)
 
     @operation
-    def write(self, command: WriteDocuments) -> Call[None]:
-        return self._call(command, nothing)
+    def write(self, command: WriteDocuments, idempotency_key: str | None = None) -> Call[None]:
+        return self._call(command, nothing, idempotency_key)
 
     @operation
     def read(self, queries: list[DocumentQuery]) -> Call[list[Found]]:

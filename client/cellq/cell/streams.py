@@ -9,7 +9,7 @@ import asyncio
 import os
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import aclosing
 from typing import Self
 
@@ -26,6 +26,8 @@ _EVENT = reader(Event)
 _RAW_EVENT = reader(RawEvent, raw=True)
 _REOPEN_SECONDS = 0.2
 
+EventTypes = str | Sequence[str] | None
+
 
 def _after(place: Bookmark, page: Page, events: list[Event]) -> Bookmark:
     if events:
@@ -35,7 +37,15 @@ def _after(place: Bookmark, page: Page, events: list[Event]) -> Bookmark:
 
 
 class _Follower:
-    def __init__(self, channel: Channel, cell: str, start: Bookmark, read: Callable[[bytes], Event]) -> None:
+    def __init__(
+        self,
+        channel: Channel,
+        cell: str,
+        start: Bookmark,
+        read: Callable[[bytes], Event],
+        event_types: list[str],
+    ) -> None:
+        self._event_types = event_types
         self.events: deque[Event] = deque()
         self.opened = False
         self._failure: Exception | None = None
@@ -50,7 +60,7 @@ class _Follower:
         await channel.queue.settle(cell)
         while True:
             try:
-                async with aclosing(channel.transport.follow(cell, place)) as pages:
+                async with aclosing(channel.transport.follow(cell, place, self._event_types)) as pages:
                     async for page in pages:
                         events = [read(event) for event in page.events]
                         place, self.opened = _after(place, page, events), True
@@ -84,8 +94,13 @@ class AsyncStream:
     Raises `EventsLost` if the cell no longer has the events that the stream has passed.
     """
 
-    def __init__(self, cell: Handle, since: int | None, raw: bool, since_id: str | None = None) -> None:
+    def __init__(
+        self, cell: Handle, since: int | None, raw: bool, since_id: str | None, event_type: EventTypes
+    ) -> None:
         check(ReadStream(since))
+        self._event_types = [event_type] if isinstance(event_type, str) else list(event_type or ())
+        if not all(isinstance(each, str) and each for each in self._event_types):
+            raise InvalidRequest("A stream's event_type is one type of event, or a list of them.")
         if not isinstance(since_id, str | None):
             raise InvalidRequest("The since_id is an event's id, which is text.")
         self._cell, self._since = cell, Bookmark(since, since_id)
@@ -96,7 +111,7 @@ class AsyncStream:
     def _start(self) -> _Follower:
         if self._follower is None:
             channel = self._cell._connection.channel()
-            self._follower = _Follower(channel, self._cell.id, self._since, self._read)
+            self._follower = _Follower(channel, self._cell.id, self._since, self._read, self._event_types)
             weakref.finalize(self, channel.cancel_soon, self._follower.task)
         return self._follower
 

@@ -50,8 +50,11 @@ class Transport(Protocol):
     def export(self, cell: str, read: Read) -> AsyncGenerator[bytes, None]:
         """Yield a slow read's result in pieces."""
 
-    def follow(self, cell: str, start: Bookmark) -> AsyncGenerator[Page, None]:
-        """Yield a page at once, then more. Ends when the cell is deleted; raises `Unavailable` if cut."""
+    def follow(self, cell: str, start: Bookmark, event_types: list[str]) -> AsyncGenerator[Page, None]:
+        """Yield a page at once, then more. Ends when the cell is deleted; raises `Unavailable` if cut.
+
+        If there are `event_types`, pages have only events of those.
+        """
 
     async def close(self) -> None: ...
 

@@ -87,11 +87,13 @@ class DirectTransport:
         async for piece in self._sender.stream(self._workspace, cell, read):
             yield piece
 
-    async def follow(self, cell: str, start: Bookmark) -> AsyncGenerator[Page, None]:
+    async def follow(self, cell: str, start: Bookmark, event_types: list[str]) -> AsyncGenerator[Page, None]:
         await self._reach()
         async with aclosing(follow(self._sender, self._workspace, cell, start)) as pages:
             async for page in pages:
-                events = [bytes(event.data) for event in page.events]
+                events = [
+                    bytes(e.data) for e in page.events if not event_types or e.event_type in event_types
+                ]
                 yield Page(page.event_sequence, page.incarnation, events, page.since_id)
 
     async def close(self) -> None:

@@ -116,13 +116,13 @@ class GatewayTransport:
             async for chunk in chunks:
                 yield chunk
 
-    async def follow(self, cell: str, start: Bookmark) -> AsyncGenerator[Page, None]:
+    async def follow(self, cell: str, start: Bookmark, event_types: list[str]) -> AsyncGenerator[Page, None]:
         place = {
             "since": start.sequence,
             "since_id": start.event_id,
             "incarnation": start.incarnation or None,
         }
-        query = place | {"named": False, "bookmarks": True}
+        query = place | {"named": False, "bookmarks": True, "event_type": event_types}
         request = HttpRequest("GET", f"{CELLS}/{segment(cell)}/stream", query=query)
         async with self._open(request, _SILENCE_SECONDS) as chunks, aclosing(sse.read_pages(chunks)) as pages:
             async for page in pages:

@@ -118,7 +118,7 @@ class CollectRecords(Struct, tag_field="op", tag="collect_records", forbid_unkno
 
 
 class AppendOp(Entry, tag_field="op", tag="append"):
-    pass
+    parent_sequence: int | None = None
 
 
 CommitOp = Append | SetKv | DeleteKv | Patch | Redact | PutRecord | DeleteRecords | CollectRecords
@@ -182,7 +182,10 @@ class CommitOps(Request):
     defaults: Defaults | None = None
 
     def command(self) -> Commit:
-        ops = [Append([op.event()]) if isinstance(op, AppendOp) else op for op in self.ops]
+        ops = [
+            Append([op.event()], parent_sequence=op.parent_sequence) if isinstance(op, AppendOp) else op
+            for op in self.ops
+        ]
         return recast(self, Commit, ops=ops)
 
 

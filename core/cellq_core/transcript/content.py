@@ -42,6 +42,12 @@ def attachment(
     return made
 
 
+def standard_base64(made: Attachment) -> Attachment:
+    """Pydantic writes bytes in the alphabet for URLs, which no model's API takes."""
+    made.data = made.data and made.data.replace("-", "+").replace("_", "/")
+    return made
+
+
 def _text(part: Value) -> Part | None:
     text = part.first("text", "refusal").text
     return None if text is None else Text(text, part)
@@ -72,7 +78,7 @@ def _media(part: Value) -> Part | None:
     if about["type"].text == "text" and (text := about["data"].text) is not None:
         return Text(text, part)
     data = about.first("data", "base64", "file_data")
-    url = about.first("url", "image_url", "file_url")
+    url = about.first("url", "image_url", "file_url", "image", "file")
     if not (data.text or url.text or about["file_id"].text):
         return None
     made = attachment(
@@ -138,4 +144,4 @@ def _gemini_media(part: Value) -> Attachment | None:
     if not (media := part.first("inlineData", "inline_data", "fileData", "file_data")):
         return None
     media_type, url = media.first("mimeType", "mime_type"), media.first("fileUri", "file_uri")
-    return attachment("file", media_type=media_type, data=media["data"], url=url)
+    return standard_base64(attachment("file", media_type=media_type, data=media["data"], url=url))

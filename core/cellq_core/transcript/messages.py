@@ -3,7 +3,7 @@
 from cellq_core.errors import Refused
 from cellq_core.json import jsontext
 from cellq_core.json.values import NOTHING, Value, fields
-from cellq_core.transcript import content
+from cellq_core.transcript import content, pydantic_ai
 from cellq_core.transcript.content import call, id_in
 from cellq_core.transcript.turn import Call, Content, Part, Reasoning, Result, Role, Text, Turn, Unread
 
@@ -13,10 +13,21 @@ _NOT_CHAT = {"message", "human", "ai", "system", "tool", "function", "chat", "AI
 _PLAIN = {"role", "type", "name", "id", "tool_call_id", "call_id", "ok", "tool", "tool_calls", "refusal"}
 
 
+def is_adk_event(payload: Value) -> bool:
+    return "invocation_id" in payload and "author" in payload and "parts" in payload["content"]
+
+
+def _parts_of(part: Value) -> list[Part]:
+    return pydantic_ai.parts(part) if "part_kind" in part else [content.gemini_part(part)]
+
+
 def read_message(message: Value, role: Role) -> Turn:
+    if is_adk_event(message):
+        message = message["content"]
     if "content" not in message and "parts" in message:
         parts = message["parts"]
-        turn = Turn(role, list(map(content.gemini_part, parts.elements if parts.is_array else [parts])))
+        listed = parts.elements if parts.is_array else [parts]
+        turn = Turn(role, [part for each in listed for part in _parts_of(each)])
     elif "author" in message and "content_type" in message["content"]:
         turn = _chatgpt(message, role)
     elif "from" in message and "value" in message:

@@ -14,6 +14,13 @@ from cellq_core.transcript.turn import Link, Result, Role, Text, Turn, Unread
 # The starts of the types of a Responses item that is no message, and of one of Claude's entries.
 ITEM, ENTRY = "item.", "entry."
 TOOL_CALL, TOOL_RESULT, COMPACTION, REMOVED = "tool_call", "tool_result", "compaction", "messages_removed"
+# The adapters' own bookkeeping, and what a reader is told of it.
+SESSION_CREATED, SAVED, UPDATED = "adk_session_created", "conversation_saved", "conversation_updated"
+BOOKKEEPING = {
+    SESSION_CREATED: "The session began.",
+    SAVED: "Saved.",
+    UPDATED: "The title or metadata changed.",
+}
 MESSAGE_ROLES: dict[str, Role] = {
     "user_message": "user",
     "agent_message": "assistant",
@@ -29,7 +36,7 @@ _EVENT_TYPES = {
     **dict.fromkeys(("aimessagechunk", "function_call", "tool_call"), "agent_message"),
     **dict.fromkeys(("tool", "function", "ipython", "observation", "function_response"), TOOL_RESULT),
 }
-_ITEM_OWN_FIELDS = {"type": None, "id": None, "call_id": None, "status": None}
+_ITEM_OWN_FIELDS = {"type": None, "id": None, "call_id": None, "callId": None, "status": None}
 
 
 def role_in(message: Value) -> str | None:
@@ -98,15 +105,18 @@ def _item(kind: str, item: Value) -> Turn | None:
         return Turn("note", [Text("This item is encrypted, so cellq cannot read it.")])
     if kind == "reasoning":
         return Turn("assistant", content.parts(Value(b"[%b]" % item.source)), reply=RESPONSE)
-    if kind.endswith("_output"):
+    # The Agents SDK for JavaScript has its own spelling.
+    if kind.endswith("_output") or (kind.endswith("_result") and "callId" in item):
         given = item["output"]
         parts = content.output(Value(b"[%b]" % given.source) if given["type"].text else given)
         failed = item["status"].text in ("failed", "errored")
-        return Turn("tool", [Result(id_in(item, "call_id", "id"), None, parts, failed)])
-    if "call_id" in item:
+        return Turn("tool", [Result(id_in(item, "call_id", "callId", "id"), None, parts, failed)])
+    if "call_id" in item or "callId" in item:
         name = item["name"] or Value(jsontext.dumps(kind.removesuffix("_call")))
         return Turn(
-            "assistant", [call(NOTHING, id_in(item, "call_id"), name, _arguments(item))], reply=RESPONSE
+            "assistant",
+            [call(NOTHING, id_in(item, "call_id", "callId"), name, _arguments(item))],
+            reply=RESPONSE,
         )
     if kind == "image_generation_call" and item["result"].text:
         return Turn("assistant", [content.attachment("image", data=item["result"])], reply=RESPONSE)
@@ -158,6 +168,8 @@ def read(event_type: str, payload: bytes) -> Turn:
         return Turn("redacted")
     if role := MESSAGE_ROLES.get(event_type):
         return _message(value, role)
+    if event_type in BOOKKEEPING:
+        return Turn("note", [Text(BOOKKEEPING[event_type])])
     if event_type.startswith(ENTRY):
         return _entry(event_type.removeprefix(ENTRY), value)
     if event_type.startswith(ITEM):

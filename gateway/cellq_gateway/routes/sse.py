@@ -41,6 +41,7 @@ class StreamQuery(Struct):
     named: bool = True
     incarnation: int = 0
     bookmarks: bool | None = None
+    event_type: list[str] = []
 
 
 def _id_line(sequence: int | None, event_id: str | None) -> bytes:
@@ -92,7 +93,7 @@ async def stream_events(call: Call, query: StreamQuery) -> Stream:
 
 
 async def _serve(call: Call, query: StreamQuery, start: Bookmark, is_bare_id: bool) -> None:
-    async with open_feed(call, start) as feed:
+    async with open_feed(call, start, query.event_type) as feed:
         if is_bare_id and feed.first:
             check_bare_id(start, feed.first)
         await call.begin(200, [*_HEADERS, *feed.headers()])
@@ -114,8 +115,8 @@ async def _serve(call: Call, query: StreamQuery, start: Bookmark, is_bare_id: bo
 async def _pass_on(feed: Feed, query: StreamQuery) -> None:
     announced, start = None, feed.start
     async for page in feed.pages():
-        frames = [frame(event, query.named, page.may_reuse(event.sequence)) for event in page.events]
-        if query.bookmarks and frames:
+        frames = [frame(event, query.named, page.may_reuse(event.sequence)) for event in feed.wanted(page)]
+        if query.bookmarks and page.events:
             frames.append(_id_line(feed.place.sequence, feed.place.event_id) + b"\n")
         if page.incarnation != announced:
             announced = page.incarnation

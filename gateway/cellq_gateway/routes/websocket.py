@@ -31,6 +31,7 @@ class SocketQuery(Struct):
     since: int | None = None
     since_id: str | None = None
     incarnation: int = 0
+    event_type: list[str] = []
 
 
 class _Action(Struct):
@@ -57,7 +58,8 @@ async def open_socket(call: Call, query: SocketQuery) -> Stream:
 async def _serve(call: Call, query: SocketQuery) -> None:
     await call.receive()
     try:
-        async with open_feed(call, Bookmark(query.since, query.since_id, query.incarnation)) as feed:
+        start = Bookmark(query.since, query.since_id, query.incarnation)
+        async with open_feed(call, start, query.event_type) as feed:
             with suppress(OSError):
                 await call.begin(101, feed.headers())
             try:
@@ -77,7 +79,7 @@ async def _serve(call: Call, query: SocketQuery) -> None:
 
 async def _pass_on(feed: Feed) -> None:
     async for page in feed.pages():
-        for event in page.events:
+        for event in feed.wanted(page):
             await _say(feed.call, b'{"type":"event","data":%b}' % bytes(event.data))
 
 

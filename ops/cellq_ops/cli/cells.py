@@ -173,6 +173,9 @@ def tail(
     last: Annotated[int, typer.Option("--last", "-n", min=0, metavar="N", help="Start N events back.")] = 10,
     since: Annotated[int | None, typer.Option(min=0, help="Start after this sequence.")] = None,
     follow: Annotated[bool, typer.Option(help="Wait for more, until the cell is deleted.")] = True,
+    event_type: Annotated[
+        list[str] | None, typer.Option(help="Only those of this type. May be repeated.")
+    ] = None,
     json: JsonOption = False,
     url: UrlOption = None,
     workspace: WorkspaceOption = None,
@@ -190,10 +193,12 @@ def tail(
                 earlier = []
             since, since_id = (earlier[0].sequence, earlier[0].id) if earlier else (0, None)
         for event in (
-            cell.stream(since, since_id=since_id, raw=True)
+            cell.stream(since, since_id=since_id, raw=True, event_type=event_type)
             if follow
             else _events(cell, since=since, everywhere=True)
         ):
+            if event_type and event.event_type not in event_type:
+                continue
             if json:
                 _emit(event)
             else:

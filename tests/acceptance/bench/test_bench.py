@@ -144,6 +144,7 @@ def fleet_run(data, groups):
     return report["measures"]
 
 
+@pytest.mark.soak
 def test_a_fleet_run_judges_every_figure_and_loses_nothing(data):
     measures = fleet_run(data, ["fleet_steady many_cells queues"])
     assert measures["many_cells"]["earliest_timer_seconds"] >= 0 < measures["queues"]["over_peer"]

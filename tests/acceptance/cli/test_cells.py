@@ -62,7 +62,7 @@ def test_fork_and_restore_take_a_checkpoints_label(cellq, client, name):
 def test_tail_prints_the_last_events_then_new_ones_until_the_cell_is_deleted(stack, client, name):
     cell = client.cell(name)
     cell.append_batch([NewEvent("note", n) for n in range(5)])
-    command = [CELLQ, "tail", name, "-n", "2", "--json"]
+    command = [CELLQ, "tail", name, "-n", "2", "--json", "--event-type", "note"]
     with subprocess.Popen(command, env=stack.env, stdout=subprocess.PIPE, text=True) as tail:
         try:
             assert [json.loads(tail.stdout.readline())["payload"] for _ in range(2)] == [3, 4]
@@ -77,7 +77,7 @@ def test_tail_prints_the_last_events_then_new_ones_until_the_cell_is_deleted(sta
 def test_rm_deletes_a_callers_cells_of_every_kind_and_no_others(stack, cellq, client, name):
     cells = [client.create(caller_id=name, kind=kind) for kind in ("session", "thread")]
     other = client.create(caller_id=f"{name}2")
-    assert cellq("rm", "--caller-id", name) == "Deleted 2 cells.\n"
+    assert cellq("rm", "--caller-id", name) == "Deleted 2 cells, 0 store items and 0 memories.\n"
     assert stack.cli("rm", "--caller-id", "").returncode == 1
     assert [cell.exists() for cell in (*cells, other)] == [False, False, True]
     done = stack.cli("rm", name, other.id, "--json", "--url", stack.redis_url)

@@ -21,7 +21,7 @@ print(json.dumps([[cell.count(), cell.count("note")] for cell in cells]))
 
 def test_an_operation_takes_three_files(new_stack, tmp_path):
     for package in PACKAGES:
-        shutil.copytree(ROOT / package, tmp_path / package)
+        shutil.copytree(ROOT / package, tmp_path / package, ignore=shutil.ignore_patterns("typescript"))
     page = (ROOT / "docs/contributing.md").read_text()
     additions = re.findall(r"^\*\*\w[^`]*`(\S+\.py)`.*?^```py\n(.*?)^```", page, re.MULTILINE | re.DOTALL)
     assert len(additions) == 3

@@ -18,6 +18,8 @@ PAGES = [
 SAYS = {
     "langgraph_chat.py": "Friday. / Booked.",
     "openai_agents_session.py": "The model saw 5 items",
+    "adk_session.py": "I was shown 3 messages",
+    "pydantic_ai_conversation.py": "I was shown 3 messages",
     "claude_sessions.py": "The fork has 2 messages",
     "score_finished.py": "ended in success and scores 1.0",
     "chat_service.py": "my order. / I found your order. / You have been refunded.\n"

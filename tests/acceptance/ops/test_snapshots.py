@@ -63,7 +63,9 @@ def test_a_restored_cluster_has_one_of_everything_and_is_its_own(stack, client, 
     assert (taken["whole"], taken["copied_cells"]) == (True, taken["cells"])
 
     snapshot(stack, "restore", place, "--to", tmp_path / "new" / "bucket", "--shards", "3")
-    assert answer(run_cellq("verify", "--json", "--data", tmp_path / "new"))["cells"] == taken["cells"]
+    assert (
+        answer(run_cellq("verify", "--json", "--data", tmp_path / "new", env={}))["cells"] == taken["cells"]
+    )
     with Stack(tmp_path / "new") as new, Client(new.url) as copy:
         assert observe(copy) == seen
         assert [(s.state, s.problems, s.possible_loss) for s in read_status(new.redis_url)] == [

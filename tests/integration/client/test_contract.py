@@ -202,6 +202,14 @@ def test_listings_filter_and_page(client, name):
     assert cells[1].id not in ids(since=created + timedelta(microseconds=1))
 
 
+def test_a_stream_can_be_of_some_types(cell):
+    one, two = cell.stream(event_type="a"), cell.stream(event_type=["a", "c"])
+    cell.append_batch([NewEvent(event_type, None) for event_type in "abcab"])
+    assert [[event.sequence for event in islice(stream, 2)] for stream in (one, two)] == [[1, 4], [1, 3]]
+    with pytest.raises(cellq.InvalidRequest, match="event_type"):
+        cell.stream(event_type="")
+
+
 def test_a_stream_catches_up_follows_and_ends_with_its_cell(cell):
     waiting = cell.stream()
     say(cell, "a", "b")

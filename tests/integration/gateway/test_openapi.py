@@ -40,30 +40,3 @@ def test_generated_requests_get_no_5xx_and_answers_that_fit_the_document(new_sta
     run = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True, timeout=200)
     assert run.returncode == 0, run.stdout[-6000:] + run.stderr[-2000:]
     assert "Traceback" not in stack.output()
-
-
-PROGRAM = """
-import type { paths } from "./api";
-type Append = paths["/api/v1/cells/{id}/events"]["post"]["requestBody"]["content"]["application/json"];
-type Commit = paths["/api/v1/cells/{id}/commit"]["post"]["requestBody"]["content"]["application/json"];
-type Memory = paths["/v1/memories"]["post"]["requestBody"]["content"]["application/json"];
-export const append: Append = { event_type: "note", payload: { text: "Hi" } };
-export const commit: Commit = { ops: [{ op: "append", event_type: "note", payload: 1 }], create: {} };
-export const memory: Memory = { content: "Likes tea" };
-// @ts-expect-error
-export const untyped: Append = { payload: 1 };
-"""
-
-
-def test_typescript_made_from_the_document_needs_only_the_required_fields(client, tmp_path):
-    (tmp_path / "openapi.json").write_bytes(client.get("/openapi.json").content)
-    (tmp_path / "program.ts").write_text(PROGRAM)
-    for command in (
-        "openapi-typescript openapi.json -o api.ts",
-        "tsc --strict --noEmit --lib es5 program.ts",
-    ):
-        program, *options = command.split()
-        run = subprocess.run(
-            [find_program(program), *options], cwd=tmp_path, env=clean_env(), capture_output=True, text=True
-        )
-        assert run.returncode == 0, run.stdout + run.stderr

@@ -34,6 +34,16 @@ def test_a_stream_waits_for_its_cell_and_then_names_its_incarnation(cell):
         assert stream.block().keys() == {"id", "data"}
 
 
+def test_a_stream_of_some_types_gives_only_those_and_its_bookmarks_pass_the_rest(cell):
+    cell.say("wanted")
+    cell.fill(2)
+    with cell.stream(since=0, event_type=["user_message", "a,b"], bookmarks="true") as stream:
+        assert [stream.block()["id"].partition(":")[0] for _ in range(3)] == ["0", "1", "3"]
+    with cell.socket(since=1, event_type="user_message") as socket:
+        event = cell.say("later")
+        assert receive(socket)["data"] == event
+
+
 def test_last_event_id_wins_over_since(cell):
     cell.fill(4)
     with cell.stream({"Last-Event-ID": "2"}, since=0) as stream:

@@ -11,7 +11,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from cellq import Client, InvalidRequest
-from cellq_core.api.forms import MayBeEmpty
+from cellq_core.api.forms import MayBeEmpty, Members
 from cellq_gateway.routing import route_table
 from tests.integration.gateway.helpers import CELLS, Cell, http, memory_session, ok, receive, refused
 from tests.integration.memory.helpers import Agent, failed
@@ -61,6 +61,10 @@ def example(label, shape):
 
 def example_of(field):
     return example(field.label, msgspec.inspect.type_info(field.codec.shape))
+
+
+def parameter(field):
+    return f"{field.label}.key" if field.hint == Members else field.label
 
 
 def least(form):
@@ -162,21 +166,23 @@ def test_a_route_refuses_what_it_has_no_use_for(caller, route):
 @pytest.mark.parametrize("place", [place for place in (*QUERIES, *BODIES) if place.fields], ids=repr)
 def test_any_repeated_name_is_refused_unless_it_makes_a_list(caller, place):
     for field in place.fields:
-        status, said = place.send(caller, *[(field.label, example_of(field))] * 2)
+        status, said = place.send(caller, *[(parameter(field), example_of(field))] * 2)
         if place.around or get_origin(field.hint) is not list:
-            assert (status, f"{field.label!r} comes more than once" in said) == (400, True), said
+            assert (status, f"{parameter(field)!r} comes more than once" in said) == (400, True), said
         else:
-            assert (field.label, status) == ("tag", 200)
+            assert field.label in ("tag", "event_type")
+            assert (status, said) == place.send(caller, (field.label, example_of(field)))
+            assert status == 200 or "is a WebSocket" in said
 
 
 @pytest.mark.parametrize("place", [place for place in QUERIES if place.fields], ids=repr)
 def test_any_empty_parameter_is_refused_unless_it_narrows_nothing(caller, place):
     for field in place.fields:
-        status, said = place.send(caller, (field.label, ""))
+        status, said = place.send(caller, (parameter(field), ""))
         if field.hint == MayBeEmpty:
             assert (field.label in ("cursor", "q", "target"), "empty" in said) == (True, False)
         else:
-            assert (status, f"{field.label!r} is empty" in said) == (400, True), said
+            assert (status, f"{parameter(field)!r} is empty" in said) == (400, True), said
 
 
 @pytest.mark.parametrize("place", [place for place in BODIES if place.fields], ids=repr)

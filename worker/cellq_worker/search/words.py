@@ -14,7 +14,7 @@ import msgspec
 import regex
 
 from cellq_core.api.events import REWOUND
-from cellq_core.transcript.reading import REMOVED
+from cellq_core.transcript.reading import BOOKKEEPING, REMOVED
 
 # No phrase runs from one of a payload's values into the next.
 BARRIER = "\x1e"
@@ -32,11 +32,12 @@ _IGNORED = regex.compile(
 )
 _ESCAPES = re.compile(r'(?:\\(?:u[0-9a-fA-F]{4}|["\\/bfnrt]))+')
 _BINARY = re.compile(r"(?:data:[^,]{0,200};base64,[\w+/=-]*+|[A-Za-z0-9+/=_-]{1024,}+)")
-# What the formats of messages call their parts, under `role` and `type`.
+# What the formats of messages call their parts, and the fields that say so.
+_LABELLING = frozenset(("role", "type", "kind", "part_kind", "author"))
 _LABELS = frozenset(
     """ai assistant developer function function_call function_call_output human image image_url input_text
     message model output_text reasoning system text thinking tool tool_call tool_result tool_use
-    user""".split()  # noqa: SIM905
+    user request response system-prompt tool-call tool-return user-prompt""".split()  # noqa: SIM905
 )
 # A number is found as it was written.
 _decode = msgspec.json.Decoder(float_hook=str).decode
@@ -63,7 +64,7 @@ def _gather(value: Any, texts: list[str]) -> None:
     kind = type(value)
     if kind is dict:
         for name, part in value.items():
-            if not (name in ("role", "type") and type(part) is str and part in _LABELS):
+            if not (name in _LABELLING and type(part) is str and part in _LABELS):
                 _gather(part, texts)
     elif kind is str:
         # Tools' arguments and results are often JSON within a string.
@@ -81,7 +82,7 @@ def _gather(value: Any, texts: list[str]) -> None:
 def text_of(event_type: str, payload: Any) -> str:
     """The strings and numbers of a parsed payload. Events that tell of the history itself have none."""
     texts: list[str] = []
-    if event_type not in (REWOUND, REMOVED):
+    if event_type not in (REWOUND, REMOVED, *BOOKKEEPING):
         _gather(payload, texts)
     return BARRIER.join(texts)
 

@@ -147,11 +147,11 @@ class Index:
             reaches = await files.load()
         owed = []
         for digit in "0123456789abcdef":
-            await self._services.turns.line_up()
-            for name, position, sequence in self._shard.listing.current().lengths(digit):
-                reach = reaches.pop(name, None)
-                if not reach or reach.sequence != sequence or reach.position < position:
-                    owed.append((position, name))
+            async with self._services.turns.in_background():
+                for name, position, sequence in self._shard.listing.current().lengths(digit):
+                    reach = reaches.pop(name, None)
+                    if not reach or reach.sequence != sequence or reach.position < position:
+                        owed.append((position, name))
         files.floors |= {name: reach.born + 1 for name, reach in reaches.items()}
         self.owed = {name: 0 for _, name in sorted(owed)}
         self._failure = ""

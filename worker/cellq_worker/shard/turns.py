@@ -2,6 +2,8 @@
 
 import asyncio
 import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 
 _TURN_SECONDS = 0.05
 
@@ -11,7 +13,7 @@ class Turns:
 
     def __init__(self) -> None:
         self._ends_at = 0.0
-        self._line = asyncio.Lock()
+        self._line, self._background = asyncio.Lock(), asyncio.Lock()
 
     def over(self) -> bool:
         now = time.monotonic()
@@ -29,6 +31,14 @@ class Turns:
         """Wait for a turn of one's own, as for work that all shards are asked to do at the same moment."""
         async with self._line:
             await asyncio.sleep(0)
+
+    @asynccontextmanager
+    async def in_background(self) -> AsyncIterator[None]:
+        """For a piece of a long job. All such pieces together leave the loop free for half of the time."""
+        async with self._background:
+            began = time.monotonic()
+            yield
+            await asyncio.sleep(time.monotonic() - began)
 
     def _end(self) -> None:
         self._ends_at = 0.0

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from cellq_core import transcript
 from cellq_core.api.events import ReadMessages
 from cellq_core.json.values import Value, fields, string
+from cellq_core.transcript.messages import is_adk_event
 from cellq_core.transcript.reading import MESSAGE_ROLES
 from cellq_core.transcript.turn import text_of
 from cellq_worker.cell import costs, spoken
@@ -18,7 +19,7 @@ def messages(cell: CellState) -> Iterator[bytes]:
     for _, sequence, event_id, event_type, created_at, payload in rows:
         cell.spend(costs.ROW_READ + len(payload))
         given, role = Value(payload.strip()), MESSAGE_ROLES.get(event_type)
-        content = given["content"].source if role else b""
+        content = given["content"].source if role and not is_adk_event(given) else b""
         if not content:
             cell.spend(costs.of_turn(payload))
             turn = transcript.read(event_type, payload)
