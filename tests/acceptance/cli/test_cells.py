@@ -66,7 +66,7 @@ def test_tail_prints_the_last_events_then_new_ones_until_the_cell_is_deleted(sta
     with subprocess.Popen(command, env=stack.env, stdout=subprocess.PIPE, text=True) as tail:
         try:
             assert [json.loads(tail.stdout.readline())["payload"] for _ in range(2)] == [3, 4]
-            cell.append("note", 5)
+            cell.append_batch([NewEvent("other", None), NewEvent("note", 5)])
             assert json.loads(tail.stdout.readline())["payload"] == 5
             cell.delete()
             assert tail.wait(30) == 0
