@@ -1,5 +1,6 @@
 """Fixtures for every suite."""
 
+import gc
 import os
 from contextlib import ExitStack
 
@@ -7,6 +8,11 @@ import pytest
 
 from tests.support.programs import search_path
 from tests.support.stack import Stack
+
+
+def pytest_collection_finish():
+    """Every framework is loaded by now, and going over them again and again would slow all tests."""
+    gc.freeze()
 
 
 def pytest_configure():

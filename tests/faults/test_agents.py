@@ -7,6 +7,8 @@ import subprocess
 import sys
 from contextlib import ExitStack
 
+import pytest
+
 from cellq import Client
 from cellq_ops.data_dir import DataDir
 from tests.faults.agents import check_holders
@@ -55,6 +57,7 @@ def test_a_session_goes_from_a_killed_agent_to_a_frozen_one_and_on_and_the_stale
         check_holders(done)
 
 
+@pytest.mark.soak
 def test_timers_and_locks_on_cold_cells_are_there_in_a_cluster_that_has_only_the_bucket(new_stack):
     stack = new_stack(CELLQ_SHARDS="1")
     with Client(stack.url) as client:

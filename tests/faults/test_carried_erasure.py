@@ -46,6 +46,7 @@ def assert_redacted(caller, cell):
     assert [event["payload"] for event in events] == [{"redacted": True}, "stays"]
 
 
+@pytest.mark.soak
 def test_carried_markers_are_erased_though_the_worker_is_killed_before_the_scrub(new_stack, tmp_path):
     stack = new_stack(CELLQ_ERASE_SECONDS="20", CELLQ_SHARDS="1", CELLQ_LEASE_SECONDS="1")
 

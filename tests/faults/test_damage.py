@@ -107,6 +107,7 @@ def test_accepting_the_loss_of_a_replica_frees_its_cell(stack, http):
     assert stack.cli("verify").returncode == 0
 
 
+@pytest.mark.soak
 def test_a_shard_without_its_catalog_stops_until_the_loss_is_accepted(stack, http):
     (lost,), (elsewhere,) = cells_on(0, 2, 1, "cell"), cells_on(1, 2, 1, "cell")
     for cell in (lost, elsewhere):
@@ -133,6 +134,7 @@ def test_a_shard_without_its_catalog_stops_until_the_loss_is_accepted(stack, htt
     assert payloads(http, lost) == ["first"]
 
 
+@pytest.mark.soak
 def test_a_damaged_replica_under_answered_appends_parks_its_cell_at_a_read_and_loses_nothing(stack, http):
     (damaged,) = cells_on(0, 2, 1, "cell")
     append(http, damaged, "first").raise_for_status()

@@ -143,6 +143,7 @@ def replace_worker(fleet):
     fleet.wait_balanced()
 
 
+@pytest.mark.soak
 def test_a_cell_that_cannot_sync_is_refused_alone_until_it_can(cramped):
     fleet, caller = cramped
     with refusing_uploads(fleet.bucket, f"cells/0/{cell_name(DEFAULT_WORKSPACE, 'stuck')}"):
@@ -203,6 +204,7 @@ def test_a_shard_whose_cells_cannot_sync_refuses_writes_until_they_can(
         assert payloads(caller, cell) == [payload]
 
 
+@pytest.mark.soak
 def test_small_appends_cost_no_request_for_their_cells_and_few_bytes(tmp_path):
     touched, uploaded = [], Counter()
 
@@ -242,6 +244,7 @@ def test_small_appends_cost_no_request_for_their_cells_and_few_bytes(tmp_path):
         assert payloads(caller, "small-199") == [199]
 
 
+@pytest.mark.soak
 def test_the_size_of_the_bucket_follows_the_live_data(new_stack):
     stack = new_stack(CELLQ_SHARDS="1", CELLQ_CONFIRM_SECONDS="0.5", CELLQ_ERASE_SECONDS="20")
 

@@ -117,6 +117,7 @@ def survive(folder, seeds, scale):
     return max(peaks.values())
 
 
+@pytest.mark.soak
 def test_the_heaviest_commands_kill_no_worker_and_move_no_lease(tmp_path):
     survive(tmp_path, [1], scale=1)
 

@@ -63,9 +63,12 @@ def copy_of(fleet, bucket, name="copy"):
         fleet.workers[0].process.send_signal(signal.SIGCONT)
 
 
+@pytest.mark.soak
 def test_a_second_up_on_a_running_clusters_bucket_is_refused(new_stack, tmp_path):
     first = new_stack(**SETTINGS | {"CELLQ_LEASE_SECONDS": "2"})
     write(first, "a", 1)
+    # Or a round of its own might fall in the meantime.
+    back_up(first, "a")
     before = contents(first.data / "bucket/shards")
     env = clean_env(CELLQ_BUCKET_URL=(first.data / "bucket").as_uri(), **SETTINGS)
     second = run_cellq("up", "--data", tmp_path / "second", "--port", free_port(), env=env, timeout=60)
@@ -77,6 +80,7 @@ def test_a_second_up_on_a_running_clusters_bucket_is_refused(new_stack, tmp_path
 
 
 @pytest.mark.parametrize("role", ["worker", "jobs"])
+@pytest.mark.soak
 def test_a_process_on_a_copy_of_the_bucket_is_refused_and_leaves_it_untouched(fleet, bucket, tmp_path, role):
     # Each restart leaves catalogs behind as garbage, which no job removes from here on.
     fleet.jobs.kill()
@@ -94,6 +98,7 @@ def test_a_process_on_a_copy_of_the_bucket_is_refused_and_leaves_it_untouched(fl
 
 
 @pytest.mark.parametrize("how", ["emptied", "rolled back"])
+@pytest.mark.soak
 def test_nothing_is_trimmed_or_called_backed_up_until_the_right_bucket_is_back(fleet, bucket, how):
     write(fleet, "a", 1)
     back_up(fleet, "a")

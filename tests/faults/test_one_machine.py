@@ -3,11 +3,14 @@
 import os
 import signal
 
+import pytest
+
 from tests.faults.faults import spread_cells
 from tests.faults.load import Load
 from tests.support.programs import wait_until
 
 
+@pytest.mark.soak
 def test_nothing_acknowledged_is_lost_when_the_worker_redis_or_everything_is_killed(new_stack):
     stack = new_stack(CELLQ_CONFIRM_SECONDS="1", CELLQ_LEASE_SECONDS="1")
 

@@ -68,10 +68,6 @@ def take_over(folder, shards, cells_a_shard):
     return Takeover(seconds, cpu_after - cpu_before, max(write.ended - write.started for write in meanwhile))
 
 
-def test_a_dead_workers_cells_come_back_while_other_cells_take_writes(tmp_path):
-    take_over(tmp_path, shards=4, cells_a_shard=5)
-
-
 @pytest.mark.soak
 def test_200_busy_cells_come_back(tmp_path):
     print(f"\n{take_over(tmp_path, shards=16, cells_a_shard=25)}")

@@ -101,6 +101,7 @@ def test_a_failover_is_told_only_for_the_shards_whose_worker_was_lost_with_it(tm
         assert [shard.shard for shard in fleet.wait_balanced() if shard.possible_loss] == its_shards
 
 
+@pytest.mark.soak
 def test_a_power_cut_and_an_orderly_move_to_an_empty_redis_raise_no_alarm(new_stack):
     stack = new_stack(**SETTINGS)
     write(stack, "a", 1)
@@ -114,6 +115,7 @@ def test_a_power_cut_and_an_orderly_move_to_an_empty_redis_raise_no_alarm(new_st
     assert "is watched" not in stack.output()
 
 
+@pytest.mark.soak
 def test_stopping_up_while_the_bucket_is_away_fails_and_says_what_to_keep(new_stack):
     stack = new_stack(**SETTINGS)
     write(stack, "a", 1)

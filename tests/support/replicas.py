@@ -1,13 +1,16 @@
 """A cell's file and a real Litestream, on any bucket."""
 
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from itertools import count
+
+import apsw
 
 from cellq_core.api.events import Append, NewEvent
 from cellq_worker.cell import CellFile, content_digest
 from cellq_worker.storage import litestream
 from cellq_worker.storage.catalog import ReplicaRow
 from cellq_worker.storage.restores import Restorer
+from tests.support.programs import wait_until
 
 
 class Rig:
@@ -21,7 +24,13 @@ class Rig:
 
     def append(self, payload=b"1"):
         position = self.file.position + 1
-        self.file.apply(position, str(position), b"", Append([NewEvent("note", payload)]))
+
+        def is_applied():
+            # Litestream takes the write lock now and then, and a worker also tries again.
+            with suppress(apsw.BusyError):
+                return self.file.apply(position, str(position), b"", Append([NewEvent("note", payload)]))
+
+        wait_until(is_applied, "the write lock")
 
     async def sync(self, registration):
         self.file.commit()

@@ -83,10 +83,17 @@ class Channel:
                 ended, self.transport = self.transport, _open_transport(self._target)
                 await self.queue.move_to(self.transport)
                 await ended.close()
-        await self.queue.finish()
-        # They stay, so that the client's next loop does not write past them.
-        for failure in list(self.queue.failures.values()):
-            log.error("Enqueued events failed, and no flush was there to report it.", exc_info=failure)
+        try:
+            await self.queue.finish()
+            # They stay, so that the client's next loop does not write past them.
+            for failure in list(self.queue.failures.values()):
+                log.error("Enqueued events failed, and no flush was there to report it.", exc_info=failure)
+            await self._let_go()
+        except asyncio.CancelledError:
+            # The loop began to end while the channel was closing, as when `main` drops its client.
+            await self._let_go()
+
+    async def _let_go(self) -> None:
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)

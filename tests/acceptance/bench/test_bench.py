@@ -68,6 +68,7 @@ def data():
         assert [p for p in psutil.process_iter(["cwd"]) if (p.info["cwd"] or "").startswith(name)] == []
 
 
+@pytest.mark.soak
 def test_a_run_compares_every_measure_and_leaves_nothing_behind(data, tmp_path):
     chart = tmp_path / "ratios.svg"
     # The user's own cluster must stay out of it.

@@ -220,6 +220,7 @@ def test_the_recovery_drill_runs_as_it_is_written(stack, client, tmp_path):
         client.cell("drill").info()
 
 
+@pytest.mark.soak
 def test_the_jobs_keep_a_few_and_no_restore_brings_back_a_revoked_key(new_stack, tmp_path):
     place = tmp_path / "place"
     settings = {

@@ -1,8 +1,10 @@
 """A client among threads, processes and event loops."""
 
 import asyncio
+import gc
 import subprocess
 import sys
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -143,3 +145,19 @@ main()
 def test_the_client_and_its_commands_need_none_of_the_servers_packages(stack, name):
     run_python(BASE_INSTALL, name, stack.url, stack.redis_url)
     assert payloads(stack.url, name) == [1, 1]
+
+
+@pytest.mark.parametrize("turns", range(4))
+def test_a_client_that_is_dropped_just_before_its_loop_ends_leaves_no_socket(stack, name, turns):
+    async def main():
+        client = AsyncClient(stack.url)
+        await asyncio.gather(*(client.cell(name).append("note", 1) for _ in range(4)))
+        del client
+        for _ in range(turns):
+            await asyncio.sleep(0)
+
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", ResourceWarning)
+        asyncio.run(main())
+        gc.collect()
+    assert [str(each.message) for each in caught] == []

@@ -38,7 +38,7 @@ _NAMES_AT_ONCE = 32
 _Ms = Annotated[int, Meta(ge=0, le=LATEST_MS)]
 
 
-class Stored(Struct, array_like=True, omit_defaults=True, gc=False):
+class Stored(Struct, array_like=True, gc=False):
     ordinal: Annotated[int, Meta(ge=0)]
     created_ms: _Ms
     updated_ms: _Ms

@@ -25,7 +25,9 @@ def _save(cell: CellState, name: bytes, stored: Stored) -> None:
     stored.expires_ms = None if stored.ttl_ms is None else cell.ms + stored.ttl_ms
     if stored.expires_ms is not None:
         records.put(cell, layout.expiry_key(name, stored.expires_ms), b"")
-    records.put(cell, DOCUMENT + name, msgspec.msgpack.encode(stored))
+    # With no caller it is stored as in format 1, whose commands must give the same bytes when replayed.
+    fields = msgspec.structs.astuple(stored)
+    records.put(cell, DOCUMENT + name, msgspec.msgpack.encode(fields if stored.caller else fields[:-1]))
 
 
 def _give(cell: CellState, name: bytes, stored: Stored, caller: bytes) -> None:
