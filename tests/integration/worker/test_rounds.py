@@ -2,6 +2,8 @@
 
 import asyncio
 import threading
+import time
+from contextlib import closing
 from types import SimpleNamespace
 
 import apsw
@@ -25,6 +27,7 @@ from cellq_worker.storage import litestream
 from cellq_worker.storage.catalog import Catalog
 from cellq_worker.storage.changes import ReplicaRow
 from cellq_worker.storage.opening import open_bucket
+from cellq_worker.storage.queued import QueuedCells
 from cellq_worker.storage.restores import Restorer
 
 pytestmark = pytest.mark.anyio
@@ -48,10 +51,12 @@ async def shard(tmp_path):
     shard = Shard(services, 0, "holder", 1, Lease(released=True), world := SimpleNamespace())
     world.apply = shard.apply
     shard.use_catalog(await services.restorer.catalog(0, shard.new_path("catalog")))
+    shard.queues.cells = QueuedCells(shard.catalog.path)
     yield shard
     for slot in list(shard.slots.values()):
         await slot.close()
     await asyncio.gather(*tasks)
+    shard.queues.close()
     shard.catalog.close()
     services.daemon.stop()
 
@@ -95,6 +100,33 @@ async def test_a_long_wal_is_checkpointed_beside_the_loop_while_its_commands_wai
         await slot.ready()
     await upload(Uploads(shard, Catalogs(shard)), slot)
     assert [(thread is threading.main_thread(), paused) for thread, paused in seen] == [(False, True)]
+
+
+def take_the_write_lock(path, times):
+    """As Litestream does for a checkpoint."""
+    with closing(apsw.Connection(str(path))) as db:
+        db.set_busy_timeout(1000)
+        for _ in range(times):
+            db.execute("BEGIN IMMEDIATE; ROLLBACK")
+            time.sleep(0.01)
+
+
+async def test_a_cell_that_is_written_without_a_pause_lets_litestream_have_the_write_lock(shard, monkeypatch):
+    def slowly(file, quick, commit=CellFile.commit):
+        time.sleep(0.02)
+        commit(file, quick)
+
+    monkeypatch.setattr(CellFile, "commit", slowly)
+    with (slot := append(shard)).lent():
+        await slot.ready()
+        with slot.syncing():
+            taking = asyncio.ensure_future(asyncio.to_thread(take_the_write_lock, slot.local.path, 20))
+            while not taking.done():
+                for _ in range(8):
+                    append(shard)
+                await slot.ready()
+    await taking
+    assert slot.outline().header.event_sequence == shard.tenure.cursor
 
 
 async def test_changes_made_during_a_write_that_fails_are_written_with_its_own(shard, monkeypatch):

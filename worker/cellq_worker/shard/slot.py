@@ -9,6 +9,7 @@ writes: they are in the shard's ledger.
 import asyncio
 import logging
 import shutil
+import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -28,6 +29,7 @@ from cellq_worker.runners.work import UnknownCommand, apply_quickly, apply_to_ou
 from cellq_worker.shard.apart import apply_apart, apply_apart_to_outline
 from cellq_worker.shard.host import Host
 from cellq_worker.shard.local_file import LocalFile
+from cellq_worker.shard.rests import Rests
 from cellq_worker.storage.catalog import Outlined
 from cellq_worker.storage.changes import ReplicaRow
 from cellq_worker.storage.restores import DamagedReplica
@@ -72,7 +74,8 @@ class Slot:
         self._outline = outlined.outline
         self._last: LastAppend | None = None
         self._runner_seconds = 0.0
-        self._syncing = False
+        # Only while Litestream syncs the cell.
+        self._rests: Rests | None = None
         self._waiters: deque[Waiter] | None = None
         self._task: asyncio.Task[None] | None = None
         self._lock = asyncio.Lock()
@@ -96,10 +99,15 @@ class Slot:
         trusted = position > self._host.doubted_to
         if step is not Step.WAIT and trusted and not self._lock.locked() and not self._services.turns.over():
             try:
-                if step is Step.USE_FILE:
+                if step is not Step.USE_FILE:
+                    if self._try_outline(position, envelope):
+                        return
+                elif self._rests is None:
                     self._try_file(position, envelope)
                     return
-                if self._try_outline(position, envelope):
+                elif not self._rests.owed_seconds():
+                    with self._giving_way():
+                        self._try_file(position, envelope)
                     return
             except (apsw.BusyError, Costly):
                 pass
@@ -197,14 +205,14 @@ class Slot:
 
     @contextmanager
     def syncing(self) -> Iterator[None]:
-        """Litestream needs the write lock now and then, so meanwhile each command commits at once."""
-        self._syncing = True
+        """Litestream needs the write lock now and then, so meanwhile commands commit at once."""
+        self._rests = Rests()
         if not self._lock.locked():
             self._guard(self._commit)
         try:
             yield
         finally:
-            self._syncing = False
+            self._rests = None
 
     def replicated(self, row: ReplicaRow) -> int:
         """Take a new replica. Returns the lowest position of an outline that may stand beside it."""
@@ -303,8 +311,15 @@ class Slot:
     def _try_file(self, position: int, envelope: Envelope) -> None:
         assert self.local.open
         self._file_took(position, envelope, apply_quickly(self.local.open, position, envelope), None)
-        if self._syncing:
+
+    @contextmanager
+    def _giving_way(self) -> Iterator[None]:
+        """Around writes to the file, which Litestream may be waiting for."""
+        began = time.monotonic()
+        yield
+        if self._rests:
             self._commit()
+            self._rests.worked_since(began)
 
     def _file_took(self, position: int, envelope: Envelope, applied: Applied, body: IO[bytes] | None) -> None:
         self._services.pool.open.move_to_end(self)
@@ -333,6 +348,8 @@ class Slot:
 
     async def _try_to_catch_up(self) -> bool:
         while True:
+            if self._rests and (seconds := self._rests.owed_seconds()):
+                await asyncio.sleep(seconds)
             await self._services.turns.wait()
             try:
                 async with self._lock:
@@ -367,9 +384,12 @@ class Slot:
                 await self._open(shared=False)
             elif step is Step.USE_OUTLINE:
                 await self._feed_outline()
-            elif await self._feed_file():
+            else:
+                with self._giving_way():
+                    took_a_runner = await self._feed_file()
                 # It had to wait, so whoever waits to pause the slot comes next.
-                break
+                if took_a_runner:
+                    break
         return None
 
     async def _feed_outline(self) -> None:
