@@ -25,10 +25,16 @@ def test_cells_work_with_1024_descriptors_and_a_listing_opens_none(count, new_st
     def cell_files():
         return list((stack.data / "workers").glob(f"**/{'[0-9a-f]' * 32}.*/db"))
 
+    def write_and_read(names):
+        # In a pool that threads share, httpx may close a connection that another has just begun to use.
+        with http(stack.url) as own:
+            for name in names:
+                Cell(own, name).say(name)
+            assert [Cell(own, name).contents() for name in names] == [[name] for name in names]
+
     with http(stack.url) as client, ThreadPoolExecutor(8) as pool:
         cells = [Cell(client, f"cell-{n}") for n in range(count)]
-        list(pool.map(lambda cell: cell.say(cell.id), cells))
-        assert list(pool.map(Cell.contents, cells)) == [[cell.id] for cell in cells]
+        list(pool.map(write_and_read, ([cell.id for cell in cells[first::8]] for first in range(8))))
 
         def is_confirmed():
             shards = ok(client.get("/api/v1/cluster"))["shards"]

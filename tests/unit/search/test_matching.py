@@ -2,6 +2,7 @@
 
 import json
 import random
+import tracemalloc
 
 import pytest
 
@@ -9,13 +10,13 @@ from cellq_core.json import jsontext
 from cellq_worker.search import segments
 from cellq_worker.search.query import Query, snippet
 from cellq_worker.search.reach import Reach
-from cellq_worker.search.words import fold, parse, text_of
+from cellq_worker.search.words import fold, text_of
 
 REACH = Reach(1, 1, 1)
 
 
 def text_in(payload):
-    return text_of("note", parse(payload if type(payload) is bytes else jsontext.dumps(payload)))
+    return text_of("note", payload if type(payload) is bytes else jsontext.dumps(payload))
 
 
 def candidates(tmp_path, texts, query):
@@ -146,6 +147,20 @@ def test_the_index_has_every_match_through_any_merges(tmp_path, seed):
         assert wanted <= segments.matching(paths, query), query.terms
         hits += len(wanted)
     assert hits > 300
+
+
+def test_a_payload_of_very_many_values_has_the_same_text_and_is_never_parsed_whole():
+    some = rb"""{"role" : "user", "type": "odd", "a\":": ["b\\", "c\":", "user", -1.5e3, 20, true, null, ""],
+        "d": {"e": "{\"f\": \"caf\\u00e9\"}", "g": "\ud800 lone"}}"""
+    padding = b",".join([b"[" * 100 + b"]" * 100] * 10_000)
+    payload = b"[%b,%b,%b]" % (some, padding, b",".join([b"7"] * 20_000))
+    tracemalloc.start()
+    try:
+        text, peak_bytes = text_in(payload), tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert text == text_in(b"[%b,%b]" % (some, b",".join([b"7"] * 20_000)))
+    assert peak_bytes < 2 * len(payload)
 
 
 def test_a_merge_leaves_out_what_is_void(tmp_path):

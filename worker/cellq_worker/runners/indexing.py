@@ -8,13 +8,14 @@ from cellq_core.api.events import Append, NewEvent
 from cellq_core.api.records import Commit
 from cellq_core.api.seeds import SeededWrite
 from cellq_core.api.trash import Undelete
+from cellq_core.json.values import Value
 from cellq_core.positions import ms_of, rfc3339
 from cellq_core.redis.wire import decode_envelope
 from cellq_worker.cell import schema
 from cellq_worker.cell.handling import Appended
 from cellq_worker.runners.work import write_in
 from cellq_worker.search.reach import Reach
-from cellq_worker.search.words import fold, parse, text_of, type_word
+from cellq_worker.search.words import fold, text_of, type_word
 
 # A file is read in parts of this size, and one more event.
 PART_BYTES = 4 * 2**20
@@ -26,12 +27,12 @@ def _build(path: Path, cells: Mapping[str, tuple[Reach, Iterable[str]]]) -> None
     segments.build(path, cells)
 
 
-def _text(event_type: str, payload: object) -> str:
+def _text(event_type: str, payload: bytes) -> str:
     return f"{fold(text_of(event_type, payload))} {type_word(event_type)}"
 
 
 def _rendered(events: list[Appended]) -> Iterator[str]:
-    return (_text(event_type, parse(event)["payload"]) for _, event_type, event in events)
+    return (_text(event_type, Value(event)["payload"].source) for _, event_type, event in events)
 
 
 def from_events(path: Path, cells: Mapping[str, tuple[Reach, list[Appended]]]) -> None:
@@ -50,7 +51,7 @@ def _appended(messages: list[bytes], count: int) -> list[NewEvent] | None:
 def from_commands(path: Path, cells: Mapping[str, tuple[Reach, list[bytes], int]]) -> list[str]:
     """Returns the cells for which that was enough."""
     found = {
-        name: (reach, (_text(event.event_type, parse(event.payload)) for event in events))
+        name: (reach, (_text(event.event_type, event.payload) for event in events))
         for name, (reach, messages, count) in cells.items()
         if (events := _appended(messages, count)) is not None
     }
@@ -72,7 +73,7 @@ def from_file(path: Path, file: Path, name: str, start: Reach, goal: Reach) -> R
             (start.sequence, goal.sequence),
         )
         for sequence, event_type, payload in rows:
-            texts.append(_text(str(event_type), parse(payload)))
+            texts.append(_text(str(event_type), payload))
             if (room_bytes := room_bytes - len(payload)) < 0:
                 goal = goal._replace(sequence=sequence)
                 break

@@ -77,7 +77,9 @@ def _write(path: Path, reaches: Mapping[str, Reach], batches: Iterable[Sequence[
 def build(path: Path, cells: Mapping[str, tuple[Reach, Iterable[str]]]) -> None:
     """From the folded texts of each cell's events."""
     texts = ((number, text) for number, name in enumerate(sorted(cells)) for text in cells[name][1])
-    _write(path, {name: reach for name, (reach, _) in cells.items()}, hash_texts(texts))
+    # A long text may have millions of words, of which few differ.
+    batches = ([_distinct([keys]) for keys in batch] for batch in hash_texts(texts))
+    _write(path, {name: reach for name, (reach, _) in cells.items()}, batches)
 
 
 def merge(path: Path, paths: Sequence[Path], floors: Mapping[str, int]) -> None:

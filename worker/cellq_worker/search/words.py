@@ -7,6 +7,7 @@ import json
 import re
 import unicodedata
 from functools import lru_cache
+from itertools import islice
 from typing import Any
 from zlib import crc32
 
@@ -14,6 +15,7 @@ import msgspec
 import regex
 
 from cellq_core.api.events import REWOUND
+from cellq_core.json.values import array
 from cellq_core.transcript.reading import BOOKKEEPING, REMOVED
 
 # No phrase runs from one of a payload's values into the next.
@@ -42,8 +44,15 @@ _LABELS = frozenset(
 # A number is found as it was written.
 _decode = msgspec.json.Decoder(float_hook=str).decode
 
+# Parsed, a payload of small values can take forty times its size. Past this many, it is read in parts.
+_MOST_VALUES, _VALUES_A_PART = 2**18, 2**14
+_STRING = r'"(?:[^"\\]++|\\.)*+"'
+_LABELLED = rf'"(?:{"|".join(_LABELLING)})"\s*:\s*"(?:{"|".join(_LABELS)})"'
+# Its group is a string or a number that is neither a label nor a name.
+_VALUE = re.compile(rf"{_LABELLED}|{_STRING}\s*:|({_STRING}|[-\d][-+.\deE]*+)".encode())
 
-def parse(source: bytes) -> Any:
+
+def _parse(source: bytes) -> Any:
     try:
         return _decode(source)
     except ValueError:
@@ -79,12 +88,21 @@ def _gather(value: Any, texts: list[str]) -> None:
         texts.append(str(value))
 
 
-def text_of(event_type: str, payload: Any) -> str:
-    """The strings and numbers of a parsed payload. Events that tell of the history itself have none."""
+def _text_in(source: bytes) -> str:
     texts: list[str] = []
-    if event_type not in (REWOUND, REMOVED, *BOOKKEEPING):
-        _gather(payload, texts)
+    _gather(_parse(source), texts)
     return BARRIER.join(texts)
+
+
+def text_of(event_type: str, payload: bytes) -> str:
+    """The strings and numbers of a payload. Events that tell of the history itself have none."""
+    if event_type in (REWOUND, REMOVED, *BOOKKEEPING):
+        return ""
+    if len(payload) < _MOST_VALUES or sum(map(payload.count, b",[{")) < _MOST_VALUES:
+        return _text_in(payload)
+    values = filter(None, (found[1] for found in _VALUE.finditer(payload)))
+    parts = iter(lambda: array(islice(values, _VALUES_A_PART)), b"[]")
+    return BARRIER.join(filter(None, map(_text_in, parts)))
 
 
 @lru_cache

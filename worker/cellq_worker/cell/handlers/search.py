@@ -10,7 +10,7 @@ from cellq_worker.cell.chunks import joined
 from cellq_worker.cell.registry import reads
 from cellq_worker.cell.state import CellState
 from cellq_worker.search.query import parse_query, snippet
-from cellq_worker.search.words import parse, text_of
+from cellq_worker.search.words import text_of
 
 # Compiling a query's patterns, for each of its chunks.
 _CHUNK_COST = 2**18
@@ -29,7 +29,7 @@ def _hits(cell: CellState, op: SearchCell) -> Iterator[bytes]:
     )
     for sequence, event_type, payload in rows if chunks else ():
         cell.spend(costs.of_turn(payload) + len(payload) * (costs.BYTE_EXAMINED + chunks))
-        text = text_of(event_type, parse(payload))
+        text = text_of(event_type, payload)
         if (place := query.find(text)) is not None:
             yield fields(cell_id=cell.id, sequence=b"%d" % sequence, snippet=snippet(text, place))
 
