@@ -22,6 +22,7 @@ RENDERED = """CAST(concat(
     ',"turn_id":', json_quote(turn_id), ',"event_type":', json_quote(event_type), ',"payload":', payload,
     ',"created_at":', json_quote(created_at), ',"parent_sequence":', ifnull(parent_sequence, 'null'), '}'
 ) AS BLOB)"""
+_BEFORE_PAYLOAD, _AFTER_PAYLOAD = b',"payload":', b',"created_at":'
 OMITTED = b'{"omitted":true}'
 INSERT = "INSERT INTO events VALUES (?, ?, ?, ?, ?, ?, ?, ?)"
 
@@ -29,6 +30,11 @@ INSERT = "INSERT INTO events VALUES (?, ?, ?, ?, ?, ?, ?, ?)"
 def render(cell_id: str, row: Sequence[Any]) -> bytes:
     sequence, event_id, turn_id, event_type, payload, created_at, parent = row
     return encode(Event(sequence, event_id, cell_id, turn_id, event_type, Raw(payload), created_at, parent))
+
+
+def payload_in(rendered: bytes) -> bytes:
+    """Neither mark can stand in a string, where a quote is escaped."""
+    return rendered[rendered.index(_BEFORE_PAYLOAD) + len(_BEFORE_PAYLOAD) : rendered.rindex(_AFTER_PAYLOAD)]
 
 
 def size_of(event: NewEvent) -> int:

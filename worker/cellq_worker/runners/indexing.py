@@ -8,10 +8,10 @@ from cellq_core.api.events import Append, NewEvent
 from cellq_core.api.records import Commit
 from cellq_core.api.seeds import SeededWrite
 from cellq_core.api.trash import Undelete
-from cellq_core.json.values import Value
 from cellq_core.positions import ms_of, rfc3339
 from cellq_core.redis.wire import decode_envelope
 from cellq_worker.cell import schema
+from cellq_worker.cell.events import payload_in
 from cellq_worker.cell.handling import Appended
 from cellq_worker.runners.work import write_in
 from cellq_worker.search.reach import Reach
@@ -32,7 +32,7 @@ def _text(event_type: str, payload: bytes) -> str:
 
 
 def _rendered(events: list[Appended]) -> Iterator[str]:
-    return (_text(event_type, Value(event)["payload"].source) for _, event_type, event in events)
+    return (_text(event_type, payload_in(event)) for _, event_type, event in events)
 
 
 def from_events(path: Path, cells: Mapping[str, tuple[Reach, list[Appended]]]) -> None:

@@ -57,7 +57,12 @@ def _read(path: Path) -> _Segment:
 def _distinct(parts: Sequence[Keys]) -> Keys:
     keys = np.concatenate(parts)
     keys.sort()
-    return keys[np.append(keys[1:] != keys[:-1], True)] if len(keys) else keys
+    return keys.compress(np.append(keys[1:] != keys[:-1], True)) if len(keys) else keys
+
+
+def _thinned(keys: Keys) -> Keys:
+    """One cell may have millions of words, of which few differ."""
+    return _distinct([keys]) if len(keys) and keys[0] >> 32 == keys[-1] >> 32 else keys
 
 
 def _write(path: Path, reaches: Mapping[str, Reach], batches: Iterable[Sequence[Keys]]) -> None:
@@ -77,8 +82,7 @@ def _write(path: Path, reaches: Mapping[str, Reach], batches: Iterable[Sequence[
 def build(path: Path, cells: Mapping[str, tuple[Reach, Iterable[str]]]) -> None:
     """From the folded texts of each cell's events."""
     texts = ((number, text) for number, name in enumerate(sorted(cells)) for text in cells[name][1])
-    # A long text may have millions of words, of which few differ.
-    batches = ([_distinct([keys]) for keys in batch] for batch in hash_texts(texts))
+    batches = ([*map(_thinned, batch)] for batch in hash_texts(texts))
     _write(path, {name: reach for name, (reach, _) in cells.items()}, batches)
 
 
@@ -93,8 +97,9 @@ def merge(path: Path, paths: Sequence[Path], floors: Mapping[str, int]) -> None:
         ]
         found = []
         for kind, hashes in enumerate(segment.hashes):
-            owners = np.array(kept, np.int64).repeat(np.diff(segment.bounds(kind)))
-            found.append((owners << 32 | hashes)[owners >= 0].view(np.uint64))
+            keys = (np.array(kept, np.int64) << 32).repeat(np.diff(segment.bounds(kind)))
+            keys |= hashes
+            found.append((keys[keys >= 0] if -1 in kept else keys).view(np.uint64))
         return found
 
     _write(path, reaches, (keys_of(_read(each)) for each in paths))

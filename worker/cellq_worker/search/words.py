@@ -41,6 +41,7 @@ _LABELS = frozenset(
     message model output_text reasoning system text thinking tool tool_call tool_result tool_use
     user request response system-prompt tool-call tool-return user-prompt""".split()  # noqa: SIM905
 )
+_WORDLESS = frozenset((REWOUND, REMOVED, *BOOKKEEPING))
 # A number is found as it was written.
 _decode = msgspec.json.Decoder(float_hook=str).decode
 
@@ -96,7 +97,7 @@ def _text_in(source: bytes) -> str:
 
 def text_of(event_type: str, payload: bytes) -> str:
     """The strings and numbers of a payload. Events that tell of the history itself have none."""
-    if event_type in (REWOUND, REMOVED, *BOOKKEEPING):
+    if event_type in _WORDLESS:
         return ""
     if len(payload) < _MOST_VALUES or sum(map(payload.count, b",[{")) < _MOST_VALUES:
         return _text_in(payload)

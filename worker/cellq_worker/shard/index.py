@@ -187,7 +187,8 @@ class Index:
                 elif (events := _events_after(start, header, changed[name])) is not None:
                     cells[name] = goal, events
             if cells:
-                await self.files.add(size_bytes, indexing.from_events, cells)
+                await self.files.add(cells, size_bytes, indexing.from_events, cells)
+                self.files.remember({name: goal for name, (goal, _) in cells.items()})
             for name in cells:
                 del self.owed[name]
         finally:
@@ -241,7 +242,9 @@ class Index:
                 cells[name] = goal, messages, goal.sequence - start.sequence
                 room_bytes -= sum(map(len, messages))
         # They may be what killed the last owner, so never in a thread.
-        done = set(await self.files.add(indexing.PART_BYTES, indexing.from_commands, cells) if cells else ())
+        done = set(
+            await self.files.add(cells, indexing.PART_BYTES, indexing.from_commands, cells) if cells else ()
+        )
         for name in done:
             del self.owed[name]
         return [name for name in rest if name not in done]
@@ -262,7 +265,9 @@ class Index:
                     reached: Reach | None = goal
                     if goal.sequence:
                         arguments = file.path, name, start, goal
-                        reached = await self.files.add(header.size_bytes, indexing.from_file, *arguments)
+                        reached = await self.files.add(
+                            [name], header.size_bytes, indexing.from_file, *arguments
+                        )
                     if reached is None:
                         self.files.floors[name] = start.born + 1
                     elif reached == goal:

@@ -8,7 +8,7 @@ import asyncio
 import logging
 import shutil
 from collections import defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -50,6 +50,14 @@ async def _import_segments() -> None:
     await asyncio.to_thread(import_module, "cellq_worker.search.segments")
 
 
+async def _reaches_in(paths: list[Path], names: Collection[str]) -> dict[str, Reach]:
+    if not (paths and names):
+        return {}
+    from cellq_worker.search import segments
+
+    return await in_thread(segments.reaches_in, paths, names)
+
+
 def _digest(file: BufferedIOBase) -> str:
     file.seek(0)
     return file_digest(file, "sha256").hexdigest()[:16]
@@ -71,6 +79,8 @@ class IndexFiles:
         self._named: list[str] | None = None
         # Copies that were replaced while there were void entries.
         self._doomed: set[str] = set()
+        # The reaches of cells that are being written, which every batch would look up in every segment.
+        self._known: dict[str, Reach] = {}
 
     @property
     def paths(self) -> list[Path]:
@@ -95,7 +105,7 @@ class IndexFiles:
 
     async def load(self) -> dict[str, Reach]:
         """Start from the bucket's copies; or, if one is lost, from nothing. Returns every cell's reach."""
-        self.segments, self.floors = [], {}
+        self.segments, self.floors, self._known = [], {}, {}
         self._named = self._shard.catalog.segments() if self._named is None else self._named
         await in_thread(partial(shutil.rmtree, self._folder, ignore_errors=True))
         self._folder.mkdir()
@@ -122,12 +132,9 @@ class IndexFiles:
                 raise BadSegment(f"{copy} is damaged")
         return Segment(path, path.stat().st_size, copy, is_saved=True)
 
-    async def reaches(self, names: Collection[str], paths: list[Path] | None = None) -> dict[str, Reach]:
-        if not (names and self.segments):
-            return {}
-        from cellq_worker.search import segments
-
-        return await in_thread(segments.reaches_in, paths or self.paths, names)
+    async def reaches(self, names: Collection[str]) -> dict[str, Reach]:
+        known = {name: self._known[name] for name in names if name in self._known}
+        return known | await _reaches_in(self.paths, [name for name in names if name not in known])
 
     async def matching(self, query: Query, event_type: str | None) -> set[str]:
         if not self.segments:
@@ -136,14 +143,27 @@ class IndexFiles:
 
         return await in_thread(segments.matching, self.paths, query, event_type)
 
-    async def add(self, input_bytes: int, make: Callable[..., T], *arguments: object) -> T:
-        """`make` takes a path, and may write a segment there."""
+    async def add(
+        self, names: Iterable[str], input_bytes: int, make: Callable[..., T], *arguments: object
+    ) -> T:
+        """`make` takes a path, and may write a segment there, with entries of these cells."""
+        self._forget(names)
         if not self.segments:
             await _import_segments()
         outcome = await self._make(input_bytes, make, *arguments)
         while crowd := self._crowd():
             await self._merge(crowd)
         return outcome
+
+    def remember(self, reaches: dict[str, Reach]) -> None:
+        """These have just been added."""
+        if len(self._known) > len(self._shard.slots):
+            self._known = {}
+        self._known |= reaches
+
+    def _forget(self, names: Iterable[str]) -> None:
+        for name in names:
+            self._known.pop(name, None)
 
     async def _make(self, input_bytes: int, make: Callable[..., T], *arguments: object) -> T:
         path, runners = self._new_path(), self._services.runners
@@ -170,6 +190,7 @@ class IndexFiles:
     async def _merge(self, old: list[Segment]) -> None:
         from cellq_worker.search import segments
 
+        self._forget(self.floors)
         paths = [segment.path for segment in old]
         await self._make(sum(each.size_bytes for each in old), segments.merge, paths, dict(self.floors))
         self.segments = [segment for segment in self.segments if segment not in old]
@@ -183,7 +204,7 @@ class IndexFiles:
         for segment in list(self.segments):
             async with self.lock:
                 if segment in self.segments:
-                    reaches = await self.reaches(floors, [segment.path])
+                    reaches = await _reaches_in([segment.path], floors)
                     if any(reach.born < floors[name] for name, reach in reaches.items()):
                         await self._merge([segment])
         self.floors = {name: floor for name, floor in self.floors.items() if floor != floors.get(name)}
