@@ -99,13 +99,18 @@ def dumps(value: Any) -> bytes:
     return text.encode(errors="backslashreplace")
 
 
+def may_have_over(text: bytes, values: int) -> bool:
+    """Judged without parsing, so signs inside strings count too."""
+    return len(text) > values and sum(map(text.count, b",[{")) > values
+
+
 def canonical(text: bytes) -> bytes:
     """Check that `text` is JSON within the limits, and return a form that ignores key order and spacing.
 
     Text with hundreds of thousands of values is checked, and returned as it is.
     """
     check_nesting(text)
-    if len(text) > _SORTED_VALUES and sum(map(text.count, b",[{")) > _SORTED_VALUES:
+    if may_have_over(text, _SORTED_VALUES):
         check_syntax(text)
         return text
     try:

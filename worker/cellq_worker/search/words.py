@@ -15,6 +15,7 @@ import msgspec
 import regex
 
 from cellq_core.api.events import REWOUND
+from cellq_core.json.jsontext import may_have_over
 from cellq_core.json.values import array
 from cellq_core.transcript.reading import BOOKKEEPING, REMOVED
 
@@ -99,7 +100,7 @@ def text_of(event_type: str, payload: bytes) -> str:
     """The strings and numbers of a payload. Events that tell of the history itself have none."""
     if event_type in _WORDLESS:
         return ""
-    if len(payload) < _MOST_VALUES or sum(map(payload.count, b",[{")) < _MOST_VALUES:
+    if not may_have_over(payload, _MOST_VALUES):
         return _text_in(payload)
     values = filter(None, (found[1] for found in _VALUE.finditer(payload)))
     parts = iter(lambda: array(islice(values, _VALUES_A_PART)), b"[]")
