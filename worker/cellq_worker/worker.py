@@ -136,6 +136,9 @@ class Worker:
             self._leases.hurry.set()
             if fault:
                 log.error("writes are refused", extra={"cause": fault})
+                # Not left to the heartbeat: by the time that a status shows the fault, it is in force.
+                if services.pairing.has_joined:
+                    await connection.call("HSET", names.CLUSTER, "refusal", fault)
             else:
                 log.warning("writes are taken again")
 
