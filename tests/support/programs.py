@@ -9,6 +9,7 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from glob import glob
 from pathlib import Path
 
 from cellq_worker.processes import die_with_parent
@@ -93,6 +94,11 @@ def wait_until(condition, what, seconds=60, pause_seconds=0.05):
             raise AssertionError(f"Waited {seconds} s for {what() if callable(what) else what}")
         time.sleep(pause_seconds)
     return value
+
+
+def paths_in(folder, pattern="**/*"):
+    """`Path.glob` raises if a running program removes a folder meanwhile."""
+    return [folder / name for name in glob(pattern, root_dir=folder, recursive=True, include_hidden=True)]
 
 
 def _state_and_parent(pid):

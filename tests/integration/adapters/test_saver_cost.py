@@ -12,10 +12,7 @@ from cellq.adapters.langgraph import CellqSaver
 from cellq.transports.connection import Connection
 from cellq_core.identity import cell_name
 from tests.integration.adapters.graphs import chat, deltas, on
-from tests.support.programs import wait_until
-
-# An event's id, time and key, its place in the conversation, and the marks that let it be restored to.
-EVENT_BYTES = 512
+from tests.support.programs import paths_in, wait_until
 
 
 def kilobyte():
@@ -66,7 +63,7 @@ def test_a_thread_grows_with_its_turns_and_pruning_gives_the_space_back(own_stac
         cell.evict()
         cell.info()
         return wait_until(
-            lambda: sum(map(size_of, stack.data.glob(f"workers/**/{file_name}.*/db"))), "a file"
+            lambda: sum(map(size_of, paths_in(stack.data, f"workers/**/{file_name}.*/db"))), "a file"
         )
 
     with Client(stack.redis_url) as client:
@@ -77,8 +74,8 @@ def test_a_thread_grows_with_its_turns_and_pruning_gives_the_space_back(own_stac
         assert len(list(saver.list(on("t"), filter={"step": 0}))) == 1
         saver.prune(["t"])
         assert file_bytes(cell) < 0.75 * sizes[1]
-        # The erasure that follows packs what is left: under twice the texts, and what makes each an event.
-        wait_until(lambda: file_bytes(cell) < 2 * 800 * 1024 + 800 * EVENT_BYTES, "the file to shrink")
+        # The erasure that follows packs what is left, to under twice the messages' own text.
+        wait_until(lambda: file_bytes(cell) < 2 * 800 * 1024, "the file to shrink")
         cell.export_to(tmp_path / "db", format="sqlite")
         stored = (tmp_path / "db").read_bytes()
         assert {stored.count(message.content.encode()) for message in messages} == {1}

@@ -108,6 +108,17 @@ def test_an_event_id_tells_a_reused_cell_from_the_old_one(cell):
     commit(cell, put(b"r", b""), expected_sequence=1, expected_event_id=new["id"])
 
 
+def test_a_repeat_says_how_many_records_the_first_deleted(cell):
+    commit(cell, put(b"a1", b""), put(b"a2", b""))
+    changes = delete(prefix=b"a"), delete(key=b"none"), put(b"a3", b"")
+    for _ in range(2):
+        assert commit(cell, *changes, key="once")["results"] == [
+            {"deleted": 2},
+            {"deleted": 0},
+            {"version": 3},
+        ]
+
+
 def test_a_repeat_gets_the_first_result_from_a_receipt_without_values(cell):
     changes = put(b"r", b"SECRET"), ops.append("a", "SECRET"), ops.update(name="SECRET"), ops.append("b", 2)
     first = commit(cell, *changes, key="once")

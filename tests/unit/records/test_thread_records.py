@@ -1,7 +1,9 @@
 """A thread's records can be anything that a commit has set, and no such thing may park its cell."""
 
 import random
+import sqlite3
 from base64 import b64decode
+from contextlib import closing
 from uuid import UUID
 
 import pytest
@@ -13,8 +15,9 @@ from cellq.adapters.langgraph.pieces import Memo, Piece, unsent
 from cellq_core import threads
 from cellq_core.api.adoption import Adopt, NotAdopted
 from cellq_core.api.branches import MakeCheckpoint, Point, Restore
-from cellq_core.api.cells import Create
+from cellq_core.api.cells import Create, Redact
 from cellq_core.api.records import CollectRecords, Commit, DeleteRecords, Node, PutRecord
+from cellq_core.errors import Conflict
 from cellq_core.threads import CHUNKS, ITEMS, Saved, Written, pack
 from cellq_worker.cell import content_digest
 from cellq_worker.cell.thread import runs
@@ -208,3 +211,85 @@ def test_a_text_outlives_the_event_that_held_it_while_a_checkpoint_has_it(cell):
     assert {piece.value() for piece in unsent([kept], {})} < {b64decode(r["value"]) for r in records_of(cell)}
     commit(cell, [DeleteRecords(key=key(2)), CollectRecords(threads.PIECE)])
     assert b"shared" not in cell.vacuumed().read_bytes()
+
+
+def prune(cell, *numbers):
+    commit(cell, [*(DeleteRecords(key=key(number)) for number in numbers), CollectRecords(threads.PIECE)])
+
+
+def test_pruning_packs_a_message_and_it_comes_back_whole_on_any_branch(world, cell):
+    messages = [
+        HumanMessage(text, id=text[:5]) for text in ("short words", long("word")[:900], "other words")
+    ]
+    commit(cell, checkpoint(1, encode(messages[:1])))
+    commit(cell, checkpoint(2, encode(messages[:2])))
+    # The second message's piece now has an event on each of two branches.
+    cell.write(Restore(Point(1)))
+    commit(cell, checkpoint(3, encode(messages)))
+    before = records_of(cell)
+    assert b"HumanMessage" in cell.vacuumed().read_bytes()
+    for _ in range(2):
+        prune(cell)
+        assert b"HumanMessage" not in cell.vacuumed().read_bytes()
+        assert records_of(cell) == before
+    child, imported = cell.fork(), world.cell().load(cell.export())
+    assert records_of(imported) == before
+    assert all(row in before for row in records_of(child))
+    for each in cell, child, imported:
+        assert [message["content"] for message in each.context()] == [m.content for m in messages]
+    with pytest.raises(Conflict, match="prune the thread"):
+        cell.write(Redact([2]))
+    prune(cell, 1, 2, 3)
+    assert b"word" not in cell.vacuumed().read_bytes()
+
+
+def test_a_message_that_a_released_worker_packed_reads_the_same(cell):
+    """The dictionary that it was deflated against is a part of the format."""
+    commit(cell, checkpoint(1, value := encode([HumanMessage(long("word")[:900], id="1")])))
+    before, (piece,) = records_of(cell), value.links
+    loan = '[180,1,"m3JkNrL1NidY4ljJcsMt5mtHAsh3yEJDXKGDnlgaDgAA"]'
+    cell.file.commit()
+    cell.file._db.execute("UPDATE records SET value = ? WHERE key = ?", (loan, piece.key))
+    assert records_of(cell) == before
+
+
+def marks_in(cell):
+    with closing(sqlite3.connect(cell.vacuumed())) as db:
+        return db.execute("SELECT count(*) FROM changes WHERE kind = 'mark'").fetchone()[0]
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_pruning_drops_marks_and_every_point_restores_or_is_refused_as_before(world, monkeypatch, seed):
+    def outcomes():
+        chance, cell, points, numbers, seen = random.Random(seed), world.cell(), [], [], []
+        for number in range(1, 80):
+            if points and chance.random() < 0.15:
+                seen.append((cell.apply(Restore(chance.choice(points))).code,))
+            if chance.random() < 0.2:
+                cell.set("k", number)
+            commit(cell, checkpoint(number, encode(chat(chance.randrange(1, 9)))))
+            commit(cell, write(number, encode(number)))
+            numbers.append(number)
+            points += Point(cell.meta()["event_sequence"]), Point(checkpoint_id=named(cell))
+            if number % 25 == 0:
+                gone = [each for each in numbers[:-1] if chance.random() < 0.8]
+                # A few writes stay, as a transcript's segments do.
+                writes = [threads.WRITE + key(each) for each in gone if chance.random() < 0.9]
+                commit(cell, [DeleteRecords(prefix=each) for each in writes])
+                prune(cell, *gone)
+        marks, size_bytes = marks_in(cell), cell.meta()["size_bytes"]
+        for point in chance.sample(points, len(points)):
+            code = cell.apply(Restore(point)).code
+            seen.append((code, cell.context(), cell.kv(), [row["key"] for row in records_of(cell)]))
+        return marks, size_bytes, seen
+
+    def named(cell):
+        return cell.write(MakeCheckpoint())["checkpoint"]["id"]
+
+    marks, size_bytes, seen = outcomes()
+    monkeypatch.setattr("cellq_worker.cell.thread.marks.drop_unused", lambda cell: None)
+    all_marks, whole_bytes, expected = outcomes()
+    assert seen == expected
+    assert {outcome[0] for outcome in seen} == {"", "checkpoint_not_found"}
+    assert marks < 0.7 * all_marks
+    assert size_bytes < whole_bytes

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from cellq_worker.cell import costs, paths
+from cellq_worker.cell.chunks import encode
 from cellq_worker.cell.state import ROW_BYTES, CellState
 
 KV = "kv"
@@ -72,6 +73,24 @@ def history(cell: CellState, kind: str) -> Iterator[bytes]:
         f"SELECT value FROM changes WHERE version IN ({entries}) AND value IS NOT NULL", (kind,)
     )
     return (value for (value,) in rows)
+
+
+def of_every_branch(cell: CellState, kind: str) -> Iterator[tuple[int, int, bytes]]:
+    """Each change of this kind that has a value, in order: its version, its run, and that value."""
+    return cell.db.execute(
+        "SELECT version, (SELECT max(first) FROM runs WHERE first <= sequence), value FROM changes"
+        " WHERE kind = ? AND value IS NOT NULL ORDER BY version",
+        (kind,),
+    )
+
+
+def forget(cell: CellState, kind: str, versions: list[int]) -> None:
+    """Take these changes out of the history, as if they had not been made."""
+    among, bound = "IN (SELECT value FROM json_each(?2))", (kind, encode(versions).decode())
+    for table in ["on_path", "on_tail"] if cell.header.has_tails else ["on_path"]:
+        cell.run(f"DELETE FROM {table} WHERE kind = ?1 AND entry {among}", bound)
+    gone = cell.run(f"DELETE FROM changes WHERE kind = ?1 AND version {among} RETURNING key, value", bound)
+    cell.grow(-sum(size_of(key, value) for key, value in gone))
 
 
 def size_of(key: str, value: bytes | None) -> int:

@@ -1,10 +1,16 @@
-"""A long text that is both in an event and in a piece of a thread is stored once, in the event.
+"""What is both in an event and in a piece of a thread is stored once, in the event.
 
 The piece's record then holds a *loan* in place of its value: JSON text, where every other value is a blob.
-Nothing outside the file can tell, and a cell's size counts the value.
+Nothing outside the file can tell, and a cell's size counts the value. There are two kinds:
+
+- A long text's is `[length, sequence, start, end]`: where the event has it, as a JSON string.
+- A message's is `[length, sequence, rest]`: the value in base64, deflated against the event. That slows a
+  write, so only pruning does it. The event cannot be redacted for as long as the piece is there.
 """
 
 import re
+import zlib
+from base64 import b64decode, b64encode
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -32,6 +38,19 @@ class _Loan(NamedTuple):
 
 
 _LOAN = msgspec.json.Decoder(_Loan)
+_MESSAGE_LOAN = msgspec.json.Decoder(tuple[int, int, str])
+
+# LangChain's messages are mostly this.
+_USUAL_BYTES = (
+    b"\x94\xbclangchain_core.messages.tool\xabToolMessage\xactool_call_id\xa8artifact\xc0\xa6status\xa7success"
+    b"\x94\xbalangchain_core.messages.ai\xa9AIMessage\x89\xa7content"
+    b"\xb1additional_kwargs\x80\xb1response_metadata\x80\xa4type\xa2ai\xa4name\xc0\xa2id\xd9"
+    b"\xaatool_calls\x90\xb2invalid_tool_calls\x90\xaeusage_metadata\xc0\xb3model_validate_json\x91\xc4\x11p"
+    b"v\x92\xa7msgpack\x92\xc4\x94\xbdlangchain_core.messages.human\xacHumanMessage\x86\xa7content"
+    b"\xb1additional_kwargs\x80\xb1response_metadata\x80\xa4type\xa5human\xa4name\xc0\xa2id\xd9"
+)
+# Beside a longer event or piece, the saving is not worth the time.
+_MESSAGE_BYTES = 8 * 2**10
 
 
 def _piece(string: bytes) -> bytes:
@@ -66,9 +85,37 @@ def call_in(cell: CellState, sequence: int) -> None:
         cell.run("UPDATE records SET value = ? WHERE key = ? AND value = ?", (value, key, loan))
 
 
+def _dictionary(cell: CellState, sequence: int) -> bytes:
+    """Stored loans need every byte of this to stay as it is."""
+    payload: bytes = cell.run("SELECT payload FROM events WHERE sequence = ?", (sequence,)).get
+    return b"".join([payload, *(key for key, _, _ in _pieces(cell, sequence, payload)), _USUAL_BYTES])
+
+
+def lend_message(cell: CellState, sequence: int, key: bytes) -> None:
+    """The record is the piece that this event was made from."""
+    value = cell.run(
+        "SELECT value FROM records, events WHERE records.key = ? AND sequence = ?"
+        " AND typeof(value) = 'blob' AND max(length(value), length(payload)) <= ?",
+        (key, sequence, _MESSAGE_BYTES),
+    ).get
+    if value:
+        deflate = zlib.compressobj(wbits=-zlib.MAX_WBITS, zdict=_dictionary(cell, sequence))
+        rest = b64encode(deflate.compress(value) + deflate.flush()).decode()
+        if len(loan := msgspec.json.encode((len(value), sequence, rest))) < len(value):
+            cell.run("UPDATE records SET value = ? WHERE key = ?", (loan.decode(), key))
+
+
+def is_text(stored: bytes | str) -> bool:
+    """Whether it is a long text's loan."""
+    return isinstance(stored, str) and not stored.endswith('"]')
+
+
 def value_of(cell: CellState, stored: bytes | str) -> bytes:
     if isinstance(stored, bytes):
         return stored
+    if not is_text(stored):
+        _, sequence, rest = _MESSAGE_LOAN.decode(stored)
+        return zlib.decompressobj(-zlib.MAX_WBITS, _dictionary(cell, sequence)).decompress(b64decode(rest))
     loan = _LOAN.decode(stored)
     # `substr` would read the whole payload for each of its texts.
     with cell.db.blob_open("main", "events", "payload", loan.sequence, False) as payload:

@@ -160,8 +160,8 @@ def _reached_values(cell: CellState) -> Iterator[bytes]:
     ).get:
         number = row[0]
         # A text that an event lends has no links.
-        if isinstance(row[1], bytes):
-            yield row[1]
+        if not lending.is_text(row[1]):
+            yield lending.value_of(cell, row[1])
 
 
 def reach(cell: CellState, keys: list[bytes], seen: set[bytes]) -> Iterator[RecordRow]:

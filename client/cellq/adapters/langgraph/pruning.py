@@ -35,7 +35,8 @@ from cellq_core.api.records import (
 from cellq_core.errors import CellClosed, KeyNotFound, VersionConflict
 from cellq_core.threads import CHECKPOINT, DIGEST, PIECE, SHELF, WRITE, pack
 
-_DELETE_AT_ONCE = 250
+# The receipt of a larger commit would take a page of the cell's file for itself.
+_DELETE_AT_ONCE = 200
 
 
 class _Contents(NamedTuple):

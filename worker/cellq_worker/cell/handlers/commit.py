@@ -15,11 +15,12 @@ from cellq_worker.cell.registry import REPEATERS, Answer, repeats, writes
 from cellq_worker.cell.state import CellState
 from cellq_worker.cell.thread import conversation, keeping, marks
 
-# What became of an op: a record's version; or a result; or a form and its memo, to render a result from.
+# What became of an op: a record's version; or `~count` of those deleted; or a result; or a form and its memo,
+# to render a result from.
 _Kept = int | bytes | tuple[str, bytes]
 # The cell's sequence afterwards, and what became of each op.
 _MEMO = msgspec.msgpack.Decoder(tuple[int, list[_Kept]])
-_VERSION = b'{"version":%d}'
+_VERSION, _DELETED = b'{"version":%d}', b'{"deleted":%d}'
 
 
 def _require_version(found: int, expected: int | None) -> None:
@@ -53,8 +54,7 @@ class _Ops:
             return answer.body, (answer.form, answer.memo) if answer.form else answer.body
         self._has_collected |= isinstance(op, CollectRecords)
         count = records.collect(cell, op.prefix) if isinstance(op, CollectRecords) else self._delete(op)
-        result = b'{"deleted":%d}' % count
-        return result, result
+        return _DELETED % count, ~count
 
     def finish(self) -> None:
         cell = self._cell
@@ -64,8 +64,11 @@ class _Ops:
             keeping.adopt(cell)
         elif self._tracked or self._has_deleted:
             keeping.after_commit(cell, self._marked, self._tracked)
-        if self._has_collected and (sequences := conversation.collected(cell)):
-            registry.write(cell, Redact(sequences))
+        if self._has_collected:
+            if sequences := conversation.collected(cell):
+                registry.write(cell, Redact(sequences))
+            conversation.lend_messages(cell)
+            marks.drop_unused(cell)
 
     def _put(self, op: PutRecord) -> int:
         cell = self._cell
@@ -138,6 +141,8 @@ def repeat_commit(cell: CellState, op: Commit | None, position: int, packed: byt
     for index, kept in enumerate(outcomes):
         if isinstance(kept, tuple):
             results.append(REPEATERS[kept[0]](cell, op.ops[index] if op else None, position, kept[1]))
+        elif isinstance(kept, int):
+            results.append(_VERSION % kept if kept >= 0 else _DELETED % ~kept)
         else:
-            results.append(_VERSION % kept if isinstance(kept, int) else kept)
+            results.append(kept)
     return _body(results, sequence)

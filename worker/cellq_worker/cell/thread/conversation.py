@@ -18,6 +18,7 @@ from msgspec.structs import replace
 from cellq_core.api.events import NewEvent
 from cellq_core.errors import Conflict
 from cellq_core.json.values import Value
+from cellq_core.threads import PIECE
 from cellq_core.transcript import event_type_for
 from cellq_core.transcript.reading import REMOVED
 from cellq_worker.cell import costs, events, lending, records
@@ -189,6 +190,14 @@ def lend_all(cell: CellState) -> None:
     """For a thread whose records have come whole."""
     for sequence, payload in events.scan(cell, "sequence, payload", where=_IS_OURS, all_branches=True):
         lending.lend(cell, sequence, payload)
+
+
+def lend_messages(cell: CellState) -> None:
+    """Store each piece that an event was made from as what the event lacks of it."""
+    rows = cell.db.execute(f"SELECT sequence, key FROM events WHERE {_IS_OURS} AND payload != ?", (REDACTED,))
+    for sequence, key in rows:
+        if (piece := _in_key(key)[1]).startswith(PIECE):
+            lending.lend_message(cell, sequence, piece)
 
 
 def has_messages(cell: CellState) -> bool:

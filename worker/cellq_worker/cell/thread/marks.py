@@ -7,7 +7,7 @@ own keys, so reading a thread needs no knowledge of branches. All others wait on
 Pieces and digests belong to every branch. Neither can be reached except from a checkpoint.
 """
 
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
@@ -96,23 +96,43 @@ def _on_branch(cell: CellState) -> Iterator[Mark]:
             yield _MARK.decode(value)
 
 
+def _tracked(cell: CellState) -> Iterator[tuple[bytes, bytes, int]]:
+    """Where each is, its own key, and its version. Those in place come first."""
+    for prefix in TRACKED:
+        for key, version, _ in records.scan(cell, records.with_prefix(prefix), values=False):
+            yield key, key, version
+    for key, version, _ in _shelved(cell):
+        yield key, threads.shelved_in(key), version
+
+
+def drop_unused(cell: CellState) -> None:
+    """Remove the marks that name nothing any more. The first of a row stays, so restores there still fail."""
+    versions = sorted(version for _, _, version in _tracked(cell))
+    present, unused, pruned_run = {0, *versions}, [], None
+    for version, run, value in changes.of_every_branch(cell, MARK):
+        with suppress(ValueError):
+            mark = _MARK.decode(value)
+            if mark.latest in present:
+                pruned_run = None
+            elif run != pruned_run:
+                pruned_run = run
+            elif bisect_right(versions, mark.after) == bisect_right(versions, mark.last):
+                unused.append(version)
+    changes.forget(cell, MARK, unused)
+
+
 def settle(cell: CellState, *, drop_others: bool) -> bool:
     """Put the active branch's records in place. Returns whether its latest checkpoint is still there."""
     history = list(_on_branch(cell))
     marks = sorted(mark for mark in history if mark.after < mark.last)
     ends = [mark.last for mark in marks]
-    found = [
-        (key, key, version)
-        for prefix in TRACKED
-        for key, version, _ in records.scan(cell, records.with_prefix(prefix), values=False)
-    ]
-    found += ((key, threads.shelved_in(key), version) for key, version, _ in _shelved(cell))
+    found = list(_tracked(cell))
     on_branch = {v for _, _, v in found if (at := bisect_left(ends, v)) < len(ends) and marks[at].after < v}
     newest: dict[bytes, int] = {}
     for _, key, version in found:
         if version in on_branch:
             newest[key] = max(version, newest.get(key, 0))
-    # Those in place come first, and so have left before another takes their key.
+    # Those in place have left before another takes their key.
     for place, key, version in found:
         wanted = key if newest.get(key) == version else threads.shelf_key(key, version)
         if drop_others and version not in on_branch:
