@@ -6,7 +6,7 @@ from pathlib import Path
 
 from cellq_worker.storage import layout
 from tests.support.buckets import FileBucket
-from tests.support.programs import run_cellq
+from tests.support.programs import paths_in, run_cellq
 from tests.support.redis_servers import RedisServer
 
 
@@ -18,7 +18,7 @@ def refusal_of(result):
 
 
 def contents(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+    return {path: path.read_bytes() for path in paths_in(folder) if path.is_file()}
 
 
 @contextmanager

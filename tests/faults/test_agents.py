@@ -12,7 +12,7 @@ import pytest
 from cellq import Client
 from cellq_ops.data_dir import DataDir
 from tests.faults.agents import check_holders
-from tests.support.programs import wait_until
+from tests.support.programs import paths_in, wait_until
 
 AGENT = """
 import os, sys, time
@@ -74,7 +74,7 @@ def test_timers_and_locks_on_cold_cells_are_there_in_a_cluster_that_has_only_the
         stack.start()
         (counts,) = json.loads(stack.cli("queues", "--json").stdout)["queues"]
         assert [counts[state] for state in ("due", "scheduled", "running")] == [1, 1, 1]
-        assert list(stack.data.glob("workers/**/*.*/db")) == list(stack.data.glob("workers/**/catalog.*/db"))
+        assert paths_in(stack.data, "workers/**/*.*/db") == paths_in(stack.data, "workers/**/catalog.*/db")
         with job as cell:
             cell.append("note", "still held")
         assert [job.cell_id for job in client.work("q", wait_seconds=0)] == ["due"]

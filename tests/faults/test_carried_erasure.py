@@ -12,7 +12,7 @@ from cellq_ops.data_dir import DataDir
 from tests.faults.load import Caller, Crowd
 from tests.integration.worker.test_erasure import in_any_restore, on_disk
 from tests.support.fleet import read_status
-from tests.support.programs import wait_until
+from tests.support.programs import paths_in, wait_until
 
 ERASE_SECONDS = 60
 
@@ -27,7 +27,7 @@ def plant(caller, *cells):
 
 
 def has_replica(stack, cell):
-    return any(stack.data.glob(f"bucket/cells/*/{cell_name(DEFAULT_WORKSPACE, cell)}.*/**/*.ltx"))
+    return any(paths_in(stack.data, f"bucket/cells/*/{cell_name(DEFAULT_WORKSPACE, cell)}.*/**/*.ltx"))
 
 
 def wait_for_a_round(stack):

@@ -15,7 +15,7 @@ from cellq_worker.storage.opening import open_bucket
 from cellq_worker.storage.restores import Restorer
 from tests.faults.faults import cells_on
 from tests.support.fleet import read_status
-from tests.support.programs import wait_until
+from tests.support.programs import paths_in, wait_until
 
 
 @pytest.fixture
@@ -51,7 +51,7 @@ def wait_for_a_round(stack):
 
 
 def replica_files(stack, cell):
-    return list(stack.data.glob(f"bucket/cells/0/{cell_name(DEFAULT_WORKSPACE, cell)}*/**/*.ltx"))
+    return paths_in(stack.data, f"bucket/cells/0/{cell_name(DEFAULT_WORKSPACE, cell)}*/**/*.ltx")
 
 
 def garble(files):
@@ -113,7 +113,7 @@ def test_a_shard_without_its_catalog_stops_until_the_loss_is_accepted(stack, htt
     for cell in (lost, elsewhere):
         append(http, cell, "first").raise_for_status()
         http.post(f"/{cell}/backup").raise_for_status()
-    for catalog in stack.data.glob("bucket/shards/0/[0-9]*"):
+    for catalog in paths_in(stack.data, "bucket/shards/0/[0-9]*"):
         shutil.rmtree(catalog)
     stack.kill_worker()
 
@@ -193,7 +193,7 @@ def test_verify_counts_and_checks_cells_that_are_only_carried(stack, http, tmp_p
 
 def test_accepting_the_loss_of_a_catalogs_newest_file_keeps_what_it_carried_before(stack, http):
     def catalog_files():
-        return set(stack.data.glob("bucket/shards/0/[0-9]*/**/*.ltx"))
+        return set(paths_in(stack.data, "bucket/shards/0/[0-9]*/**/*.ltx"))
 
     carried, replicated = cells = cells_on(0, 2, 2, "cell")
     append(http, replicated, "replicated").raise_for_status()

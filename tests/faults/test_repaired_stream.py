@@ -2,6 +2,7 @@
 
 from cellq_core.identity import DEFAULT_WORKSPACE, cell_name
 from tests.integration.gateway.helpers import Cell, http, ok
+from tests.support.programs import paths_in
 
 
 def test_a_stream_does_not_run_on_over_the_events_that_a_repair_gave_up(new_stack):
@@ -16,7 +17,7 @@ def test_a_stream_does_not_run_on_over_the_events_that_a_repair_gave_up(new_stac
         with cell.stream() as stream:
             stream.block()
             ok(cell.post("/evict"))
-            files = stack.data.glob(f"bucket/cells/0/{cell_name(DEFAULT_WORKSPACE, cell.id)}*/**/*.ltx")
+            files = paths_in(stack.data, f"bucket/cells/0/{cell_name(DEFAULT_WORKSPACE, cell.id)}*/**/*.ltx")
             newest = max(files, key=lambda path: path.stat().st_mtime_ns)
             newest.write_bytes(bytes(newest.stat().st_size))
             repaired = stack.cli("repair", cell.id, "--accept-loss")

@@ -25,7 +25,7 @@ from tests.integration.gateway.helpers import (
     receive,
     refused,
 )
-from tests.support.programs import wait_until
+from tests.support.programs import paths_in, wait_until
 from tests.support.stack import Stack
 
 PAGE = "https://app.example"
@@ -344,7 +344,7 @@ def test_keys_and_tokens_are_in_no_file_log_or_metric(keyed, cell):
         keyed.nobody.get(f"/{token}")
     written = [keyed.stack.output().encode(), keyed.blue.get("/metrics").content]
     for folder in ("redis", "bucket"):
-        for path in (keyed.stack.data / folder).rglob("*"):
+        for path in paths_in(keyed.stack.data / folder):
             with suppress(OSError):
                 written.append(path.read_bytes())
     for secret in (token, *keyed.keys.values()):

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.integration.gateway.helpers import CELLS, Cell, http, ok
-from tests.support.programs import CELLQ, wait_until
+from tests.support.programs import CELLQ, paths_in, wait_until
 
 
 @pytest.mark.parametrize(
@@ -23,7 +23,7 @@ def test_cells_work_with_1024_descriptors_and_a_listing_opens_none(count, new_st
     assert resource.prlimit(stack.pids()["worker-0"], resource.RLIMIT_NOFILE) == (1024, 1024)
 
     def cell_files():
-        return list((stack.data / "workers").glob(f"**/{'[0-9a-f]' * 32}.*/db"))
+        return paths_in(stack.data / "workers", f"**/{'[0-9a-f]' * 32}.*/db")
 
     def write_and_read(names):
         # In a pool that threads share, httpx may close a connection that another has just begun to use.

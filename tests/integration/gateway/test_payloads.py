@@ -5,6 +5,7 @@ import json
 import pytest
 
 from tests.integration.gateway.helpers import CELLS, Cell, ok, receive, refused
+from tests.support.programs import paths_in
 
 
 @pytest.mark.parametrize(
@@ -52,7 +53,7 @@ def test_awkward_ids_are_separate_cells_and_never_file_names(stack, client):
     ok(cells[2].post("/backup"))
     assert [cell.contents() for cell in cells] == [[cell.id] for cell in cells]
     assert set(stack.data.parent.iterdir()) == beside_the_data
-    assert not {"x", "b", "a:b", "会话 1"} & {path.stem for path in stack.data.rglob("*")}
+    assert not {"x", "b", "a:b", "会话 1"} & {path.stem for path in paths_in(stack.data)}
 
 
 def test_a_three_megabyte_value_is_stored_read_streamed_and_forked(client, cell):

@@ -15,7 +15,7 @@ from cellq_worker.search.query import Query
 from cellq_worker.storage import litestream
 from cellq_worker.storage.opening import open_bucket
 from tests.support.fleet import read_status
-from tests.support.programs import wait_until
+from tests.support.programs import paths_in, wait_until
 
 ERASE_SECONDS = 20
 
@@ -29,7 +29,7 @@ def markers_in(data, markers):
 
 def on_disk(folder, markers):
     found = set()
-    for path in folder.rglob("*"):
+    for path in paths_in(folder):
         with suppress(OSError):
             found |= markers_in(path.read_bytes(), markers)
     return found
@@ -38,7 +38,7 @@ def on_disk(folder, markers):
 def in_any_index(folder, markers):
     """The search index has words as hashes, on the workers and in the bucket."""
     found = set()
-    for path in folder.glob("**/index/*"):
+    for path in paths_in(folder, "**/index/*"):
         with suppress(segments.BadSegment):
             found |= {n for n, text in markers.items() if segments.matching([path], Query(text))}
     return found

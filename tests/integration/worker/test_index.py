@@ -9,7 +9,7 @@ from cellq import Client, NewEvent
 from cellq_core.identity import DEFAULT_WORKSPACE, cell_name
 from cellq_ops.data_dir import DataDir
 from tests.support.fleet import read_status
-from tests.support.programs import wait_until
+from tests.support.programs import paths_in, wait_until
 from tests.support.stack import Stack
 
 IDS = [f"cell-{number}" for number in range(6)]
@@ -44,7 +44,7 @@ def assert_found(client, words):
 
 
 def on_worker(stack):
-    return [c for c in IDS if any(stack.data.glob(f"workers/**/{cell_name(DEFAULT_WORKSPACE, c)}.*/db"))]
+    return [c for c in IDS if any(paths_in(stack.data, f"workers/**/{cell_name(DEFAULT_WORKSPACE, c)}.*/db"))]
 
 
 def wait_for_index(stack, client):
@@ -53,7 +53,7 @@ def wait_for_index(stack, client):
 
 
 def copies(stack):
-    return sorted(stack.data.glob("bucket/shards/0/index/*"))
+    return sorted(paths_in(stack.data, "bucket/shards/0/index/*"))
 
 
 def test_a_cluster_given_only_the_bucket_opens_just_the_cells_with_hits(stack, client):
@@ -104,7 +104,7 @@ def test_an_index_that_is_harmed_is_made_again(stack, client, harm):
     words = plant(client)
     assert_found(client, words)
     if harm == "lost on the worker":
-        for path in stack.data.glob("workers/**/index/*"):
+        for path in paths_in(stack.data, "workers/**/index/*"):
             path.unlink()
     else:
         stack.stop()
@@ -119,7 +119,7 @@ def test_an_index_that_is_harmed_is_made_again(stack, client, harm):
 def test_a_parked_cell_is_named_and_holds_up_no_search(stack, client):
     plant(client)
     client.cell(IDS[0]).evict()
-    for path in stack.data.glob(f"bucket/cells/0/{cell_name(DEFAULT_WORKSPACE, IDS[0])}.*/**/*.ltx"):
+    for path in paths_in(stack.data, f"bucket/cells/0/{cell_name(DEFAULT_WORKSPACE, IDS[0])}.*/**/*.ltx"):
         path.write_bytes(b"damaged")
     hits = client.search("common", limit=None)
     assert ({hit.cell_id for hit in hits}, hits.unread_cells) == (set(IDS[1:]), (IDS[0],))

@@ -20,6 +20,7 @@ from cellq_worker.storage.opening import open_bucket
 from cellq_worker.storage.replica_check import BadReplica
 from tests.support.aws_mock import AwsMock
 from tests.support.fleet import Fleet
+from tests.support.programs import paths_in
 from tests.support.redis_servers import RedisServer
 from tests.support.replicas import replicating
 
@@ -64,7 +65,7 @@ def garble_uploads(rig, monkeypatch, garble):
 
     async def garbled(registration, size_bytes):
         txid = await upload(registration, size_bytes)
-        copies = list(rig.path.parents[1].rglob(ltx.file_name(txid)))
+        copies = paths_in(rig.path.parents[1], f"**/{ltx.file_name(txid)}")
         assert len(copies) == 2
         for path in copies:
             path.write_bytes(garble(path.read_bytes()))

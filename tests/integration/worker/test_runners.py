@@ -19,6 +19,7 @@ from cellq_core.errors import CellNotFound, Conflict, TooLarge, Unavailable
 from cellq_core.identity import cell_name
 from cellq_core.redis import names
 from cellq_core.redis.sender import Sender
+from tests.support.programs import paths_in
 from tests.support.stack import Stack
 from tests.support.steps import run_steps
 
@@ -177,7 +178,7 @@ async def test_a_kill_from_outside_leaves_no_command_parked(stack, sender, traps
 
 async def test_evicting_says_whether_the_cell_has_left(stack, sender):
     def is_on_worker():
-        return any((stack.data / "workers").rglob(f"{cell_name('w', 'busy')}.*"))
+        return any(paths_in(stack.data / "workers", f"**/{cell_name('w', 'busy')}.*"))
 
     async def keep_writing():
         for number in range(10_000):

@@ -19,6 +19,7 @@ from cellq_core.redis import names
 from cellq_core.redis.address import parse_address
 from cellq_core.redis.sender import Sender
 from cellq_core.redis.wire import COMMAND_VERSION, Envelope, encode
+from tests.support.programs import paths_in
 from tests.support.stack import Stack
 
 pytestmark = pytest.mark.anyio
@@ -136,7 +137,7 @@ async def test_a_large_result_comes_in_pieces_and_never_rests_in_redis(sender):
 
 async def test_evicting_removes_the_local_file_and_a_missing_cell_cannot_be_evicted(stack, sender):
     def folders():
-        return list((stack.data / "workers").rglob(f"{cell_name('w', 'evicted')}.*"))
+        return paths_in(stack.data / "workers", f"**/{cell_name('w', 'evicted')}.*")
 
     await sender.send("w", "evicted", note(1))
     await sender.send("w", "evicted", GetCell())
@@ -152,7 +153,7 @@ async def test_plain_appends_and_reads_of_the_newest_need_no_file_and_never_show
     stack, sender
 ):
     def has_file():
-        return any((stack.data / "workers").rglob(f"{cell_name('w', 'fileless')}.*"))
+        return any(paths_in(stack.data / "workers", f"**/{cell_name('w', 'fileless')}.*"))
 
     async def newest(limit):
         page = json.loads(await sender.send("w", "fileless", ReadEvents(limit=limit, descending=True)))
@@ -178,8 +179,8 @@ async def test_a_local_file_that_vanishes_is_restored_and_not_taken_for_an_empty
     for number in range(5):
         await sender.send("w", f"crowd-{number}", note(number))
         await sender.send("w", f"crowd-{number}", GetCell())
-    (folder,) = (stack.data / "workers").rglob(f"{cell_name('w', 'vanishing')}.*")
-    for file in folder.glob("db*"):
+    (folder,) = paths_in(stack.data / "workers", f"**/{cell_name('w', 'vanishing')}.*")
+    for file in paths_in(folder, "db*"):
         file.unlink()
     await sender.send("w", "vanishing", note(2))
     assert await payloads(sender, "vanishing") == [1, 2]
@@ -211,7 +212,7 @@ async def test_a_tombstone_leaves_the_bucket_a_day_after_its_last_command(new_st
         replicas = stack.data / "bucket" / "cells" / "0"
 
         def replicated():
-            return {path.name.partition(".")[0] for path in replicas.glob("*")}
+            return {path.name.partition(".")[0] for path in paths_in(replicas, "*")}
 
         await status_when(sender, lambda _: cell_name("w", "old") in replicated())
         await status_when(sender, lambda _: replicated() == {cell_name("w", "recent")})
@@ -231,9 +232,9 @@ async def test_rounds_go_on_while_no_job_can_be_queued_and_garbage_goes_while_ro
     await connection.call("ACL", "SETUSER", "default", "-rpush")
     try:
         await back_up_until(lambda status: "upkeep failed" in str(status.problems))
-        garbage = sorted(replicas.glob(f"{cell_name('w', 'restless')}.*"))
+        garbage = sorted(paths_in(replicas, f"{cell_name('w', 'restless')}.*"))
         await back_up_until(
-            lambda _: len(list(replicas.glob(f"{cell_name('w', 'restless')}.*"))) > len(garbage) + 3
+            lambda _: len(paths_in(replicas, f"{cell_name('w', 'restless')}.*")) > len(garbage) + 3
         )
     finally:
         await connection.call("ACL", "SETUSER", "default", "+rpush")
@@ -246,10 +247,10 @@ async def test_a_catalog_without_its_last_files_stops_the_shard_until_they_are_p
         await sender.send("w", "first", note(1))
         await sender.send("w", "first", Backup())
         catalog = stack.data / "bucket" / "shards" / "0" / "0000000001"
-        earlier = set(catalog.rglob("*.ltx"))
+        earlier = set(paths_in(catalog, "**/*.ltx"))
         await sender.send("w", "second", note(2))
         await sender.send("w", "second", Backup())
-        last = {path: path.read_bytes() for path in set(catalog.rglob("*.ltx")) - earlier}
+        last = {path: path.read_bytes() for path in set(paths_in(catalog, "**/*.ltx")) - earlier}
         for path in last:
             path.unlink()
         stack.kill_worker()
