@@ -4,6 +4,7 @@ Under an even load each cell carries more and more, gets a replica, and starts a
 cells carry all amounts from nothing to the most, and a fill that is staggered like that saves the wait.
 """
 
+import asyncio
 import random
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -19,6 +20,8 @@ _FLEET_CELLS = 10_000
 _CELL_BYTES = 256 * 2**10
 # and those that carry most get one once all together carry this much.
 _LEVEL_BYTES = 512 * 2**20
+# A cell that comes to half of `_CELL_BYTES` in fewer rounds counts as fast, and gets its replica early.
+_SLOW_ROUNDS = 4
 # In the log, an event is so much shorter than its HTTP body, and a command so much longer than its events.
 _BODY_EXTRA_BYTES = 20
 _COMMAND_EXTRA_BYTES = 107
@@ -48,6 +51,9 @@ async def level_fleet(lab: Lab, side: Side, count: int = _FLEET_CELLS) -> Cells:
             left_bytes -= _COMMAND_EXTRA_BYTES
             await side.add(cells, cell, events)
 
+    if most_bytes > _CELL_BYTES / 2:
+        await for_each(range(len(ranks)), lambda cell: side.add(cells, cell, 1))
+        await asyncio.sleep(_SLOW_ROUNDS * lab.plan.period_seconds)
     await for_each(range(len(ranks)), fill)
     await side.rest()
     await lab.wait_for_quiet()
