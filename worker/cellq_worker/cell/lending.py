@@ -99,6 +99,7 @@ def lend_message(cell: CellState, sequence: int, key: bytes) -> None:
         (key, sequence, _MESSAGE_BYTES),
     ).get
     if value:
+        cell.spend(4 * costs.ROW_WRITTEN)
         deflate = zlib.compressobj(wbits=-zlib.MAX_WBITS, zdict=_dictionary(cell, sequence))
         rest = b64encode(deflate.compress(value) + deflate.flush()).decode()
         if len(loan := msgspec.json.encode((len(value), sequence, rest))) < len(value):
