@@ -25,6 +25,8 @@ function poster() {
 
 /** `submit(values, post)` makes the write. If it throws, the dialog stays open and shows why. */
 export function ask({ title, text, fields = [], confirm, submit, onDone, signal }) {
+  // A button can be pressed again while its dialog's fields are loading.
+  if (document.querySelector("dialog[open]")) return;
   const post = poster();
   const problem = h("p.notice.bad", { role: "alert", hidden: true });
   const confirmButton = h("button.button.primary", {}, confirm);

@@ -155,10 +155,21 @@ def test_fork_from_an_event_opens_the_new_cell_which_exports(console, cell, cell
     expect(page.locator(".entry.marked")).to_contain_text("two")
 
 
+def test_a_second_click_while_a_dialog_loads_opens_no_second_one(console, cell):
+    cell.say("one", "two")
+    page = console.open_cell(cell.id)
+    # Both clicks come before any answer can.
+    console.button("Restore to event #1").evaluate("button => { button.click(); button.click(); }")
+    console.button("Restore").click()
+    console.expect_sequences([1, 3])
+    expect(page.locator("dialog")).to_have_count(0)
+
+
 def test_restore_asks_first_and_leaves_the_old_branch_to_read(console, cell):
     cell.say("one", "two", "three")
     page = console.open_cell(cell.id)
     console.button("Restore to event #1").click()
+    expect(console.button("Cancel")).to_be_focused()
     page.keyboard.press("Enter")
     expect(page.get_by_role("dialog")).to_have_count(0)
     expect(console.button("Restore to event #1")).to_be_focused()
