@@ -4,6 +4,7 @@ import random
 from contextlib import suppress
 
 import httpx
+import msgspec
 import pytest
 
 import cellq
@@ -76,7 +77,8 @@ def test_hits_come_from_the_cell_that_changed_last_and_fit_the_filters(client, n
         later_than(client, name)
     client.cell(f"{name}/a").append("tool_result", {"output": {"ticket": name}})
     assert places(client.search(name)) == [("a", 2), ("a", 3), ("c", 2), ("b", 2)]
-    assert client.search(name, kind="job") == [cellq.Hit(f"{name}/b", 2, f"Ticket {name} is late")]
+    (hit,) = client.search(name, kind="job")
+    assert (hit.cell_id, hit.sequence, hit.snippet) == (f"{name}/b", 2, f"Ticket {name} is late")
     assert places(client.search(f"late {name}", caller_id="ada")) == [("a", 2)]
     assert places(client.search(name, event_type="tool_result")) == [("a", 3)]
     assert places(client.cell(f"{name}/a").search(name, since=2)) == [("a", 3)]
@@ -93,7 +95,7 @@ def test_pages_give_every_hit_once(stack, name, limit):
     while query.get("cursor", "") is not None:
         page = httpx.get(f"{stack.url}/api/v1/search", params=query, trust_env=False).json()
         assert (page.keys(), len(page["hits"]) <= limit) == ({"hits", "next_cursor"}, True)
-        hits, query["cursor"] = hits + [cellq.Hit(**hit) for hit in page["hits"]], page["next_cursor"]
+        hits, query["cursor"] = hits + msgspec.convert(page["hits"], list[cellq.Hit]), page["next_cursor"]
     assert (hits, len(hits), whole.next_cursor) == (whole, 15, None)
 
 

@@ -5,6 +5,7 @@ from itertools import islice
 
 from cellq_core.api.search import SearchCell
 from cellq_core.json.values import fields
+from cellq_core.transcript.reading import read
 from cellq_worker.cell import costs, events
 from cellq_worker.cell.chunks import joined
 from cellq_worker.cell.registry import reads
@@ -22,16 +23,24 @@ def _hits(cell: CellState, op: SearchCell) -> Iterator[bytes]:
     cell.spend(_CHUNK_COST * chunks)
     rows = events.scan(
         cell,
-        "sequence, event_type, payload",
+        "sequence, event_type, created_at, payload",
         first=min(op.since, cell.header.event_sequence) + 1,
         where="(?3 IS NULL OR event_type = ?3)",
         values=(op.event_type,),
     )
-    for sequence, event_type, payload in rows if chunks else ():
+    for sequence, event_type, created_at, payload in rows if chunks else ():
         cell.spend(costs.of_turn(payload) + len(payload) * (costs.BYTE_EXAMINED + chunks))
         text = text_of(event_type, payload)
         if (place := query.find(text)) is not None:
-            yield fields(cell_id=cell.id, sequence=b"%d" % sequence, snippet=snippet(text, place))
+            cell.spend(costs.of_turn(payload))
+            yield fields(
+                cell_id=cell.id,
+                sequence=b"%d" % sequence,
+                snippet=snippet(text, place),
+                event_type=event_type,
+                role=read(event_type, payload).role,
+                created_at=created_at,
+            )
 
 
 @reads(SearchCell, scans=lambda header, op: header.event_sequence - op.since, shows_thread=True)
