@@ -74,17 +74,18 @@ class History(Handle):
         parent_sequence: int | None = None,
         wake: str | None = None,
         defaults: Defaults | None = None,
+        preempt: bool = False,
         idempotency_key: str | None = None,
     ) -> Call[Event]:
         """Append an event, creating the cell if need be, and return it once it is durable.
 
         `expected_sequence` must equal the cell's `event_sequence`. `parent_sequence` starts a sibling branch
         after that event. If the cell has an event with this `key`, that one is returned instead. `wake`
-        names a queue in which the same write makes the cell due. `defaults` says whose it is.
+        names a queue in which the same write makes the cell due. `defaults` says whose it is. While another
+        holds the cell's lock, starting a branch raises `CellLocked`; `preempt` ends that lock instead.
         """
-        request = api.AppendEvent(
-            event_type, to_json(payload), turn_id, key, expected_sequence, parent_sequence, wake, defaults
-        )
+        options = expected_sequence, parent_sequence, wake, defaults, preempt
+        request = api.AppendEvent(event_type, to_json(payload), turn_id, key, *options)
         return self._call(request, _EVENT, idempotency_key)
 
     @operation
@@ -96,11 +97,12 @@ class History(Handle):
         parent_sequence: int | None = None,
         wake: str | None = None,
         defaults: Defaults | None = None,
+        preempt: bool = False,
         idempotency_key: str | None = None,
     ) -> Call[list[Event]]:
         """Append all of the events or none."""
         request = api.AppendEvents(
-            list(map(_new_event, events)), expected_sequence, parent_sequence, wake, defaults
+            list(map(_new_event, events)), expected_sequence, parent_sequence, wake, defaults, preempt
         )
         return self._call(request, _EVENTS, idempotency_key)
 
@@ -230,10 +232,14 @@ class History(Handle):
         sequence: int | None = None,
         branch_id: str | None = None,
         expected_sequence: int | None = None,
+        preempt: bool = False,
         idempotency_key: str | None = None,
     ) -> Call[Restored]:
-        """Move the head, and KV with it, to a point on any branch."""
-        request = RestoreCell(checkpoint_id, sequence, expected_sequence, branch_id)
+        """Move the head, and KV with it, to a point on any branch.
+
+        While another holds the cell's lock this raises `CellLocked`; `preempt` ends that lock instead.
+        """
+        request = RestoreCell(checkpoint_id, sequence, expected_sequence, branch_id, preempt)
         return self._call(request, Restored.read, idempotency_key)
 
     @operation

@@ -66,7 +66,7 @@ class Hold:
                     call = Call(self.cell_id, Renew(self.lock.token), GRANTED, new_key())
                     self.lock, self._renewed_at = await self.connection.run(call), sent_at
             except LockLost:
-                self._loss = "It has expired or been released, or the cell was deleted."
+                self._loss = "It has expired, been released or been preempted, or the cell was deleted."
             except (TimeoutError, CellqError):
                 with suppress(LockLost):
                     self.check()

@@ -89,9 +89,12 @@ class Lifecycle(Handle):
         return self._call(UndeleteCell(), _INFO, idempotency_key)
 
     @operation
-    def clear(self, *, idempotency_key: str | None = None) -> Call[CellInfo]:
-        """Erase all that the cell holds, and keep its name, metadata, kind, caller and expiry."""
-        return self._call(api.Clear(), _INFO, idempotency_key)
+    def clear(self, *, preempt: bool = False, idempotency_key: str | None = None) -> Call[CellInfo]:
+        """Erase all that the cell holds, and keep its name, metadata, kind, caller and expiry.
+
+        While another holds the cell's lock this raises `CellLocked`; `preempt` ends that lock instead.
+        """
+        return self._call(api.ClearCell(preempt), _INFO, idempotency_key)
 
     @operation
     def redact(

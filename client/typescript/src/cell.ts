@@ -144,8 +144,8 @@ export class Cell {
     return this.call("post", `${CELL}/redact`, asBody(options));
   }
 
-  async clear(options: CallOptions = {}) {
-    return (await this.call("post", `${CELL}/clear`, options)).cell;
+  async clear(options: Options<Schemas["ClearCell"]> = {}) {
+    return (await this.call("post", `${CELL}/clear`, asBody(options))).cell;
   }
 
   /** Into the trash, or with `now` for good. */

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from cellq_core import limits
 from cellq_core.api.base import CELL, Asked, Read, Request, Steps, Write, check_count, declare, recast
 from cellq_core.api.cells import Expire, new_cell
+from cellq_core.api.preemption import IfLocked, as_asked, if_locked
 from cellq_core.api.seeds import NO_SEED, SeededWrite, SeedRead, copy
 from cellq_core.api.shapes import BranchesResult, CellResult, CheckpointResult, CheckpointsResult, Restored
 from cellq_core.errors import InvalidRequest
@@ -73,9 +74,10 @@ class Restore(Write, tag="restore"):
     point: Point
     expected_sequence: int | None = None
     adopt: bool = False
+    if_locked: IfLocked = None
 
     def request(self) -> object:
-        return replace(self, adopt=False)
+        return replace(self, adopt=False, if_locked=as_asked(self.if_locked))
 
     def check(self) -> None:
         self.point.check()
@@ -92,9 +94,11 @@ class RestoreCell(Request):
     sequence: int | None = None
     expected_sequence: int | None = None
     branch_id: str | None = None
+    preempt: bool = False
 
     def command(self) -> Restore:
-        return Restore(recast(self, Point), self.expected_sequence, adopt=True)
+        point = recast(self, Point)
+        return Restore(point, self.expected_sequence, adopt=True, if_locked=if_locked(self.preempt))
 
 
 class ReadForkSeed(SeedRead, tag="read_fork_seed"):

@@ -26,6 +26,7 @@ from cellq_core.api.base import (
 from cellq_core.api.forms import Metadata
 from cellq_core.api.kv import check_kv_key
 from cellq_core.api.listing import descendants
+from cellq_core.api.preemption import IfLocked, as_asked, if_locked
 from cellq_core.api.shapes import CellResult, Done, IssuedToken, Redacted
 from cellq_core.errors import InvalidRequest, OutcomeUnknown, TooLarge, Unavailable
 from cellq_core.identity import check_id, check_label, check_text, default_cell_id, new_key
@@ -156,11 +157,24 @@ class Delete(Write, tag="delete"):
     now: bool = False
 
 
-@declare("clear_cell", "POST", f"{CELL}/clear", CellResult)
 class Clear(Write, tag="clear"):
-    """Erase all that a cell holds, and keep its name, metadata, kind, caller and expiry."""
+    """Answers `CellResult`."""
 
     audit = "clear"
+    if_locked: IfLocked = None
+
+    def request(self) -> object:
+        return replace(self, if_locked=as_asked(self.if_locked))
+
+
+@declare("clear_cell", "POST", f"{CELL}/clear", CellResult)
+class ClearCell(Request):
+    """Erase all that a cell holds, and keep its name, metadata, kind, caller and expiry."""
+
+    preempt: bool = False
+
+    def command(self) -> Clear:
+        return Clear(if_locked(self.preempt))
 
 
 class Expire(Write, tag="expire"):

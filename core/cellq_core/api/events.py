@@ -9,6 +9,7 @@ from cellq_core import limits
 from cellq_core.api.base import CELL, Read, Request, Write, check_count, check_filter, declare
 from cellq_core.api.cells import Defaults
 from cellq_core.api.forms import Json
+from cellq_core.api.preemption import IfLocked, as_asked, if_locked
 from cellq_core.api.shapes import (
     ContextResult,
     EventPage,
@@ -57,6 +58,7 @@ class Append(Write, tag="append"):
     parent_sequence: int | None = None
     wake: str | None = None
     defaults: Defaults | None = None
+    if_locked: IfLocked = None
 
     def check(self) -> None:
         if self.wake is not None:
@@ -75,6 +77,8 @@ class Append(Write, tag="append"):
     def request(self) -> object:
         events = [(e.event_type, jsontext.canonical(e.payload), e.turn_id, e.key) for e in self.events]
         request = "append", events, self.batch, self.expected_sequence, self.parent_sequence
+        if self.if_locked and as_asked(self.if_locked):
+            return *request, self.wake, self.defaults, self.if_locked
         # Stored receipts hold the digest of these five.
         return request if (self.wake, self.defaults) == (None, None) else (*request, self.wake, self.defaults)
 
@@ -87,10 +91,10 @@ class AppendEvent(Entry, Request):
     parent_sequence: int | None = None
     wake: str | None = None
     defaults: Defaults | None = None
+    preempt: bool = False
 
     def command(self) -> Append:
-        place = self.expected_sequence, self.parent_sequence
-        return Append([self.event()], False, *place, self.wake, self.defaults)
+        return _command(self, [self.event()], False)
 
 
 @declare("append_events", "POST", f"{CELL}/events/batch", EventsResult, status=201, queueable=True)
@@ -102,11 +106,17 @@ class AppendEvents(Request):
     parent_sequence: int | None = None
     wake: str | None = None
     defaults: Defaults | None = None
+    preempt: bool = False
 
     def command(self) -> Append:
-        return Append(
-            self.events, True, self.expected_sequence, self.parent_sequence, self.wake, self.defaults
-        )
+        return _command(self, self.events, True)
+
+
+def _command(asked: AppendEvent | AppendEvents, events: list[NewEvent], batch: bool) -> Append:
+    op = Append(events, batch, asked.expected_sequence, asked.parent_sequence, asked.wake, asked.defaults)
+    if asked.preempt or asked.parent_sequence is not None:
+        op.if_locked = if_locked(asked.preempt)
+    return op
 
 
 class ReadEvents(Read, tag="read_events"):

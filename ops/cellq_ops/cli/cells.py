@@ -1,5 +1,6 @@
 """Commands to look at cells, follow them, copy them, rewind them and delete them."""
 
+import os
 import sys
 from collections.abc import Iterator
 from enum import StrEnum
@@ -245,6 +246,9 @@ def restore(
     checkpoint: CheckpointOption = None,
     branch: BranchOption = None,
     undo: Annotated[bool, typer.Option("--undo", help="Go back to what the last restore left.")] = False,
+    preempt: Annotated[
+        bool, typer.Option("--preempt", help="If the cell is locked, end the lock. Its holder is fenced off.")
+    ] = False,
     json: JsonOption = False,
     url: UrlOption = None,
     workspace: WorkspaceOption = None,
@@ -254,8 +258,11 @@ def restore(
         fail("Give one of --sequence, --checkpoint, --branch and --undo.")
     with connect(url, workspace) as client:
         cell = client.cell(cell_id)
+        # Under `cellq lock` or `cellq work`, this command is the holder.
+        if os.environ.get("CELL_ID") == cell_id and (token := os.environ.get("CELL_LOCK")):
+            cell = cell.fenced(token)
         checkpoint_id = _last_undo_id(cell) if undo else _checkpoint_id(cell, checkpoint)
-        target = cell.restore(checkpoint_id, sequence=sequence, branch_id=branch)
+        target = cell.restore(checkpoint_id, sequence=sequence, branch_id=branch, preempt=preempt)
     if json:
         _emit(
             {

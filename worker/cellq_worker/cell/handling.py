@@ -43,6 +43,7 @@ def handle(cell: CellState, key: str, digest: bytes, op: Write) -> Applied:
     try:
         if op.fence is not None:
             cell.require_lock(op.fence)
+            cell.fenced_position = cell.header.position
         if isinstance(op, SeededWrite) and cell.ms > op.seed.expires_ms:
             raise InvalidRequest("The copy took too long to reach the log. Send it again with a new key.")
         if registry.WRITERS[type(op)].checks_first:

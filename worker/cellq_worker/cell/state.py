@@ -17,7 +17,16 @@ from msgspec import Raw, Struct
 
 from cellq_core import limits, threads
 from cellq_core.api import documents, shapes
-from cellq_core.errors import CellClosed, CellNotFound, LockLost, Refused, SequenceConflict, TooLarge
+from cellq_core.api.preemption import IfLocked
+from cellq_core.errors import (
+    CellClosed,
+    CellLocked,
+    CellNotFound,
+    LockLost,
+    Refused,
+    SequenceConflict,
+    TooLarge,
+)
 from cellq_core.identity import cell_name
 from cellq_core.positions import ms_of, position_at, rfc3339
 from cellq_worker.cell import costs, schema
@@ -178,6 +187,8 @@ class CellState:
         self.now = ""
         self.seed: Path | None = None
         self.ids_made = 0
+        # The position of the last command that came with the lock's token.
+        self.fenced_position = 0
         self.appended: list[tuple[int, str, bytes]] = []
         # What sets this cell's UUIDs apart. The low half starts with the variant, and leaves room to count.
         name = cell_name(header.workspace, header.cell_id)
@@ -308,6 +319,22 @@ class CellState:
         if (lock := self.duty.lock) is None or lock.token != token:
             raise LockLost("The lock is not held: it has expired or been released, or the cell was deleted.")
         return lock
+
+    @property
+    def rivals_lock(self) -> Lock | None:
+        """The lock, unless the command at hand came with its token."""
+        return None if self.fenced_position == self.header.position else self.duty.lock
+
+    def require_no_rival(self, if_locked: IfLocked) -> None:
+        if if_locked == "refuse" and (lock := self.rivals_lock):
+            raise CellLocked(
+                f"The cell is locked until {rfc3339(lock.expires_ms)}, and its holder could write back what"
+                " this takes away. Send the lock's token, or set `preempt` to end the lock."
+            )
+
+    def preempt(self, if_locked: IfLocked) -> None:
+        if if_locked == "preempt" and self.rivals_lock:
+            self.duty = self.duty.freed(self.ms)
 
     def require(self) -> None:
         if not self.exists:

@@ -81,6 +81,8 @@ def _append(cell: CellState, op: Append) -> Answer:
     if op.wake:
         wakes.require_room(cell, op.wake)
     place = None if op.parent_sequence is None else tree.place_at(cell, op.parent_sequence)
+    if place and fresh and place != tree.head(cell):
+        cell.require_no_rival(op.if_locked)
 
     header = cell.header
     if not header.incarnation:
@@ -96,6 +98,8 @@ def _append(cell: CellState, op: Append) -> Answer:
         row = events.echo(cell, sequence)
         memo.known[index] = _Stamp(row[0], row[1], row[5], row[6])
         rendered.insert(index, events.render(cell.id, row))
+    if op.if_locked and fresh:
+        cell.preempt(op.if_locked)
     # After the events, whose ids are the first that the command makes.
     if op.wake:
         wakes.wake_now(cell, op.wake)

@@ -49,6 +49,8 @@ def restore(cell: CellState, op: Restore) -> Answer:
     cell.require()
     cell.require_open()
     cell.require_sequence(op.expected_sequence)
+    cell.require_no_rival(op.if_locked)
+    cell.preempt(op.if_locked)
     if op.adopt and cell.awaits_adoption:
         keeping.adopt(cell)
     place = tree.locate(cell, op.point)

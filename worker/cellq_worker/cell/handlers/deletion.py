@@ -105,6 +105,8 @@ def first_deletion_ms(cell: CellState) -> int | None:
 @writes(Clear, checks_first=True)
 def clear(cell: CellState, op: Clear) -> Answer:
     cell.require()
+    cell.require_no_rival(op.if_locked)
+    cell.preempt(op.if_locked)
     about, duty = cell.description, cell.duty
     erase(cell)
     cell.duty = duty
