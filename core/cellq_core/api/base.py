@@ -155,6 +155,13 @@ class Read(Op):
         return self
 
 
+class EventRead(Read, kw_only=True):
+    """A read whose answer is made of events, and which can leave some out."""
+
+    # Answer as if the cell had only events of these types. The gateway sets it from a cell token.
+    shown_types: list[str] | None = None
+
+
 class ShardOp(Op):
     """A request to a shard's owner that names no cell."""
 

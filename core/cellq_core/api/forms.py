@@ -2,8 +2,8 @@
 
 It differs from JSON of the struct itself in three ways. A field of users' JSON is bytes in the struct, and
 stands as itself. A field that is left out, or is null, takes its default. And a field may come in the path,
-or like `fence` in a header. So each struct gets a *shape*, another struct that msgspec reads and writes, with
-one field for each of the rest.
+like `fence` in a header, or like `shown_types` in a token. So each struct gets a *shape*, another struct that
+msgspec reads and writes, with one field for each of the rest.
 """
 
 from collections.abc import Callable
@@ -51,7 +51,7 @@ class Form:
         self.kind, self.in_path = kind, in_path
         # The forms of the structs within, by the field that holds them.
         self.inner: dict[str, list[Form]] = {}
-        apart = (*in_path, "fence")
+        apart = (*in_path, "fence", "shown_types")
         self.fields = [self._field(each) for each in msgspec.structs.fields(kind) if each.name not in apart]
         self.is_upload = any(each.hint == Upload for each in self.fields)
         config = kind.__struct_config__

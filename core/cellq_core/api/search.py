@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from cellq_core import limits
 from cellq_core.api import cursors
-from cellq_core.api.base import CELL, Asked, Read, ShardOp, Steps, check_count, check_filter, declare
+from cellq_core.api.base import CELL, Asked, EventRead, ShardOp, Steps, check_count, check_filter, declare
 from cellq_core.api.cursors import Count
 from cellq_core.api.forms import MayBeEmpty
 from cellq_core.api.listing import Filters, ListCells, Listed, ListedPage, merged, part_of
@@ -33,7 +33,7 @@ _FOREIGN = "The cursor is not one that a search gave."
 
 
 @declare("search_cell", "GET", f"{CELL}/search", CellHitPage)
-class SearchCell(Read, tag="search_cell"):
+class SearchCell(EventRead, tag="search_cell"):
     """Find the events of the active branch that have all of some words and phrases."""
 
     q: str
