@@ -1,10 +1,11 @@
 """Rows of `events`: adding them at the head, and finding them along the active branch."""
 
 from collections.abc import Iterator, Sequence
-from functools import cache
+from functools import lru_cache
 from itertools import chain
 from typing import Any
 
+from apsw import format_sql_value
 from msgspec import Raw
 
 from cellq_core import limits
@@ -86,8 +87,13 @@ def echo(cell: CellState, sequence: int) -> Any:
 
 
 def of_types(*event_types: str) -> str:
-    """A condition for `scan`, from cellq's own type names."""
-    return f"event_type IN ({', '.join(map(repr, event_types))})"
+    """A condition for `scan`."""
+    return f"event_type IN ({', '.join(map(format_sql_value, event_types))})"
+
+
+def only_shown(where: str, shown_types: list[str] | None) -> str:
+    """A condition for `scan`, narrowed to what an `EventRead` may show."""
+    return where if shown_types is None else f"({where}) AND {of_types(*shown_types)}"
 
 
 def scan(
@@ -112,7 +118,7 @@ def scan(
     return chain.from_iterable(cell.db.execute(*part) for part in (parts[::-1] if descending else parts))
 
 
-@cache
+@lru_cache(maxsize=256)
 def _scan_sql(columns: str, where: str, descending: bool, runs: str | None) -> str:
     order = "DESC" if descending else "ASC"
     if runs is None:
