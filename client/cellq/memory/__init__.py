@@ -5,6 +5,7 @@ from cellq.memory.models import MemoryHit, MemoryRecord
 from cellq_core.api.memory.errors import (
     BranchExists,
     BranchNotFound,
+    MemoryChanged,
     MemoryNotFound,
     TextRefused,
     TransactionNotFound,
@@ -20,6 +21,7 @@ __all__ = [
     "Diff",
     "Memory",
     "MemoryBranch",
+    "MemoryChanged",
     "MemoryHit",
     "MemoryNotFound",
     "MemoryRecord",

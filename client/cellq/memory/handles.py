@@ -172,8 +172,8 @@ class MemoryOperations(_OnBranch):
         """The same agent, caller and session, on the branch with this id or name."""
         return type(self)(self._session, _reference(branch), self.caller_id)
 
-    def _at(self, method: str, memory_id: str, data: bytes = b"") -> HttpRequest:
-        return HttpRequest(method, f"/v1/memories/{memory_id}", data, {"caller_id": self.caller_id})
+    def _at(self, method: str, memory_id: str, data: bytes = b"", **query: str | None) -> HttpRequest:
+        return HttpRequest(method, f"/v1/memories/{memory_id}", data, {"caller_id": self.caller_id, **query})
 
     def _on_branches(
         self,
@@ -212,16 +212,42 @@ class MemoryOperations(_OnBranch):
         return [] if limit == 0 else await self._run(op, request, _RECORDS)
 
     @task
-    async def update(self, memory_id: str, content: str, *, idempotency_key: str | None = None) -> None:
-        """Replace a memory's content, and erase the old one."""
-        check(op := commands.EditMemory(_checked_id(memory_id), content, None, self.caller_id))
-        await self._run(op, self._at("PATCH", op.id, body(content=content)), nothing, idempotency_key)
+    async def update(
+        self,
+        memory_id: str,
+        content: str,
+        *,
+        expected_version: str | None = None,
+        idempotency_key: str | None = None,
+    ) -> None:
+        """Replace a memory's content, and erase the old one.
+
+        Raises `MemoryChanged` if the memory is not at `expected_version`, and `Forbidden` if it is shared and
+        the handle has a caller.
+        """
+        op = commands.EditMemory(
+            _checked_id(memory_id),
+            content,
+            None,
+            self.caller_id,
+            expected_version=expected_version,
+            own_only=True,
+        )
+        check(op)
+        request = self._at("PATCH", op.id, body(content=content), expected_version=expected_version)
+        await self._run(op, request, nothing, idempotency_key)
 
     @task
-    async def forget(self, memory_id: str, *, idempotency_key: str | None = None) -> None:
-        """Erase a memory from this branch."""
-        op = commands.DeleteMemory(_checked_id(memory_id), self.caller_id)
-        await self._run(op, self._at("DELETE", op.id), nothing, idempotency_key)
+    async def forget(
+        self, memory_id: str, *, expected_version: str | None = None, idempotency_key: str | None = None
+    ) -> None:
+        """Erase a memory from this branch. It is refused where `update` is."""
+        op = commands.DeleteMemory(
+            _checked_id(memory_id), self.caller_id, expected_version=expected_version, own_only=True
+        )
+        await self._run(
+            op, self._at("DELETE", op.id, expected_version=expected_version), nothing, idempotency_key
+        )
 
     @task
     async def forget_all(

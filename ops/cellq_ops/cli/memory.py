@@ -33,6 +33,9 @@ TagOption = Annotated[list[str] | None, typer.Option(help="Only memories with th
 SessionOption = Annotated[str | None, typer.Option(help="Only memories from this cell.")]
 AgentOption = Annotated[str | None, typer.Option(help="Only this agent's memories.")]
 CallerOption = Annotated[str | None, typer.Option(help="Also this end user's memories; '*' for everybody's.")]
+VersionOption = Annotated[
+    str | None, typer.Option(help="Refuse unless the memory still has this version, which --json shows.")
+]
 MemberOption = Annotated[
     list[str] | None,
     typer.Option("--metadata", metavar="KEY=VALUE", help="Only those with this in their metadata."),
@@ -176,14 +179,16 @@ def ls(
 def edit(
     memory_id: IdArgument,
     content: ContentArgument,
+    expected_version: VersionOption = None,
     branch: BranchOption = TRUNK_NAME,
     url: UrlOption = None,
     workspace: WorkspaceOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Replace a memory's text, and erase the old one."""
+    text = _read_input() if content == "-" else content
     with connect(url, workspace) as client:
-        client.memory().on(branch).update(memory_id, _read_input() if content == "-" else content)
+        client.memory().on(branch).update(memory_id, text, expected_version=expected_version)
     if as_json:
         print_json({"updated": True, "memory_id": memory_id})
 
@@ -192,6 +197,7 @@ def edit(
 def rm(
     context: typer.Context,
     ids: Annotated[list[str] | None, typer.Argument(metavar="[ID]...", help="The memories' ids.")] = None,
+    expected_version: VersionOption = None,
     type: TypeOption = None,
     tag: TagOption = None,
     session_id: SessionOption = None,
@@ -209,12 +215,14 @@ def rm(
     filters = _filters(context)
     if bool(ids) == any(value not in (None, {}) for value in filters.values()):
         fail("Give either ids or a filter.")
+    if expected_version is not None and len(ids or ()) != 1:
+        fail("--expected-version needs exactly one id.")
     with connect(url, workspace) as client:
         memory = client.memory().on(branch)
         # A wrong id stops the command before it has erased anything.
         found = [memory.recall(each).id for each in dict.fromkeys(ids or ())]
         for each in found:
-            memory.forget(each)
+            memory.forget(each, expected_version=expected_version)
         count = len(found) or memory.forget_all(**filters)
     if as_json:
         print_json({"deleted": count})

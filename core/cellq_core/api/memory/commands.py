@@ -156,7 +156,21 @@ class Remember(Write, tag="remember"):
         return "remember", self.memory.request()
 
 
-class EditMemory(Write, tag="edit_memory"):
+class Correction(Write, kw_only=True):
+    """A change to one memory, which has to be at `expected_version` if that is given."""
+
+    expected_version: str | None = None
+    # Whether a `caller_id` is kept from changing a shared memory. Commands of 0.2.0 and before lack it.
+    own_only: bool = False
+
+    def check(self) -> None:
+        check_filter("expected_version", self.expected_version)
+
+    def request(self) -> object:
+        return replace(self, own_only=False)
+
+
+class EditMemory(Correction, tag="edit_memory"):
     """Replaces the content, and erases the old one. Answers `Updated`."""
 
     id: str
@@ -165,15 +179,16 @@ class EditMemory(Write, tag="edit_memory"):
     caller_id: str | None = None
 
     def check(self) -> None:
+        super().check()
         check_content(self.content)
         if self.embedding:
             self.embedding.check()
 
     def request(self) -> object:
-        return replace(self, embedding=None)
+        return replace(self, embedding=None, own_only=False)
 
 
-class DeleteMemory(Write, tag="delete_memory"):
+class DeleteMemory(Correction, tag="delete_memory"):
     """Answers `Done`."""
 
     audit = "delete_memory"

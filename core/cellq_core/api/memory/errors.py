@@ -19,6 +19,10 @@ class BranchExists(Conflict):
     code = "branch_exists"
 
 
+class MemoryChanged(Conflict):
+    code = "memory_changed"
+
+
 class TextRefused(InvalidRequest):
     """The embedding model works, but will not take this text."""
 

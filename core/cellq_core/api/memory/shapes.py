@@ -24,6 +24,8 @@ class MemoryFields(Struct, Generic[Time, Value]):
     caller_id: str | None
     occurred_at: Time | None
     expires_at: Time | None
+    # It changes when the content does.
+    version: str
 
 
 class Memory(MemoryFields[str, Raw]):

@@ -52,6 +52,10 @@ class CallerQuery(OnBranch, kw_only=True):
     caller_id: str | None = None
 
 
+class CorrectionQuery(CallerQuery, kw_only=True):
+    expected_version: str | None = None
+
+
 class FilterQuery(CallerQuery, kw_only=True):
     type: str | None = None
     tag: list[str] = []
@@ -134,10 +138,14 @@ async def get_memory(call: Call, query: CallerQuery) -> bytes:
 
 
 @session_route("PATCH", _MEMORY, "memory:write", answers=Updated)
-async def edit_memory(call: Call, query: CallerQuery, body: ContentBody) -> bytes:
+async def edit_memory(call: Call, query: CorrectionQuery, body: ContentBody) -> bytes:
     """Replace a memory's content, and erase the old one."""
     edit = EditMemory(
-        check_memory_id(call.params["memory_id"]), check_content(body.content), None, query.caller_id
+        check_memory_id(call.params["memory_id"]),
+        check_content(body.content),
+        caller_id=query.caller_id,
+        expected_version=query.expected_version,
+        own_only=True,
     )
     await enter(call, query)
     edit.embedding = await call.gateway.state(Embedder).embed_if_prompt(edit.content)
@@ -145,10 +153,13 @@ async def edit_memory(call: Call, query: CallerQuery, body: ContentBody) -> byte
 
 
 @session_route("DELETE", _MEMORY, "memory:write", status=204)
-async def delete_memory(call: Call, query: CallerQuery) -> bytes:
+async def delete_memory(call: Call, query: CorrectionQuery) -> bytes:
     """Erase a memory from the branch."""
     await enter(call, query)
-    return await call.write(DeleteMemory(check_memory_id(call.params["memory_id"]), query.caller_id))
+    memory_id = check_memory_id(call.params["memory_id"])
+    return await call.write(
+        DeleteMemory(memory_id, query.caller_id, expected_version=query.expected_version, own_only=True)
+    )
 
 
 @session_route("DELETE", "/memories", "memory:write", answers=Deleted)

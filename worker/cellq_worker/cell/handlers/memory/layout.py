@@ -81,6 +81,10 @@ class MemoryRow(NamedTuple):
     expires_ms: int | None = None
 
     @property
+    def version(self) -> str:
+        return self.fingerprint.hex()
+
+    @property
     def size_bytes(self) -> int:
         return ROW_BYTES + len(self.tags) + len(self.metadata) + len(self.content.encode())
 

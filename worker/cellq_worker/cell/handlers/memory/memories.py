@@ -16,9 +16,10 @@ from cellq_core.api.memory.commands import (
     Remember,
     SearchMemories,
 )
-from cellq_core.api.memory.errors import MemoryNotFound
+from cellq_core.api.memory.errors import MemoryChanged, MemoryNotFound
 from cellq_core.api.memory.names import EVERY_CALLER
 from cellq_core.api.memory.shapes import Hit, HitMetadata, Memory, Remembered, Updated
+from cellq_core.errors import Forbidden
 from cellq_core.positions import rfc3339
 from cellq_worker.cell.chunks import encode, joined
 from cellq_worker.cell.handlers.lifecycle import DONE
@@ -39,7 +40,7 @@ def _select(cell: CellState, where: str, values: dict[str, Any]) -> Iterator[Mem
         about = row.agent_id, row.session_id, row.created_at, row.updated_at, index_state
         later = row.caller_id, row.occurred_at, None if row.expires_ms is None else rfc3339(row.expires_ms)
         tags = msgspec.json.decode(row.tags)
-        yield Memory(row.id, row.content, row.type, tags, Raw(row.metadata), *about, *later)
+        yield Memory(row.id, row.content, row.type, tags, Raw(row.metadata), *about, *later, row.version)
 
 
 def _require(cell: CellState, memory_id: str, caller_id: str | None) -> MemoryRow:
@@ -50,6 +51,15 @@ def _require(cell: CellState, memory_id: str, caller_id: str | None) -> MemoryRo
         if is_visible and (row.expires_ms is None or cell.ms < row.expires_ms):
             return row
     raise MemoryNotFound(_NOT_FOUND)
+
+
+def _to_correct(cell: CellState, op: EditMemory | DeleteMemory) -> MemoryRow:
+    row = _require(cell, op.id, op.caller_id)
+    if op.own_only and op.caller_id not in (None, EVERY_CALLER, row.caller_id):
+        raise Forbidden("This memory is shared, so a call that names a caller_id cannot change it.")
+    if op.expected_version not in (None, row.version):
+        raise MemoryChanged("The memory has changed since that version was read; read it again.")
+    return row
 
 
 @writes(Remember, metered=True)
@@ -64,7 +74,7 @@ def remember(cell: CellState, op: Remember) -> Answer:
 @writes(EditMemory, metered=True)
 def edit_memory(cell: CellState, op: EditMemory) -> Answer:
     with store.writing(cell) as branch:
-        if (row := _require(cell, op.id, op.caller_id)).content != op.content:
+        if (row := _to_correct(cell, op)).content != op.content:
             branch.adopt(op.embedding)
             branch.write(
                 row._replace(updated_at=cell.now, content=op.content), store.vectors_in(op.embedding)
@@ -75,7 +85,7 @@ def edit_memory(cell: CellState, op: EditMemory) -> Answer:
 @writes(DeleteMemory, metered=True)
 def delete_memory(cell: CellState, op: DeleteMemory) -> Answer:
     with store.writing(cell) as branch:
-        _require(cell, op.id, op.caller_id)
+        _to_correct(cell, op)
         branch.delete(op.id)
     return Answer(DONE)
 
