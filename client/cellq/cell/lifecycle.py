@@ -12,6 +12,7 @@ from cellq.methods import operation, task
 from cellq.models import CellInfo, RawCellInfo, field_reader, nothing
 from cellq.transports.call import Call
 from cellq_core.api import cells as api
+from cellq_core.api.keys import TokenScope
 from cellq_core.api.transfer import Export
 from cellq_core.api.trash import UndeleteCell
 from cellq_core.errors import CellNotFound
@@ -114,9 +115,20 @@ class Lifecycle(Handle):
         return self._call(api.EvictCell(), lambda result: _STATUS(result) == "evicted")
 
     @operation
-    def token(self, ttl_seconds: int | None = None) -> Call[str]:
-        """A token that can read this cell and nothing else, for a browser. Only over HTTP."""
-        return self._call(api.IssueToken(ttl_seconds), _TOKEN)
+    def token(
+        self,
+        ttl_seconds: int | None = None,
+        *,
+        scope: TokenScope = "events",
+        event_types: str | Iterable[str] | None = None,
+    ) -> Call[str]:
+        """A token for a browser, which reads this cell's events, or with `scope="all"` all of it.
+
+        With `event_types`, it shows no event of another type. Only over HTTP.
+        """
+        if event_types is not None:
+            event_types = [event_types] if isinstance(event_types, str) else list(event_types)
+        return self._call(api.IssueToken(ttl_seconds, scope, event_types), _TOKEN)
 
     @operation
     def export(self) -> Call[dict[str, Any]]:

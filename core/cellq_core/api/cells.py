@@ -24,6 +24,7 @@ from cellq_core.api.base import (
     recast,
 )
 from cellq_core.api.forms import Metadata
+from cellq_core.api.keys import TokenScope, check_token_types
 from cellq_core.api.kv import check_kv_key
 from cellq_core.api.listing import descendants
 from cellq_core.api.preemption import IfLocked, as_asked, if_locked
@@ -238,9 +239,16 @@ class EvictCell(Request):
 
 @declare("issue_token", "POST", f"{CELL}/tokens", IssuedToken, status=201, needs="read")
 class IssueToken(GatewayRequest):
-    """Issue a token that reads this cell, to be sent as `?token=`."""
+    """Issue a token that reads this cell, to be sent as `?token=` or as `Bearer`.
+
+    Its `scope` is `events` for events, turns, messages, context, search and their streams; `streams` for
+    token streams alone; or `all`. With `event_types`, it shows no event of another type.
+    """
 
     ttl_seconds: int | None = None
+    scope: TokenScope = "events"
+    event_types: list[str] | None = None
 
     def check(self) -> None:
         check_count("ttl_seconds", self.ttl_seconds, 1, limits.TTL_SECONDS)
+        check_token_types(self.event_types)

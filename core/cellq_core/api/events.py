@@ -6,7 +6,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from cellq_core import limits
-from cellq_core.api.base import CELL, Read, Request, Write, check_count, check_filter, declare
+from cellq_core.api.base import CELL, EventRead, Request, Write, check_count, check_filter, declare
 from cellq_core.api.cells import Defaults
 from cellq_core.api.forms import Json
 from cellq_core.api.preemption import IfLocked, as_asked, if_locked
@@ -119,7 +119,7 @@ def _command(asked: AppendEvent | AppendEvents, events: list[NewEvent], batch: b
     return op
 
 
-class ReadEvents(Read, tag="read_events"):
+class ReadEvents(EventRead, tag="read_events"):
     """Answers `EventPage`. A negative `limit` means all."""
 
     since: int = 0
@@ -166,12 +166,12 @@ class GetTurns(GetEvents):
 
 
 @declare("get_messages", "GET", f"{CELL}/messages", MessagesResult)
-class ReadMessages(Read, tag="read_messages"):
+class ReadMessages(EventRead, tag="read_messages"):
     """Read the user, assistant and system messages of the active branch."""
 
 
 @declare("get_context", "GET", f"{CELL}/context", ContextResult)
-class ReadContext(Read, tag="read_context"):
+class ReadContext(EventRead, tag="read_context"):
     """Read what to send to a model, with its tool calls, in OpenAI's or Anthropic's format."""
 
     max_messages: int | None = None
