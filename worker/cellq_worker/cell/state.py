@@ -101,6 +101,8 @@ class Header(Struct, omit_defaults=True, gc=False):
     # The last deletion of a cell with this id, and the last erasure from its trash.
     deleted_position: int = 0
     purged_position: int = 0
+    # The position that wrote the summary's text; 0 if it was imported, or written before this was kept.
+    summary_written: int = 0
 
     def must_be_scrubbed(self, scrubbed: int) -> bool:
         """At once: a tombstone costs nothing to rewrite, and the trash has used up half of the erase time."""
