@@ -161,12 +161,17 @@ class ChangePage(Struct):
     cursor: str
 
 
-class Hit(Struct):
-    """An event that a search found. The snippet is plain text."""
-
+class HitFields(Struct, Generic[Time]):
     cell_id: str
     sequence: int
     snippet: str
+    event_type: str
+    role: Role
+    created_at: Time
+
+
+class Hit(HitFields[str]):
+    """An event that a search found. The snippet is plain text, and the role is that of the event's turn."""
 
 
 class HitPage(Struct):

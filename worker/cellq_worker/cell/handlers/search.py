@@ -25,7 +25,7 @@ def _hits(cell: CellState, op: SearchCell) -> Iterator[bytes]:
         cell,
         "sequence, event_type, created_at, payload",
         first=min(op.since, cell.header.event_sequence) + 1,
-        where="(?3 IS NULL OR event_type = ?3)",
+        where=events.only_shown("(?3 IS NULL OR event_type = ?3)", op.shown_types),
         values=(op.event_type,),
     )
     for sequence, event_type, created_at, payload in rows if chunks else ():
