@@ -43,9 +43,8 @@ def update(
     caller_id: str | UnsetType | None = UNSET,
     idle_seconds: int | UnsetType | None = UNSET,
 ) -> Patch:
-    return Patch(
-        name, None if metadata is None else to_json(metadata), summary, ttl_seconds, caller_id, idle_seconds
-    )
+    replacement = None if metadata is None else to_metadata(metadata)
+    return Patch(name, replacement, summary, ttl_seconds, caller_id, idle_seconds)
 
 
 def redact(sequences: Iterable[int] = (), keys: Iterable[str] = ()) -> Redact:

@@ -23,6 +23,7 @@ _TOKEN = "token"
 _SINGLE_HEADERS = b"authorization", b"cellq-lock", b"idempotency-key", b"last-event-id", b"x-claw-session"
 _UNKNOWN_FIELD = re.compile(r"Object contains unknown field `(.*?)`(?: - at `(\$[^`]*)`)?\.", re.DOTALL)
 _SHOWN_CHARACTERS = 64
+_BACKSLASH = ord("\\")
 
 
 class _Nothing(Struct):
@@ -97,13 +98,30 @@ def read_body(form: Form, body: bytes, path: dict[str, str]) -> Any:
         raise _unknown(
             "field", found[1], [f.label for each in forms for f in each.fields], found[2]
         ) from None
-    # msgspec keeps the last of two fields of one name. Each field has a colon, so a lost one shows in the
-    # count.
-    if (kept := msgspec.json.encode(given)).count(b":") < body.count(b":"):
+    refuse_repeats(form, body, given)
+    return _with_path(form, given, path)
+
+
+def refuse_repeats(form: Form, body: bytes, given: object) -> None:
+    """`given` is all that msgspec read from `body`, which is the last of two fields of one name.
+
+    Each field has a colon, so a lost one shows in their count.
+    """
+    if (kept := msgspec.json.encode(given)) == body:
+        return
+    lost_colons = body.count(b":") - kept.count(b":")
+    # Encoding a string again writes an escaped colon plainly. These two quick searches rule one out.
+    if _BACKSLASH in body and body.find(b"003") >= 0:
+        lost_colons += _escaped_colons(body) - _escaped_colons(kept)
+    if lost_colons > 0:
         lost = (name for name in _labels(form) if kept.count(b'"%b"' % name) < body.count(b'"%b"' % name))
         name = next(lost, b"").decode()
         raise InvalidRequest(f"{f'The field {name!r}' if name else 'A field'} comes more than once.")
-    return _with_path(form, given, path)
+
+
+def _escaped_colons(text: bytes) -> int:
+    escapes = text.replace(rb"\\", b"")
+    return escapes.count(rb"\u003a") + escapes.count(rb"\u003A")
 
 
 def _labels(form: Form) -> Iterator[bytes]:

@@ -1,9 +1,9 @@
 """How a struct travels over HTTP.
 
 It differs from JSON of the struct itself in three ways. A field of users' JSON is bytes in the struct, and
-stands as itself. A field that is left out, or is null, takes its default. And a field may come in the path,
-like `fence` in a header, or like `shown_types` in a token. So each struct gets a *shape*, another struct that
-msgspec reads and writes, with one field for each of the rest.
+stands as itself. A field that is left out takes its default, as does one that is null and cannot be None. And
+a field may come in the path, like `fence` in a header, or like `shown_types` in a token. So each struct gets
+a *shape*, another struct that msgspec reads and writes, with one field for each of the rest.
 """
 
 from collections.abc import Callable
@@ -84,8 +84,8 @@ class Form:
 
     def _field(self, field: msgspec.structs.FieldInfo) -> Field:
         default = field.default if field.default_factory is NODEFAULT else field.default_factory()
-        # Only where a field can be unset does null mean something else.
-        takes_null = UnsetType in get_args(field.type)
+        # Null stands for the default, unless None is another of the field's values.
+        takes_null = NoneType in get_args(field.type) and default is not None
         codec = self._codec(field.encode_name, field.type)
         return Field(field.name, field.encode_name, field.type, default, takes_null, codec)
 
@@ -122,5 +122,5 @@ def _read_metadata(given: Raw) -> bytes:
 def _in_shape(field: Field, in_query: bool) -> tuple[str, Any] | tuple[str, Any, Any]:
     shape = field.codec.shape
     if field.default is NODEFAULT:
-        return field.name, shape
+        return field.name, shape | None if field.takes_null else shape
     return field.name, shape | UnsetType if in_query or shape is Raw else shape | UnsetType | None, UNSET

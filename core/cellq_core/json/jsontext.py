@@ -76,6 +76,15 @@ def check_nesting(text: bytes, most: int = limits.NESTING_LEVELS) -> None:
         raise _too_deep()
 
 
+def checked(text: bytes) -> bytes:
+    """One JSON value without the space around it, which is safe to set into other JSON."""
+    try:
+        check_syntax(text)
+    except RecursionError:
+        raise _too_deep() from None
+    return text.strip()
+
+
 def loads(text: bytes) -> Any:
     """Any JSON as Python values. An integer of over 4,000 digits comes as a `Decimal`."""
     try:

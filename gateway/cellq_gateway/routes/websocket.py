@@ -9,7 +9,7 @@ from functools import partial
 from typing import Literal
 
 import msgspec
-from msgspec import Struct
+from msgspec import Raw, Struct
 
 from cellq_core.api.base import CELL
 from cellq_core.api.events import AppendEvent
@@ -45,6 +45,7 @@ class _AppendAction(AppendEvent, kw_only=True):
 
 
 _ACTION = msgspec.json.Decoder(_Action)
+_FIELDS = msgspec.json.Decoder(dict[str, Raw])
 
 
 @route("GET", f"{CELL}/ws", needs="read", status=101)
@@ -95,6 +96,9 @@ async def _listen(call: Call) -> None:
 
 async def _obey(call: Call, text: bytes) -> None:
     request = jsontext.decode(_ACTION, text)
+    if request.action != "append_event":
+        # An earlier `action` may have asked for an append.
+        inputs.refuse_repeats(form_of(_Action), text, jsontext.decode(_FIELDS, text))
     if request.action == "ping":
         await _say(call, b'{"type":"pong"}')
     elif request.action == "append_event":
