@@ -64,6 +64,10 @@ class Thread(Struct, frozen=True, omit_defaults=True, gc=False):
     piece: bytes = b""
     is_delta: bool = False
     runs: bytes = b""
+    # The highest checkpoint id that any of its records has named, in any namespace.
+    newest_id: bytes = b""
+    # Whether a sender later than 0.2.0 has written to it. See `keeping.revise`.
+    revised: bool = False
 
 
 class Header(Struct, omit_defaults=True, gc=False):
