@@ -14,7 +14,6 @@ from msgspec import Raw, Struct
 from cellq_core.api import shapes
 from cellq_core.api.shapes import Branch as Branch
 from cellq_core.api.shapes import CellFields, ChangeFields, CheckpointFields, EventFields, MessageFields
-from cellq_core.api.shapes import Hit as Hit
 from cellq_core.api.shapes import Queue as Queue
 from cellq_core.api.shapes import QueueDetail as QueueDetail
 from cellq_core.api.shapes import Turn as Turn
@@ -81,6 +80,10 @@ class ListedWake(Wake):
     attempts: int
 
 
+class Hit(shapes.HitFields[datetime]):
+    pass
+
+
 class KvEntry(Struct):
     key: str
     value: Any
@@ -139,7 +142,7 @@ class ChangeList(list[Change]):
 
 
 class HitList(list[Hit]):
-    """Hits; the cursor after them, unless the search has ended; and parked cells, which it had to pass by."""
+    """Hits; the cursor after them, unless the search has ended; and the cells that it could not read."""
 
     next_cursor: str | None = None
     unread_cells: tuple[str, ...] = ()
@@ -147,7 +150,7 @@ class HitList(list[Hit]):
 
 def to_json(value: Any) -> bytes:
     if type(value) is Raw:
-        return bytes(value)
+        return jsontext.checked(bytes(value))
     # msgspec is several times faster than the standard library even with this check, which it needs because
     # it quietly writes NaN as null, and bytes, sets and dates as something else.
     try:
@@ -198,7 +201,7 @@ def page_reader(
 
 
 def to_metadata(value: Any) -> bytes:
-    return b"{}" if value is None else to_json(value)
+    return b"{}" if (text := to_json(value)) == b"null" else text
 
 
 def nothing(result: bytes) -> None:
