@@ -91,5 +91,14 @@ def default_cell_id(key: str | None) -> str:
     return str(UUID(bytes=blake2b(check_key(key).encode(), digest_size=16).digest(), version=5))
 
 
+def beside(cell_id: str, name: str) -> str:
+    """The id with `name` after its last slash, or after an earlier one if it would be too long.
+
+    A fork's default id is made so, since an adapter finds its cells by the start of their ids.
+    """
+    start = cell_id.encode()[: limits.ID_BYTES - len(name.encode())]
+    return start[: start.rfind(b"/") + 1].decode() + name
+
+
 def check_key(key: str) -> str:
     return check_label("idempotency key", key, limits.IDEMPOTENCY_KEY_BYTES)
