@@ -14,7 +14,7 @@ from cellq.methods import Awaiting, Blocking, task
 from cellq.models import nothing
 from cellq.transports.call import key_for
 from cellq_core.api.branches import ForkCell
-from cellq_core.identity import default_cell_id
+from cellq_core.identity import beside, default_cell_id
 
 P = ParamSpec("P")
 
@@ -61,9 +61,12 @@ class Operations(History, Lifecycle, Records, Wakes):
         branch_id: str | None = None,
         idempotency_key: str | None = None,
     ) -> "Operations":
-        """Copy the history up to a point, by default the head, into a new cell, and return that."""
+        """Copy the history up to a point, by default the head, into a new cell, and return that.
+
+        Its default id is this cell's with a UUID after the last slash, where the cell's framework finds it.
+        """
         key = key_for(idempotency_key)
-        child = type(self)(self._connection, default_cell_id(key) if id is None else id)
+        child = type(self)(self._connection, beside(self.id, default_cell_id(key)) if id is None else id)
         await self._connection.run(
             self._call(ForkCell(sequence, event_id, checkpoint_id, branch_id, child.id, name), nothing, key)
         )
