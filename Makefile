@@ -6,7 +6,7 @@ ARGS ?=
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 PROGRAMS := $(BIN)/python ops/install_programs.py
-TEST_PROGRAMS := redis seaweedfs docker-compose postgresql openssl nginx node chromium
+TEST_PROGRAMS := redis seaweedfs docker-compose postgresql openssl nginx faketime node chromium
 TS := client/typescript
 NPM := PATH="$(CURDIR)/.tools/node/bin:$$PATH" npm --silent --prefix $(TS)
 

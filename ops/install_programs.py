@@ -34,6 +34,7 @@ PROGRAMS = {
     "postgresql": Program(("initdb",), "postgresql", "postgresql", "postgresql-server", "postgresql"),
     "openssl": Program(("openssl",), "openssl", "openssl", "openssl", "openssl"),
     "nginx": Program(("nginx",), "nginx", "nginx", "nginx", "nginx"),
+    "faketime": Program(("faketime",), None, "faketime", "libfaketime", "libfaketime"),
     "node": Program(("npm",), "nodejs>=20", "npm", "npm", "node"),
     "chromium": Program(
         ("chromium", "chromium-browser", "google-chrome"), None, "chromium", "chromium", None

@@ -11,7 +11,9 @@ import httpx
 import pytest
 
 from cellq_core import cluster
+from cellq_core.api.events import Append, NewEvent
 from cellq_core.api.keys import describe_key
+from cellq_core.errors import BacklogFull
 from cellq_core.identity import DEFAULT_WORKSPACE, cell_name
 from cellq_core.redis.sender import Sender
 from tests.faults.load import Caller
@@ -202,6 +204,44 @@ def test_a_shard_whose_cells_cannot_sync_refuses_writes_until_they_can(
     replace_worker(fleet)
     for cell, payload in [*written, (cells[-1], "resumed")]:
         assert payloads(caller, cell) == [payload]
+
+
+@pytest.mark.parametrize(
+    ("cells", "size_bytes"), [(2 * MOST_CELLS, 10), (6, CARRY_BYTES // 5)], ids=["many_cells", "many_bytes"]
+)
+def test_a_workspace_that_fills_what_a_shard_may_carry_slows_only_itself(cramped, cells, size_bytes):
+    fleet, caller = cramped
+
+    async def flood(count):
+        async with Sender(fleet.redis.url) as sender:
+            event = Append([NewEvent("t", b'"%b"' % (b"x" * size_bytes))])
+            await asyncio.gather(
+                *(sender.enqueue("greedy", f"{size_bytes}-{n}", event) for n in range(count))
+            )
+
+    with refusing_uploads(fleet.bucket, "cells/"):
+        asyncio.run(flood(cells))
+        (shard,) = fleet.wait_for_status(
+            lambda shard: "CELLQ_CARRY_BYTES" in str(shard.problems), "the bound"
+        )
+
+        def is_refused():
+            try:
+                asyncio.run(flood(1))
+            except BacklogFull:
+                return True
+
+        wait_until(is_refused, "the greedy workspace to be refused")
+        for number in range(3):
+            assert caller.request("POST", f"/modest-{size_bytes}-{number}/events", note(number))[0] == 201
+            wait_for_a_round(fleet)
+        assert "workspace 'greedy'" in str(shard.problems)
+        replace_worker(fleet)
+        wait_until(is_refused, "the next owner to refuse it too")
+        assert caller.request("POST", "/modest/events", note(size_bytes))[0] == 201
+
+    fleet.wait_for_status(lambda shard: not shard.problems, "the problems to clear")
+    wait_until(lambda: not is_refused(), "the greedy workspace to be served again")
 
 
 @pytest.mark.soak

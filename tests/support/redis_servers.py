@@ -27,8 +27,8 @@ def call(port, *command, password=None, **options):
 class RedisServer:
     """Durable unless `options`, which are named as in redis.conf, say otherwise."""
 
-    def __init__(self, folder, options=None):
-        self.folder = folder
+    def __init__(self, folder, options=None, env=None):
+        self.folder, self._env = folder, env
         self.port = free_port()
         self.options = {"bind": "127.0.0.1", "port": str(self.port), "dir": str(folder), **(options or {})}
         self.url = f"redis://127.0.0.1:{self.port}"
@@ -46,7 +46,7 @@ class RedisServer:
         if master:
             command += ["--replicaof", "127.0.0.1", master.port]
         log = self.folder.with_suffix(".log")
-        self.process = spawn(command, log)
+        self.process = spawn(command, log, self._env)
         wait_until(lambda: self.call("PING"), lambda: f"Redis to start:\n{log.read_text()[-2000:]}")
         return self
 

@@ -51,8 +51,9 @@ class Leases:
         # A worker that has not yet joined only watches the leases.
         joined = services.pairing.has_joined
         member, refusal = services.pairing.may_serve and not self.stopping, services.refusal if joined else ""
+        lease_ms = services.settings.lease_ms
         beat = await scripts.beat(
-            connection, services.worker, member, services.settings.lease_ms, services.shards, held, refusal
+            connection, services.clock, services.worker, member, lease_ms, services.shards, held, refusal
         )
         for owner, renewal in zip(owners, beat.renewals, strict=True):
             was_open = owner.tenure.run is not None

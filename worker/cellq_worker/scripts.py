@@ -4,21 +4,24 @@ import asyncio
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from cellq_core.positions import position_of, stream_id_of
+from cellq_core.positions import now_ms, position_of, stream_id_of
 from cellq_core.redis import names
 from cellq_core.redis.connection import Argument, RedisConnection, Script
+from cellq_worker.clock import Clock, monotonic_ms
 from cellq_worker.protocol.lease import Lease
 from cellq_worker.protocol.pulse import Survey
 from cellq_worker.protocol.tenure import Renewal
 
-_BEAT, _TAKE, _RELEASE, _OPEN, _TRIM, _TICK, _LOAD_CLUSTER = (
-    Script("cellq_worker", "common", name)
-    for name in ("beat", "take", "release", "open", "trim", "tick", "load_cluster")
-)
-_SURVEY, _PROPOSE, _RECORD = (
-    Script("cellq_worker", "common", name) for name in ("survey", "propose", "record")
-)
-_PUBLISH = Script("cellq_worker", "publish")
+
+def _script(name: str) -> Script:
+    """These must run at Redis's memory limit too: trimming is the way out of it."""
+    return Script("cellq_core.redis.clock", "cellq_worker.common", f"cellq_worker.{name}", flags="allow-oom")
+
+
+_BEAT, _TAKE, _RELEASE, _OPEN, _TRIM = map(_script, ("beat", "take", "release", "open", "trim"))
+_TICK, _LOAD_CLUSTER, _SURVEY = map(_script, ("tick", "load_cluster", "survey"))
+_PROPOSE, _RECORD = map(_script, ("propose", "record"))
+_PUBLISH = Script("cellq_worker.publish")
 
 
 class Held(NamedTuple):
@@ -28,6 +31,7 @@ class Held(NamedTuple):
     claimed: int
     blocked: str
     limit_bytes: int
+    crowding: str = ""
 
 
 class Beat(NamedTuple):
@@ -39,6 +43,7 @@ class Beat(NamedTuple):
 
 async def beat(
     connection: RedisConnection,
+    clock: Clock,
     worker: str,
     member: bool,
     lease_ms: int,
@@ -46,11 +51,14 @@ async def beat(
     held: list[Held],
     refusal: str = "",
 ) -> Beat:
+    """It also sets the clock."""
     keys = [names.WORKERS, names.CLUSTER, *map(names.state, range(shards))]
     fields = [field for lease in held for field in lease]
-    run, workers, renewals, leases = await connection.script(
-        _BEAT, keys, connection.run, worker, lease_ms, int(member), refusal, *fields
+    asked_ms, times = monotonic_ms(), (now_ms(), clock.believed_ms())
+    run, workers, renewals, leases, redis_ms, is_believed = await connection.script(
+        _BEAT, keys, connection.run, worker, lease_ms, int(member), refusal, *times, *fields
     )
+    clock.follow(redis_ms, bool(is_believed), asked_ms)
     return Beat(
         run == connection.run.encode(),
         [name.decode() for name in workers],
@@ -107,9 +115,10 @@ async def trimmed_to(connection: RedisConnection, shard: int) -> int:
     return position_of(stream_id) if stream_id else 0
 
 
-async def tick(connection: RedisConnection, shard: int, holder: str) -> int:
-    """Returns the tick's position, or 0 if the log is not open."""
-    stream_id = await connection.script(_TICK, _shard_keys(shard), connection.run, holder)
+async def tick(connection: RedisConnection, clock: Clock, shard: int, holder: str) -> int:
+    """Returns the tick's position, or 0 if the log is not open or Redis's clock is wrong."""
+    keys = [*_shard_keys(shard), names.CLUSTER]
+    stream_id = await connection.script(_TICK, keys, connection.run, holder, clock.believed_ms())
     return position_of(stream_id) if stream_id else 0
 
 

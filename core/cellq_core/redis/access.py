@@ -9,7 +9,7 @@ from cellq_core.errors import Unavailable
 from cellq_core.redis import names
 from cellq_core.redis.connection import RedisConnection, RedisFailure, Script
 
-_READ_ACCESS = Script("cellq_core.redis", "read_access")
+_READ_ACCESS = Script("cellq_core.redis.read_access")
 
 
 @dataclass(frozen=True)

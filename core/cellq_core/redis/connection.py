@@ -52,10 +52,12 @@ def refuse_if_unfit(address: Address, error: BaseException) -> None:
 
 
 class Script:
-    """Lua from the `lua` folder of a package."""
+    """Lua files, joined. `package.name` stands for `lua/name.lua` in that package."""
 
-    def __init__(self, package: str, *names: str) -> None:
-        self.source = b"\n".join((files(package) / "lua" / f"{name}.lua").read_bytes() for name in names)
+    def __init__(self, *names: str, flags: str = "") -> None:
+        paths = (name.rpartition(".") for name in names)
+        parts = [(files(package) / "lua" / f"{name}.lua").read_bytes() for package, _, name in paths]
+        self.source = b"\n".join([f"#!lua flags={flags}".encode(), *parts] if flags else parts)
         self.sha = sha1(self.source, usedforsecurity=False).hexdigest()
 
 

@@ -20,6 +20,7 @@ from contextlib import suppress
 from itertools import count
 
 from cellq_core.errors import BacklogFull, CellqError, OutcomeUnknown, Unavailable, error_for
+from cellq_core.positions import now_ms
 from cellq_core.redis import names
 from cellq_core.redis.address import Address
 from cellq_core.redis.connection import Argument, RedisConnection, RedisError, RedisFailure, Script
@@ -29,7 +30,7 @@ from cellq_core.redis.wire import Fetch, Spooled, decode_replies, encode
 
 log = logging.getLogger(__name__)
 
-_SEND = Script("cellq_core.redis", "send")
+_SEND = Script("cellq_core.redis.clock", "cellq_core.redis.send")
 _BATCH_MESSAGES = 1000
 _BATCH_BYTES = 4 * 2**20
 _TICK_SECONDS = 0.1
@@ -38,9 +39,12 @@ MOVED = "The shard moved to another worker while its result was being fetched."
 _FULL = {
     "f": "The shard's backlog is full, because the bucket is not keeping up; see `cellq status`.",
     "m": "Redis has reached its memory limit.",
-    "w": "This workspace has used its share of the shard's backlog.",
+    "w": "This workspace has used its share of the shard's backlog, or of what the shard may carry.",
     "p": "The cell is parked or cannot be replicated, and has all the commands it may; see `cellq status`.",
 }
+_WRONG_CLOCK = (
+    "No write is logged while Redis's clock is over a minute from the workers' time and this machine's."
+)
 
 
 class WritesRefused(Unavailable):
@@ -137,7 +141,7 @@ class Delivery:
         self._sending = bool(batch)
         if self._connections and batch:
             connection = self._connections[0]
-            call = connection.script(_SEND, keys, connection.run, *arguments)
+            call = connection.script(_SEND, keys, connection.run, now_ms(), *arguments)
             call.add_done_callback(lambda call: self._batch_returned(batch, call))
 
     def _batch_returned(self, batch: list[tuple[Outgoing, bool]], call: "asyncio.Future[bytes]") -> None:
@@ -170,6 +174,8 @@ class Delivery:
             self._doubt.set()
         elif outcome == "r" and not outgoing.maybe_logged:
             self._settle(outgoing, WritesRefused(outgoing.refusal))
+        elif outcome == "t" and not outgoing.maybe_logged:
+            self._settle(outgoing, Unavailable(_WRONG_CLOCK))
         elif outcome in _FULL and not outgoing.maybe_logged:
             self._settle(outgoing, BacklogFull(_FULL[outcome]))
         elif outgoing.shard is None:

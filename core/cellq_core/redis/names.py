@@ -4,7 +4,7 @@ from functools import cache
 
 # A hash: the cluster's id, its number of shards, its signing secret, and the run in which they were loaded.
 # Also the last pulse, with the run and the server that recorded it, and the id proposed for a new log.
-# While it has a `refusal`, no write is logged, and that sentence says why.
+# While it has a `refusal`, no write is logged, and that sentence says why. `clock.lua` explains its `clock`.
 CLUSTER = "cellq:cluster"
 # A hash of API keys by id, and the set of revoked ids. Both only grow.
 KEYS = "cellq:keys"

@@ -15,6 +15,7 @@ from cellq_core.redis.connection import RedisConnection
 from cellq_core.redis.sender import Sender
 from cellq_core.redis.wire import Reply, decode_envelope, encode
 from cellq_worker import scripts
+from cellq_worker.clock import Clock
 from cellq_worker.protocol.lease import Lease
 from cellq_worker.protocol.tenure import Renewal
 from tests.support.redis_servers import RedisServer
@@ -51,10 +52,9 @@ async def open_log(connection, floor=0, limit=2**20, share=2**20):
     assert (await scripts.open_log(connection, 0, "me", 0, floor, limit, share))[0] in ("whole", "doubted")
 
 
-async def renew(connection, holder, epoch, claimed=1, blocked=""):
-    beat = await scripts.beat(
-        connection, "worker", True, 3000, 1, [scripts.Held(0, holder, epoch, claimed, blocked, 2**20)]
-    )
+async def renew(connection, holder, epoch, claimed=1, blocked="", crowding=""):
+    held = scripts.Held(0, holder, epoch, claimed, blocked, 2**20, crowding)
+    beat = await scripts.beat(connection, Clock(), "worker", True, 3000, 1, [held])
     return beat.renewals[0]
 
 
@@ -177,6 +177,21 @@ async def test_a_workspace_and_a_parked_cell_are_held_to_their_parts_until_a_tri
     await sender.enqueue("greedy", "c", NOTE)
     with pytest.raises(BacklogFull, match="share"):
         await sender.enqueue("modest", "c", NOTE)
+
+
+async def test_a_workspace_that_carries_too_much_is_refused_alone_until_it_no_longer_does(connection, sender):
+    await open_log(connection)
+    await renew(connection, "me", 5, crowding="a team\nb")
+    for _ in range(2):
+        for workspace in ("a team", "b"):
+            with pytest.raises(BacklogFull, match="share"):
+                await sender.enqueue(workspace, "c", NOTE)
+        await sender.enqueue("a", "c", NOTE)
+        assert await scripts.trim(connection, 0, "me", (await logged(connection))[0][0])
+    await renew(connection, "me", 5, crowding="b")
+    await sender.enqueue("a team", "c", NOTE)
+    used = await connection.call("HMGET", names.state(0), "bytes", "of:a team")
+    assert used[0] == used[1]
 
 
 async def test_at_its_memory_limit_redis_refuses_writes_but_still_renews_and_trims(connection, sender):

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import pytest
 from rq import Queue
 
+from cellq_core.positions import now_ms
 from cellq_core.redis import names
 from cellq_core.redis.address import parse_address
 from cellq_core.redis.connection import RedisFailure
@@ -40,6 +41,7 @@ class Shard:
         pass
 
     keep_up = forget_old_watches
+    clock_ms = staticmethod(now_ms)
 
     async def handed(self, seconds_later=0, queue=UPKEEP):
         self.now += seconds_later

@@ -1,8 +1,11 @@
 """Which cells are chosen for a replica, and when."""
 
+import pytest
+
 from cellq_core.positions import position_at
 from cellq_worker.protocol.ledger import DEAD_LETTERS, Ledger
 from cellq_worker.protocol.pacing import Pacing
+from cellq_worker.protocol.shares import Shares
 
 KIB, MIB = 2**10, 2**20
 START_MS, ROUND_MS, DAY_MS = 1_800_000_000_000, 10_000, 86_400_000
@@ -141,6 +144,35 @@ def test_a_shard_is_full_with_more_than_a_cell_for_each_8_kib():
     assert not shard.is_full
     shard.write("i")
     assert shard.is_full
+
+
+def refused(shard, share=0.5):
+    """A cell's workspace is the first letter of its name."""
+    return Shares(shard.ledger, shard, share, lambda name: name[0]).refused()
+
+
+@pytest.mark.parametrize("size_bytes", [1, 9 * KIB], ids=["cells", "bytes"])
+def test_a_full_shard_refuses_only_the_workspaces_over_their_share(size_bytes):
+    shard = Shard(64 * KIB)
+
+    def fill(workspace, cells):
+        for number in range(cells):
+            shard.write(f"{workspace}{number}", size_bytes)
+        shard.round()
+        return refused(shard)
+
+    assert fill("a", 7) == (False, [])
+    assert fill("a", 1000) == (False, ["a"])
+    assert fill("b", 1) == fill("c", 1) == (False, ["a"])
+    assert refused(shard, share=1) == (True, [])
+    assert fill("d", 2) == (True, [])
+
+
+def test_a_shard_full_of_dead_letters_refuses_all():
+    shard = Shard(64 * KIB)
+    shard.write(DEAD_LETTERS, MIB)
+    shard.round()
+    assert refused(shard)[0]
 
 
 def test_dead_letters_are_never_chosen():

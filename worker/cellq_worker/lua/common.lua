@@ -1,16 +1,19 @@
-#!lua flags=allow-oom
--- Shared by the scripts that write a shard's state. They must run at the memory limit too: trimming is the
--- way out of it. The state is a hash:
+-- Shared by the scripts that write a shard's state. The state is a hash:
 --   holder, epoch, beat, released   the lease
 --   run                             the run of Redis in which the log was opened; missing while it is closed
 --   confirmed                       the run of the last round; missing if entries may have been lost since
 --   last, trimmed                   the IDs of the last entry and of the last trim
 --   bytes, of:<workspace>           the backlog, in all and by workspace
 --   limit, share, blocked           the most that those may be, and the parked cells that take no more
+--   crowding                        the workspaces that carry too much, a line each
 
-local function now_ms()
-  local time = redis.call('TIME')
-  return time[1] * 1000 + math.floor(time[2] / 1000)
+-- A workspace that carries too much is charged more backlog than any share allows.
+local CROWDING_BYTES = '1099511627776'
+
+local function charge_crowding(state, sign)
+  for workspace in string.gmatch(redis.call('HGET', state, 'crowding') or '', '[^\n]+') do
+    redis.call('HINCRBY', state, 'of:' .. workspace, sign .. CROWDING_BYTES)
+  end
 end
 
 local function is_below(id, other)
@@ -35,6 +38,7 @@ local function count_backlog(state, log)
   until #entries < 100
   redis.call('HSET', state, 'bytes', total)
   for workspace, size in pairs(used) do redis.call('HSET', state, 'of:' .. workspace, size) end
+  charge_crowding(state, '')
   return last
 end
 

@@ -22,12 +22,14 @@ _position = itemgetter(0)
 class Account:
     """One cell's commands, of which there is at least one. The carried come before the held."""
 
-    __slots__ = ("held", "positions", "size_bytes", "sizes")
+    __slots__ = ("held", "positions", "size_bytes", "sizes", "workspace")
 
     def __init__(self) -> None:
         self.positions, self.sizes = array("q"), array("I")
         self.held: list[Command] = []
         self.size_bytes = 0
+        # Looked up only once the shard is full.
+        self.workspace: str | None = None
 
     @property
     def first(self) -> int:

@@ -40,15 +40,15 @@ class Pacing:
     def __init__(self, ledger: Ledger, limit_bytes: int, round_seconds: float, size_of: SizeOf) -> None:
         self._ledger, self._size_of = ledger, size_of
         self.limit_bytes, self._round_ms = limit_bytes, round_seconds * 1000
-        self._most_cells = max(limit_bytes // _CELL_BYTES, 2)
+        self.most_cells = max(limit_bytes // _CELL_BYTES, 2)
         self._grown_bytes = min(_GROWN_BYTES, limit_bytes // 8)
         self._quiet_at_ms = 0
 
     @property
     def is_full(self) -> bool:
-        """Whether the shard must take no more writes. Its log bounds what is held beside the carried."""
+        """Whether the shard carries all that it may. Its log bounds what is held beside the carried."""
         ledger = self._ledger
-        return ledger.carried_bytes >= self.limit_bytes or len(ledger.accounts) > self._most_cells
+        return ledger.carried_bytes >= self.limit_bytes or len(ledger.accounts) > self.most_cells
 
     def grown(self, watched: Container[str]) -> list[str]:
         """Of the cells written since the last round. A `watched` one uploads only what is new."""
@@ -89,7 +89,7 @@ class Pacing:
                 if over_bytes > 0 and name not in busy:
                     chosen.append(name)
                     over_bytes -= account.size_bytes
-        over_cells = min(max(len(accounts) - self._most_cells // 2, 0), _CANDIDATES)
+        over_cells = min(max(len(accounts) - self.most_cells // 2, 0), _CANDIDATES)
         return chosen + [name for name, _ in islice(self._cells(stuck), over_cells) if name not in busy]
 
     def quiet(self, now_ms: int, busy: Container[str]) -> list[str]:

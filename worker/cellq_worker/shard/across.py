@@ -11,7 +11,7 @@ from cellq_core.api.queues import CountQueues
 from cellq_core.api.retention import CountCells
 from cellq_core.api.search import Candidate, Candidates, ListCandidates
 from cellq_core.errors import InvalidRequest
-from cellq_core.positions import ms_of, now_ms
+from cellq_core.positions import ms_of
 from cellq_worker.protocol.slot import Work
 from cellq_worker.shard.index import Index
 from cellq_worker.shard.loop import Shard
@@ -30,13 +30,15 @@ async def _settle(shard: Shard, workspace: str) -> None:
 async def list_cells(shard: Shard, workspace: str, op: ListCells) -> bytes:
     await _settle(shard, workspace)
     if op.order == "deleted":
-        return shard.listing.current().trash_page(workspace, op, now_ms(), shard.services.settings.trash_ms)
-    return shard.listing.current().page(workspace, op, now_ms())
+        return shard.listing.current().trash_page(
+            workspace, op, shard.clock_ms(), shard.services.settings.trash_ms
+        )
+    return shard.listing.current().page(workspace, op, shard.clock_ms())
 
 
 async def count_cells(shard: Shard, workspace: str, op: CountCells) -> bytes:
     await _settle(shard, workspace)
-    return encode(shard.listing.current().count_of(workspace, op.filter, now_ms()))
+    return encode(shard.listing.current().count_of(workspace, op.filter, shard.clock_ms()))
 
 
 async def list_changes(shard: Shard, workspace: str, op: ListChanges) -> bytes:
@@ -49,7 +51,7 @@ async def list_changes(shard: Shard, workspace: str, op: ListChanges) -> bytes:
     # A cursor is ahead of its shard if the bucket was put back to an earlier state.
     if start.losses != shard.losses or max(start.began, start.after) > last:
         raise CursorExpired("Writes that the cursor has passed may have been lost; start again without one.")
-    return listings.changes(workspace, op, start, last, now_ms())
+    return listings.changes(workspace, op, start, last, shard.clock_ms())
 
 
 async def list_candidates(shard: Shard, index: Index, workspace: str, op: ListCandidates) -> bytes:
@@ -57,7 +59,7 @@ async def list_candidates(shard: Shard, index: Index, workspace: str, op: ListCa
     await _settle(shard, workspace)
     names = await index.candidates(op.search)
     await shard.services.turns.line_up()
-    rows, has_more = shard.listing.current().among(workspace, op.listing, names, now_ms())
+    rows, has_more = shard.listing.current().among(workspace, op.listing, names, shard.clock_ms())
     parked = {name for name, slot in shard.parked.items() if slot.state.work is Work.PARKED}
     cells = [Listed(ms, name, Raw(encode(Candidate(cell, name in parked)))) for ms, name, cell in rows]
     return encode(Candidates(cells, has_more, next_ms))

@@ -6,7 +6,6 @@ import time
 
 import apsw
 
-from cellq_core.positions import now_ms
 from cellq_worker.cell import Outline
 from cellq_worker.protocol.tenure import Round
 from cellq_worker.shard.loop import Shard
@@ -73,7 +72,7 @@ class Catalogs:
     def scrub_ms(self, slot: Slot) -> int:
         """When to scrub the cell, if it has erased something."""
         times = self.due.get(slot.name), slot.row.scrub_ms if slot.row else None
-        later_ms = now_ms() + int(self._services.settings.erase_step_seconds * 1000)
+        later_ms = self._shard.clock_ms() + int(self._services.settings.erase_step_seconds * 1000)
         return min(ms for ms in (*times, later_ms) if ms is not None)
 
     def add_row(self, slot: Slot, row: ReplicaRow, outline: Outline, is_live: bool = False) -> None:
@@ -141,7 +140,7 @@ class Catalogs:
             # A tombstone that has been used again since the survey keeps its row.
             changes.forgotten -= {n for n in changes.forgotten if n in shard.slots and shard.slots[n].row}
             shard.catalog.forgetting = changes.forgotten
-            await in_thread(shard.catalog.write, round, changes, now_ms())
+            await in_thread(shard.catalog.write, round, changes, self._shard.clock_ms())
         except BaseException:
             self.changes.put_back(changes)
             raise

@@ -18,13 +18,14 @@ from cellq_core.api.shard import (
 )
 from cellq_core.errors import Unavailable
 from cellq_core.identity import cell_name
-from cellq_core.positions import ms_of, now_ms, rfc3339
+from cellq_core.positions import ms_of, rfc3339
 from cellq_core.redis import names
 from cellq_core.redis.wire import Envelope, Reply, encode
 from cellq_worker import cluster, witness
 from cellq_worker.jobs.bucket_check import WRONG_BUCKET
 from cellq_worker.jobs.garbage import AOF
 from cellq_worker.protocol.ledger import DEAD_LETTERS
+from cellq_worker.shard.loop import Shard
 from cellq_worker.shard.owner import Owner
 from cellq_worker.shard.reads import as_refusal
 from cellq_worker.shard.repair import repair_cell, repair_shard
@@ -33,11 +34,12 @@ from cellq_worker.shard.upkeep import read_problems
 
 _PARKED_COMMANDS = 10_000
 _STUCK_BYTES = 16 * 2**20
-_FULL = "writes get 429 until more cells have replicas: the shard carries all that CELLQ_CARRY_BYTES allows"
+_LOG_AHEAD_SECONDS = 5
+_FULL = "get 429 until more cells have replicas: the shard carries all that CELLQ_CARRY_BYTES allows"
 
 
-def bounds_of(owner: Owner) -> tuple[str, int]:
-    """The cells that may have no more commands, and the most that the log may hold. Past them comes 429."""
+def bounds_of(owner: Owner) -> tuple[str, int, str]:
+    """What gets 429: some cells, any write while the log holds so much, and some workspaces."""
     shard = owner.shard
     ledger, limit_bytes = shard.ledger, shard.pacing.limit_bytes
     sizes = {name: ledger.size_of(name) for name in (*shard.parked, *owner.replicas.failed)}
@@ -45,7 +47,8 @@ def bounds_of(owner: Owner) -> tuple[str, int]:
     most_bytes = 0 if sum(sizes.values()) >= limit_bytes // 2 else min(_STUCK_BYTES, limit_bytes // 4)
     blocked = {name for name, size_bytes in sizes.items() if size_bytes >= most_bytes}
     blocked |= {slot.name for slot in shard.parked.values() if _unanswered(owner, slot) >= _PARKED_COMMANDS}
-    return " ".join(blocked), 0 if shard.pacing.is_full else shard.services.backlog_bytes
+    is_full, crowding = shard.shares.refused()
+    return " ".join(blocked), 0 if is_full else shard.services.backlog_bytes, "\n".join(crowding)
 
 
 def _unanswered(owner: Owner, slot: Slot) -> int:
@@ -55,7 +58,7 @@ def _unanswered(owner: Owner, slot: Slot) -> int:
 def lag_seconds(owner: Owner) -> float:
     """The age of the oldest command that the bucket does not hold."""
     oldest = owner.shard.ledger.first_unconfirmed
-    return max(now_ms() - ms_of(oldest), 0) / 1000 if oldest else 0
+    return (owner.shard.clock_ms() - ms_of(oldest)) / 1000 if oldest else 0
 
 
 def _state(owner: Owner) -> Literal["serving", "starting", "leaving", "stopped"]:
@@ -64,6 +67,21 @@ def _state(owner: Owner) -> Literal["serving", "starting", "leaving", "stopped"]
     if owner.tenure.answering:
         return "serving"
     return "leaving" if owner.tenure.leaving else "starting"
+
+
+def _carrying_problems(shard: Shard) -> list[str]:
+    is_full, crowding = shard.shares.refused()
+    whose = ["writes"] if is_full else [f"writes of the workspace {each!r}" for each in crowding]
+    return [f"{each} {_FULL}" for each in whose]
+
+
+def _clock_problems(shard: Shard) -> list[str]:
+    clock = shard.services.clock
+    if clock.problem:
+        return [clock.problem]
+    if (seconds := (shard.clock_ms() - clock.now_ms()) // 1000) <= _LOG_AHEAD_SECONDS:
+        return []
+    return [f"the log is {seconds} seconds ahead of Redis's clock, so locks, timers and expiry stand still"]
 
 
 async def _status(owner: Owner) -> ShardStatus:
@@ -80,7 +98,7 @@ async def _status(owner: Owner) -> ShardStatus:
     status.replication_lag_seconds = lag_seconds(owner)
     status.carried_bytes = shard.ledger.size_bytes
     status.carried_cells = len(shard.ledger.accounts) - (DEAD_LETTERS in shard.ledger.accounts)
-    status.problems += [_FULL] if shard.pacing.is_full else []
+    status.problems += (*_carrying_problems(shard), *_clock_problems(shard))
     status.last_confirm_at = rfc3339(owner.confirmed_ms) if owner.confirmed_ms else None
     status.cells = shard.listing.current().count()
     status.dead_letters = shard.ledger.count_above(DEAD_LETTERS, -1)

@@ -11,7 +11,7 @@ import msgspec
 from cellq_core.api.events import Append
 from cellq_core.errors import CellLocked, CellqError
 from cellq_core.identity import cell_name, shard_of
-from cellq_core.positions import ms_of, now_ms, position_of
+from cellq_core.positions import ms_of, position_of
 from cellq_core.redis import names
 from cellq_core.redis.live import REREAD_SECONDS
 from cellq_core.redis.wire import Envelope, LiveEvents, Reply, Spooled, decode_envelope
@@ -22,6 +22,7 @@ from cellq_worker.cell.handling import Appended
 from cellq_worker.protocol.lease import Lease
 from cellq_worker.protocol.ledger import DEAD_LETTERS, Command
 from cellq_worker.protocol.pacing import Pacing
+from cellq_worker.protocol.shares import Shares
 from cellq_worker.protocol.slot import Work
 from cellq_worker.protocol.tenure import Tenure, World
 from cellq_worker.runners.work import LIVE_BYTES, write_in
@@ -50,6 +51,7 @@ class Shard:
         settings = services.settings
         limit_bytes = settings.carry_bytes // services.shards
         self.pacing = Pacing(self.ledger, limit_bytes, settings.round_seconds, self.size_of)
+        self.shares = Shares(self.ledger, self.pacing, settings.workspace_share, self._workspace_of)
         self.directory = services.directory / f"{number}.{epoch}"
         self.slots: dict[str, Slot] = {}
         # The cells that are catching up, and those that have failed to.
@@ -146,8 +148,8 @@ class Shard:
         self.services.outbox.reply(self, envelope.sender, Reply(envelope.token, body, code), size_bytes)
 
     def clock_ms(self) -> int:
-        """This machine's time, but never before the log's."""
-        return max(now_ms(), ms_of(self.tenure.cursor))
+        """The time that a write would get now: the cluster's, but never before the log's."""
+        return max(self.services.clock.now_ms(), ms_of(self.tenure.cursor))
 
     def _notify(self, channel: str) -> None:
         if self.tenure.answering:
@@ -190,6 +192,9 @@ class Shard:
         """What a cell holds, in bytes, or 0 if that is not known without its file."""
         outline = slot.outline() if (slot := self.known_slot(name)) else None
         return outline.header.size_bytes if outline else 0
+
+    def _workspace_of(self, name: str) -> str:
+        return slot.workspace if (slot := self.known_slot(name)) else ""
 
     def new_path(self, name: str) -> Path:
         return self.directory / f"{name}.{next(self._serials)}" / "db"

@@ -10,7 +10,7 @@ from functools import partial
 
 import apsw
 
-from cellq_core.positions import ms_of, now_ms, position_at
+from cellq_core.positions import ms_of, position_at
 from cellq_worker import metrics, scripts
 from cellq_worker.protocol.lease import Lease
 from cellq_worker.protocol.ledger import Command
@@ -223,7 +223,7 @@ class Owner:
             # Upkeep comes first, or rounds that follow each other without a pause would starve it.
             if now >= self._upkeep_at:
                 await self._keep_up()
-                idle = not changed and now_ms() - self.confirmed_ms > period * 1000
+                idle = not changed and self._services.clock.now_ms() - self.confirmed_ms > period * 1000
                 idle = idle and not self.tenure.ledger.accounts
                 self._upkeep_at = time.monotonic() + max(period / 3 if idle else 0, _UPKEEP_SECONDS)
             if self._round_wanted or time.monotonic() >= self._round_at:
@@ -286,7 +286,7 @@ class Owner:
 
     def confirmed(self, round: Round) -> None:
         metrics.ROUND_SECONDS.observe(time.monotonic() - self._round_began)
-        self.confirmed_ms = now_ms()
+        self.confirmed_ms = self._services.clock.now_ms()
         self.setback, self._setbacks, self._round_at = "", 0, math.inf
         self.catalogs.confirmed()
         self.upkeep.confirmed()

@@ -40,7 +40,6 @@ from cellq_core.api.trash import ReadTrashTime
 from cellq_core.embedding import by_worker
 from cellq_core.errors import CellqError, TooLarge, Unavailable
 from cellq_core.identity import cell_name
-from cellq_core.positions import now_ms
 from cellq_core.redis.wire import Envelope, Spooled
 from cellq_worker.cell import BadCellFile, CellFile, Costly, read_missing, read_view
 from cellq_worker.cell.costs import QUICK_MESSAGE_BYTES
@@ -93,11 +92,11 @@ def _if_small(result: bytes | Iterator[bytes]) -> bytes | None:
     return b"".join(chunks)
 
 
-def _if_quick(file: CellFile, envelope: Envelope, op: Read) -> bytes | None:
+def _if_quick(file: CellFile, envelope: Envelope, op: Read, now_ms: int) -> bytes | None:
     if len(envelope.op) > QUICK_MESSAGE_BYTES or file.is_slow(op):
         return None
     try:
-        return _if_small(file.read(op, now_ms(), quick=True))
+        return _if_small(file.read(op, now_ms, quick=True))
     except Costly:
         return None
 
@@ -116,6 +115,7 @@ def _wants_cache(op: Read) -> bool:
 class Reads:
     def __init__(self, shard: Shard, backups: Backups, index: Index) -> None:
         self._shard, self._services, self._backups, self._index = shard, shard.services, backups, index
+        self._now_ms = shard.clock_ms
         self._early: list[tuple[int, Envelope, Op]] = []
         # Requests under way, so that one sent again does not start the work again.
         self._started: set[tuple[str, int]] = set()
@@ -180,7 +180,8 @@ class Reads:
         try:
             if refusal or (outline := slot.answered_outline()) is None:
                 raise refusal or Costly
-            self._shard.reply(envelope, read_recent(outline, op, now_ms(), self._shard.plain_appends(slot)))
+            appends = self._shard.plain_appends(slot)
+            self._shard.reply(envelope, read_recent(outline, op, self._now_ms(), appends))
         except Costly:
             self._read_later(self._read_file, slot, envelope, op, doubted)
         except Exception as error:
@@ -200,9 +201,9 @@ class Reads:
             if refusal or (file := slot.local.open) is None:
                 raise refusal or Unavailable("The cell's file is not open.")
             if isinstance(op, Backup):
-                _if_small(file.read(GetCell(), now_ms()))
+                _if_small(file.read(GetCell(), self._now_ms()))
                 self._beside(envelope, self._backups.back_up(slot, op.evict))
-            elif not doubted and (body := _if_quick(file, envelope, op)) is not None:
+            elif not doubted and (body := _if_quick(file, envelope, op, self._now_ms())) is not None:
                 self._shard.reply(envelope, body)
             else:
                 path = slot.share().path
@@ -252,11 +253,12 @@ class Reads:
             if file.seek(0, os.SEEK_END) > INLINE_SEED_BYTES:
                 await services.pairing.look()
             file.seek(0)
-            seed = await asyncio.to_thread(services.seeds.store, cell_name(slot.workspace, op.target), file)
+            target = cell_name(slot.workspace, op.target)
+            seed = await asyncio.to_thread(services.seeds.store, target, file, self._now_ms())
         return msgspec.json.encode(seed)
 
     async def _fill(self, path: Path, slot: Slot, op: Read, doubted: bool) -> IO[bytes]:
-        services, arguments = self._services, (path, slot.workspace, slot.id, op, now_ms())
+        services, arguments = self._services, (path, slot.workspace, slot.id, op, self._now_ms())
         if _wants_cache(op) and not doubted:
             # The cache of vectors is in this process.
             return await asyncio.to_thread(services.spool.fill, read_view(*arguments))
@@ -309,4 +311,4 @@ class Reads:
 
     async def _stage(self, name: str, data: bytes) -> bytes:
         await self._services.pairing.look()
-        return (await asyncio.to_thread(self._services.seeds.stage, name, data)).encode()
+        return (await asyncio.to_thread(self._services.seeds.stage, name, data, self._now_ms())).encode()

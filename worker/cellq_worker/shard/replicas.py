@@ -11,7 +11,6 @@ from contextlib import nullcontext
 
 import apsw
 
-from cellq_core.positions import now_ms
 from cellq_worker.cell import BadCellFile
 from cellq_worker.protocol.tenure import Setback
 from cellq_worker.shard.catalogs import Catalogs
@@ -77,7 +76,7 @@ class Replicas:
             self._renewals.add(name)
 
     def keep_up(self) -> None:
-        shard, now = self._shard, now_ms()
+        shard, now = self._shard, self._shard.clock_ms()
         due = [name for name, due_ms in self._catalogs.due.items() if due_ms <= now]
         for row in shard.catalog.rows_to_scrub(now):
             if (slot := shard.slots.get(row.name)) is None or (slot.row and slot.row.scrub_ms is not None):

@@ -12,6 +12,7 @@ from cellq_core.embedding.embedder import Embedder
 from cellq_core.embedding.settings import ModelSettings
 from cellq_core.redis.connection import RedisConnection, RedisFailure
 from cellq_core.redis.names import Channels
+from cellq_worker.clock import Clock
 from cellq_worker.jobs.queue import Jobs
 from cellq_worker.outbox import Outbox
 from cellq_worker.protocol.pulse import Pairing
@@ -56,6 +57,7 @@ class Services:
     index_reads: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(2))
     # It loads its model only when a direct client first asks.
     embedder: Embedder = field(default_factory=lambda: Embedder(ModelSettings()))
+    clock: Clock = field(default_factory=Clock)
     turns: Turns = field(default_factory=Turns)
     # Set when a shard's log may have become readable.
     log_opened: asyncio.Event = field(default_factory=asyncio.Event)

@@ -15,7 +15,7 @@ from collections.abc import Hashable
 from itertools import islice
 
 from cellq_core import limits
-from cellq_core.positions import ms_of, now_ms, position_at
+from cellq_core.positions import ms_of, position_at
 from cellq_core.redis import names
 from cellq_worker import scripts
 from cellq_worker.jobs.chores import enabled_chores
@@ -104,7 +104,8 @@ class Upkeep:
             raise
         wanted = False
         scrubbed_cells, since_ms = self._shard.catalog.scrubbed()
-        purge = scrubbed_cells and now_ms() >= since_ms + self._services.settings.erase_step_seconds * 1000
+        purge_ms = since_ms + self._services.settings.erase_step_seconds * 1000
+        purge = scrubbed_cells and self._shard.clock_ms() >= purge_ms
         if purge or time.monotonic() >= self._survey_at:
             wanted |= await self._survey()
         if purge and await self._tick():
@@ -117,10 +118,10 @@ class Upkeep:
 
     async def _tick(self) -> int:
         """Bring the cursor up to the present, and return it; or 0 if the log does not move."""
-        tenure = self._shard.tenure
-        position = await scripts.tick(self._services.connection, self._shard.number, self._shard.holder)
+        shard, services = self._shard, self._services
+        position = await scripts.tick(services.connection, services.clock, shard.number, shard.holder)
         for _ in range(100):
-            if tenure.cursor >= position:
+            if shard.tenure.cursor >= position:
                 return position
             await asyncio.sleep(0.01)
         return 0
@@ -150,7 +151,8 @@ class Upkeep:
         return bool(changes.garbage or changes.forgotten)
 
     async def _expired_seeds(self, paths: list[str]) -> set[str]:
-        parts = {path: found for path in paths if (found := part_in(path)) and found[1] < now_ms()}
+        now_ms = self._shard.clock_ms()
+        parts = {path: found for path in paths if (found := part_in(path)) and found[1] < now_ms}
         # Commands after the tick are too late for these seeds, and those before it are in the ledger or
         # covered.
         log_ms = ms_of(await self._tick()) if parts else 0
@@ -163,7 +165,7 @@ class Upkeep:
 
     async def _forget_tombstones(self) -> None:
         shard = self._shard
-        if not shard.catalog.tombstones_below(position_at(now_ms() - limits.RECEIPT_MS)):
+        if not shard.catalog.tombstones_below(position_at(self._shard.clock_ms() - limits.RECEIPT_MS)):
             return
         log_ms = ms_of(await self._tick())
         for row in shard.catalog.tombstones_below(position_at(log_ms - limits.RECEIPT_MS)):
@@ -190,7 +192,7 @@ class Upkeep:
             (slot, o.chores) for slot in list(shard.changed.values()) if (o := slot.outline()) and o.chores
         ]
         for chore, how in enabled_chores().items():
-            now = now_ms() - how.wait_ms(self._services.settings)
+            now = self._shard.clock_ms() - how.wait_ms(self._services.settings)
             wanted = [(s.workspace, s.id, c[chore]) for s, c in recent if c.get(chore, now + 1) <= now]
             wanted += shard.catalog.due_chores(chore, now)
             due = (

@@ -13,7 +13,6 @@ from pathlib import Path
 
 import apsw
 
-from cellq_core.positions import now_ms
 from cellq_worker.cell import Outline
 from cellq_worker.shard.catalogs import Catalogs
 from cellq_worker.shard.loop import Shard
@@ -81,7 +80,9 @@ class Uploads:
         pool = self._services.pool
         # The last places are kept for large cells, which save the most.
         places = pool.most_watched if slot.local.size_bytes() >= _LARGE_BYTES else pool.most_watched * 7 // 8
-        return len(pool.watched) < places and self._shard.pacing.is_worth_watching(slot.name, now_ms())
+        return len(pool.watched) < places and self._shard.pacing.is_worth_watching(
+            slot.name, self._shard.clock_ms()
+        )
 
     async def _prepare(self, slot: Slot, scrub_ms: int) -> tuple[Path, Outline, int | None]:
         """The committed file, its outline, and when to scrub what it still holds that was erased."""
@@ -97,7 +98,7 @@ class Uploads:
         except Exception as error:
             slot.reopen(error)
             raise
-        if not erased or not (at_once or scrub_ms <= now_ms()):
+        if not erased or not (at_once or scrub_ms <= self._shard.clock_ms()):
             return file.path, outline, scrub_ms if erased else None
         # The new file has none of the bytes that free pages and the WAL still hold.
         path = self._shard.new_path(slot.name)

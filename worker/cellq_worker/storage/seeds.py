@@ -13,7 +13,6 @@ from typing import IO
 from cellq_core.api.seeds import Seed
 from cellq_core.errors import InvalidRequest
 from cellq_core.identity import shard_of
-from cellq_core.positions import now_ms
 from cellq_worker.storage import layout
 from cellq_worker.storage.bucket import Bucket
 
@@ -35,8 +34,8 @@ class Seeds:
     def _path(self, name: str, part: str) -> str:
         return layout.seed_part(shard_of(name, self._shards), name, part)
 
-    def stage(self, name: str, data: bytes) -> str:
-        part = f"{now_ms() + self._life_ms}-{blake2b(data, digest_size=16).hexdigest()}"
+    def stage(self, name: str, data: bytes, now_ms: int) -> str:
+        part = f"{now_ms + self._life_ms}-{blake2b(data, digest_size=16).hexdigest()}"
         self._bucket.put(self._path(name, part), BytesIO(data))
         return part
 
@@ -49,14 +48,14 @@ class Seeds:
             expiries.append(int(match[1]))
         return Seed(min(expiries), parts=parts)
 
-    def store(self, name: str, source: IO[bytes]) -> Seed:
-        expires_ms = now_ms() + self._life_ms
+    def store(self, name: str, source: IO[bytes], now_ms: int) -> Seed:
+        expires_ms = now_ms + self._life_ms
         data = source.read(_PART_BYTES)
         if len(data) <= INLINE_SEED_BYTES:
             return Seed(expires_ms, inline=data)
         parts = []
         while data:
-            parts.append(self.stage(name, data))
+            parts.append(self.stage(name, data, now_ms))
             data = source.read(_PART_BYTES)
         return Seed(expires_ms, parts=parts)
 

@@ -1,15 +1,16 @@
 -- Logs writes and publishes requests: all that one sender has waiting, for any shards.
 --
 -- KEYS: the cluster, then the state and the log of each shard in the batch.
--- ARGV: the connection's run, then four values a message: the index in KEYS of its shard's state (0 for
---   none), the channel of a request ('' for a write), the workspace and cell name of a write joined by a
---   NUL, and the message.
+-- ARGV: the connection's run, the sender's time, then four values a message: the index in KEYS of its shard's
+--   state (0 for none), the channel of a request ('' for a write), the workspace and cell name of a write
+--   joined by a NUL, and the message.
 -- Returns a letter a message: (s)ent, the log is (c)losed, (n)obody listens, Redis is out of (m)emory,
---   the cluster (r)efuses writes, or the backlog is too long for the (f)ull shard, this (w)orkspace or this
---   (p)arked cell. After the letters comes the cluster's refusal, if it has one.
+--   the cluster (r)efuses writes, Redis has the wrong (t)ime, or the backlog is too long for the (f)ull shard,
+--   this (w)orkspace or this (p)arked cell. After the letters comes the cluster's refusal, if it has one.
 
 local shards, outcomes = {}, {}
 local refusal = redis.call('HGET', KEYS[1], 'refusal')
+local is_on_time = believes_clock(KEYS[1], now_ms(), ARGV[2])
 
 local function shard_at(index)
   local shard = shards[index]
@@ -26,6 +27,7 @@ end
 
 local function write(index, target, message)
   if refusal then return 'r' end
+  if not is_on_time then return 't' end
   local shard = shard_at(index)
   if not shard.open then return 'c' end
   local workspace = string.sub(target, 1, -34)
@@ -43,7 +45,7 @@ local function write(index, target, message)
   return 's'
 end
 
-for at = 2, #ARGV, 4 do
+for at = 3, #ARGV, 4 do
   local index, channel, message = tonumber(ARGV[at]), ARGV[at + 1], ARGV[at + 3]
   if channel == '' then
     outcomes[#outcomes + 1] = write(index, ARGV[at + 2], message)
