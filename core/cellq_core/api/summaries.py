@@ -21,8 +21,28 @@ class Transcript(Struct):
     text: str
 
 
+class TrashedSummary(Struct):
+    written_ms: int
+    deleted_ms: int
+    caller_id: str | None
+
+
+class SummaryState(Struct):
+    """What a cell has for its memory to follow. `written_ms` tells one summary from another."""
+
+    # That of the latest change, or 0 if the memories have it already; and that of the cell.
+    position: int
+    as_of: int
+    summary: str | None
+    caller_id: str | None
+    written_ms: int
+    trashed: list[TrashedSummary]
+    # Whether no cell has the id, in the trash or out of it.
+    is_gone: bool
+
+
 class SummaryChange(Struct):
-    """`position` is that of the latest change, or 0 if the memories have it already."""
+    """A `SummaryState`, as `FileSummary` has it."""
 
     position: int
     summary: str | None
@@ -46,14 +66,37 @@ class Summarized(Write, tag="summarized"):
 
 
 class ReadSummaryChange(Read, tag="read_summary_change"):
-    """Answers `SummaryChange`, also for a deleted cell."""
+    """Answers `SummaryState`, also for a deleted cell."""
 
 
 class FileSummary(Write, tag="file_summary"):
-    """On the trunk: sets the memory of the cell `source`, or with no summary erases it. Answers `Done`."""
+    """What 0.2.0 and before logged in place of `FollowSummary`. It overwrites corrections. Answers `Done`."""
 
     source: str
     change: SummaryChange
+
+
+class FollowSummary(Write, tag="follow_summary"):
+    """Brings a branch's memory of the cell `source` up to date.
+
+    Answers whether other branches may have that memory as it was before.
+    """
+
+    source: str
+    state: SummaryState
+    trash_ms: int
+
+
+class HasSummary(Read, tag="has_summary"):
+    """Answers whether the branch has anything that follows the cell `source`."""
+
+    source: str
+
+
+class ReadUnchecked(Read, tag="read_unchecked_summaries"):
+    """Answers the ids, above `after`, of some cells whose changes the branch's memories may have missed."""
+
+    after: str = ""
 
 
 class SummaryFiled(Write, tag="summary_filed"):

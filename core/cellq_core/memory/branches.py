@@ -57,8 +57,8 @@ class Branches:
     async def cell(self, reference: str) -> str:
         return branch_cell((await self.find(reference)).id)
 
-    async def all(self) -> list[MemoryBranch]:
-        listed = await self._sender.send(self._workspace, DIRECTORY, ListBranches())
+    async def all(self, *, with_reserved: bool = False) -> list[MemoryBranch]:
+        listed = await self._sender.send(self._workspace, DIRECTORY, ListBranches(with_reserved))
         return msgspec.json.decode(listed, type=list[MemoryBranch])
 
     async def create(self, name: str, parent: str, key: str | None) -> MemoryBranch:

@@ -1,17 +1,26 @@
 """A memory branch, driven through its cell's commands."""
 
+import msgspec
 import numpy as np
 
 from cellq_core.api.memory import commands
 from cellq_core.api.memory.commands import Filter, NewMemory
 from cellq_core.api.memory.names import branch_cell, derived_id
+from cellq_core.api.summaries import FollowSummary, ReadSummaryChange, SummaryState
 from cellq_core.embedding import vectors
 from tests.unit.cell.harness import FOREVER
+
+TRASH_MS = 1_800_000
 
 
 def pointing(*rows, model="toy"):
     """An embedding with one passage for each row."""
     return vectors.pack(model, np.array(rows, np.float32))
+
+
+def filing(cell):
+    """What a job would send to a branch, having read the cell now."""
+    return FollowSummary(cell.id, msgspec.convert(cell.read(ReadSummaryChange()), SummaryState), TRASH_MS)
 
 
 class Branch:

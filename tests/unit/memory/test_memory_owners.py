@@ -56,7 +56,11 @@ def test_nothing_gives_one_caller_anothers_memory_unless_it_asks_for_all(trunk, 
         everything = {memory["id"]: memory for memory in branch.all(caller_id="*")}
         assert all(each["content"].endswith(f"of:{each['caller_id']}") for each in everything.values())
         for asker in choices.sample(CALLERS, 2):
-            allowed = {key for key, each in everything.items() if each["caller_id"] in (None, asker)}
+            allowed = {
+                key
+                for key, each in everything.items()
+                if each["caller_id"] == asker or (each["caller_id"], each["session_id"]) == (None, "s")
+            }
             for found in branch.all(caller_id=asker), branch.hits("word", EAST, 100, caller_id=asker):
                 assert {memory["id"] for memory in found} == allowed
             assert {hit["id"] for hit in branch.hits("word", top_k=100, caller_id=asker, tag="t")} <= allowed

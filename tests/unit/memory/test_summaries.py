@@ -4,13 +4,12 @@ import pytest
 
 from cellq_core.api.cells import Close, Delete, Patch, Redact, Reopen
 from cellq_core.api.summaries import (
-    FileSummary,
     ReadSummaryChange,
     ReadTranscript,
     Summarized,
-    SummaryChange,
     SummaryFiled,
 )
+from tests.unit.memory.branch import filing
 
 
 @pytest.fixture
@@ -28,10 +27,6 @@ def answer(cell, text):
     """What a job would send, having read the cell now."""
     transcript = cell.read(ReadTranscript())
     return Summarized(transcript["wanted"], transcript["erased_position"], text)
-
-
-def filing(cell):
-    return FileSummary(cell.id, SummaryChange(**cell.read(ReadSummaryChange())))
 
 
 def test_each_close_asks_for_a_summary_until_one_is_given(cell):
@@ -96,9 +91,9 @@ def test_the_memory_follows_the_summary_and_goes_with_the_cell(cell, trunk):
     assert [(each["content"], each["session_id"]) for each in trunk.all(type="job_summary")] == [
         ("second", "job")
     ]
-    cell.write(SummaryFiled(first.change.position))
+    cell.write(SummaryFiled(first.state.position))
     assert chores(cell) == {"file_summary"}
-    cell.write(SummaryFiled(second.change.position))
+    cell.write(SummaryFiled(second.state.position))
     assert chores(cell) == set()
     cell.write(Delete())
     assert chores(cell) == {"file_summary", "purge"}

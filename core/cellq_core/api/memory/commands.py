@@ -118,7 +118,7 @@ class Filter(Struct, omit_defaults=True, forbid_unknown_fields=True):
     tag: str | list[str] | None = None
     session_id: str | None = None
     agent_id: str | None = None
-    # With none, only the memories of nobody; else also this caller's.
+    # With none, only the memories of nobody; else this caller's, and those of nobody that are not summaries.
     caller_id: str | None = None
     # Members at the top of the metadata.
     metadata: dict[str, str] = {}

@@ -29,6 +29,9 @@ class FindBranch(Read, tag="find_memory_branch"):
 class ListBranches(Read, tag="list_memory_branches"):
     """Answers a list of `MemoryBranch`, oldest first."""
 
+    # Also those that are still being forked, whose cells may not be there yet.
+    with_reserved: bool = False
+
 
 class RevokeSession(Write, tag="revoke_memory_session"):
     """Remembered until `expires_ms`, when the token has ended anyway. Answers `Done`."""

@@ -56,7 +56,7 @@ def _note_summary(cell: CellState, given: str | None) -> None:
     header = cell.header
     header.summary_wanted, header.summary_generated = 0, False
     if given != cell.description.summary:
-        header.summary_changed = header.position
+        header.summary_changed = header.summary_written = header.position
 
 
 def _expiry_ms(cell: CellState, ttl_seconds: int | None) -> int | None:

@@ -1,6 +1,7 @@
-"""A cell's summary: having one written when the cell closes, and keeping a memory equal to it.
+"""A cell's summary: having one written when the cell closes, and telling its memory of each change.
 
-The memory is the cell's own text, so it goes when the cell does: a tombstone still asks for that chore.
+`memory.summaries` keeps the memory. It is the cell's own text, so it goes when the cell does: a tombstone
+still asks for that chore.
 """
 
 from collections.abc import Iterator
@@ -16,9 +17,10 @@ from cellq_core.api.summaries import (
     ReadSummaryChange,
     ReadTranscript,
     Summarized,
-    SummaryChange,
     SummaryFiled,
+    SummaryState,
     Transcript,
+    TrashedSummary,
 )
 from cellq_core.positions import ms_of
 from cellq_worker.cell import events
@@ -26,7 +28,7 @@ from cellq_worker.cell.chunks import encode
 from cellq_worker.cell.handlers.lifecycle import DONE
 from cellq_worker.cell.handlers.memory import store
 from cellq_worker.cell.registry import Answer, chore, reads, writes
-from cellq_worker.cell.state import CellState
+from cellq_worker.cell.state import CellState, Description, Header
 
 # A transcript has to fit a small model. The start of a session says what it was for, and the end how it went.
 _EVENT_BYTES = 2000
@@ -76,16 +78,38 @@ def summarized(cell: CellState, op: Summarized) -> Answer:
     elif op.wanted and op.wanted == header.summary_wanted:
         header.summary_wanted = 0
         if op.summary is not None:
+            if op.summary != cell.description.summary:
+                header.summary_written = header.position
             cell.description = replace(cell.description, summary=op.summary)
             header.summary_changed, header.summary_generated = header.position, True
             cell.grow(0)
     return Answer(DONE)
 
 
+def _written_ms(header: Header, about: Description) -> int:
+    return ms_of(header.summary_written) or about.created_ms
+
+
 @reads(ReadSummaryChange, needs_cell=False)
 def read_summary_change(cell: CellState, op: ReadSummaryChange) -> bytes:
-    about = cell.description
-    return encode(SummaryChange(cell.header.summary_changed, about.summary, about.caller_id or None))
+    header, about = cell.header, cell.description
+    trashed = [
+        TrashedSummary(
+            _written_ms(each.header, each.description), each.deleted_ms, each.description.caller_id or None
+        )
+        for each in about.trash
+        if each.description.summary
+    ]
+    state = SummaryState(
+        position=header.summary_changed,
+        as_of=header.position,
+        summary=about.summary if about.summary and about.summary.strip() else None,
+        caller_id=about.caller_id or None,
+        written_ms=_written_ms(header, about),
+        trashed=trashed,
+        is_gone=not (header.incarnation or about.trash),
+    )
+    return encode(state)
 
 
 @writes(SummaryFiled, checks_first=True)

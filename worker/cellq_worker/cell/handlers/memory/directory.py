@@ -95,7 +95,8 @@ def find_branch(cell: CellState, op: FindBranch) -> bytes:
 
 @reads(ListBranches, needs_cell=False)
 def list_branches(cell: CellState, op: ListBranches) -> bytes:
-    rows = list(cell.run(f"{_IN_USE} ORDER BY rowid")) if cell.exists else []
+    listed = f"{_IN_USE} OR (? AND name IS NOT NULL) ORDER BY rowid"
+    rows = list(cell.run(listed, (op.with_reserved,))) if cell.exists else []
     return encode([_TRUNK, *(MemoryBranch(*row) for row in rows)])
 
 

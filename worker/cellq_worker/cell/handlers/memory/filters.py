@@ -6,6 +6,7 @@ from cellq_core.api.memory.commands import Filter
 from cellq_core.api.memory.names import EVERY_CALLER
 from cellq_core.positions import rfc3339
 from cellq_worker.cell.handlers.memory import index
+from cellq_worker.cell.handlers.memory.layout import IS_UNOWNED_SUMMARY
 from cellq_worker.cell.state import CellState
 
 # A member of the metadata as a query spells it: text as itself, and another plain value as its JSON.
@@ -23,6 +24,8 @@ class Wanted(NamedTuple):
     owners: list[int] | None
     # Whether it leaves out some of their live memories.
     narrows: bool
+    # Whether it also leaves out the summaries that have no owner.
+    is_for_caller: bool
 
     @property
     def of_owners(self) -> str:
@@ -53,5 +56,14 @@ def wanted_by(cell: CellState, given: Filter, *, with_unowned: bool = True) -> W
         values |= {f"key{number}": key, f"value{number}": value}
         tests.append(_MEMBER.format(number))
     whose = [_of(owners)] if tests or owners is not None else []
+    is_for_caller = given.caller_id not in (None, EVERY_CALLER)
+    if is_for_caller:
+        whose.append(f"NOT ({IS_UNOWNED_SUMMARY})")
     is_live = "number NOT IN (SELECT number FROM memories WHERE expires_ms <= :now_ms)"
-    return Wanted(" AND ".join([*whose, is_live, *tests]), values | {"now_ms": cell.ms}, owners, bool(tests))
+    return Wanted(
+        " AND ".join([*whose, is_live, *tests]),
+        values | {"now_ms": cell.ms},
+        owners,
+        bool(tests),
+        is_for_caller,
+    )

@@ -11,11 +11,17 @@ adds a revision and forgets those hashes. `heads` names each memory's latest rev
 from typing import NamedTuple
 
 from cellq_core.api.memory.names import UNKNOWN_CALLER, summary_id
+from cellq_core.api.summaries import SUMMARY_TYPE
 from cellq_worker.cell import costs, schema
 from cellq_worker.cell.state import ROW_BYTES, CellState
 
-# Of the tables in `SEARCHED`, and the words in them. Format 1 has the layout 0.
-LAYOUT = 1
+# Format 1 has the layout 0. `SEARCHED` and the words in it date from the layout 1, and `FOLLOWED` from 2.
+LAYOUT, SEARCHED_LAYOUT, FOLLOWED_LAYOUT = 2, 1, 2
+
+# SQL on `memories` for one that cellq made of a cell's summary. Whatever a program stores has an agent.
+IS_SUMMARY = f"type = '{SUMMARY_TYPE}' AND agent_id IS NULL"
+# Nobody said that a cell with no caller may be told to every caller.
+IS_UNOWNED_SUMMARY = f"owner = 0 AND {IS_SUMMARY}"
 
 # An `entry` of `words` is a memory's number, how often it has the word, and how many words it has.
 COUNT_BITS, LENGTH_BITS = 4, 12
@@ -53,6 +59,18 @@ CREATE TABLE staged (
   transaction_id TEXT, ordinal INTEGER, memory BLOB, PRIMARY KEY (transaction_id, ordinal));
 CREATE TABLE summaries (id TEXT PRIMARY KEY, position INTEGER) WITHOUT ROWID;
 """
+# See `summaries`. A merge may bring a memory from before its cell's last change, so that is `unchecked`. One
+# that `may_outlive` its cell is from a branch that did not follow its cells.
+FOLLOWED = f"""
+CREATE INDEX summaries_by_cell ON memories (session_id) WHERE {IS_SUMMARY};
+CREATE INDEX summaries_by_owner ON memories (owner) WHERE {IS_SUMMARY};
+CREATE TABLE filings (id TEXT PRIMARY KEY, written_ms INTEGER, is_refiled INTEGER) WITHOUT ROWID;
+CREATE TABLE corrections (
+  id TEXT, written_ms INTEGER, caller_id TEXT, expires_ms INTEGER, created_at TEXT, updated_at TEXT,
+  content TEXT, PRIMARY KEY (id, written_ms));
+CREATE INDEX corrections_by_expiry ON corrections (expires_ms) WHERE expires_ms IS NOT NULL;
+CREATE TABLE unchecked (source TEXT PRIMARY KEY, may_outlive INTEGER) WITHOUT ROWID;
+"""
 # Moves the tables of the layout 0 out of the way, as `old_memories` and `old_vectors`.
 SET_ASIDE = """
 DROP TABLE memory_words; DROP TABLE tags;
@@ -79,6 +97,10 @@ class MemoryRow(NamedTuple):
     caller_id: str | None = None
     occurred_at: str | None = None
     expires_ms: int | None = None
+
+    @property
+    def is_summary(self) -> bool:
+        return self.type == SUMMARY_TYPE and self.agent_id is None
 
     @property
     def version(self) -> str:

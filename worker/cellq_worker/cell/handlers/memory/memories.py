@@ -43,18 +43,21 @@ def _select(cell: CellState, where: str, values: dict[str, Any]) -> Iterator[Mem
         yield Memory(row.id, row.content, row.type, tags, Raw(row.metadata), *about, *later, row.version)
 
 
-def _require(cell: CellState, memory_id: str, caller_id: str | None) -> MemoryRow:
-    """A request that names a caller does not reach another's memory."""
+def _require(
+    cell: CellState, memory_id: str, caller_id: str | None, *, shares_summaries: bool = False
+) -> MemoryRow:
+    """A request that names a caller does not reach another's memory, nor a summary that has no owner."""
     if (found := store.Store(cell).find(memory_id)) is not None:
         row = found[1]
-        is_visible = caller_id in (None, EVERY_CALLER) or row.caller_id in (None, caller_id)
+        is_shared = row.caller_id is None and (shares_summaries or not row.is_summary)
+        is_visible = is_shared or caller_id in (None, EVERY_CALLER, row.caller_id)
         if is_visible and (row.expires_ms is None or cell.ms < row.expires_ms):
             return row
     raise MemoryNotFound(_NOT_FOUND)
 
 
 def _to_correct(cell: CellState, op: EditMemory | DeleteMemory) -> MemoryRow:
-    row = _require(cell, op.id, op.caller_id)
+    row = _require(cell, op.id, op.caller_id, shares_summaries=not op.own_only)
     if op.own_only and op.caller_id not in (None, EVERY_CALLER, row.caller_id):
         raise Forbidden("This memory is shared, so a call that names a caller_id cannot change it.")
     if op.expected_version not in (None, row.version):

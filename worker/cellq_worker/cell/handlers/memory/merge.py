@@ -15,7 +15,7 @@ from cellq_core.memory.revisions import DELETED, judge
 from cellq_worker.cell.chunks import encode
 from cellq_worker.cell.handlers.fork import attach_seed
 from cellq_worker.cell.handlers.memory import store
-from cellq_worker.cell.handlers.memory.layout import read_from
+from cellq_worker.cell.handlers.memory.layout import FOLLOWED_LAYOUT, MemoryRow, read_from
 from cellq_worker.cell.handlers.memory.store import Store
 from cellq_worker.cell.registry import Answer, writes
 from cellq_worker.cell.state import ROW_BYTES, CellState
@@ -50,6 +50,14 @@ def _judge(cell: CellState, memory_id: str, stamp: int, number: int | None) -> _
     return _Change(memory_id, stamp, number, *judge(*pasts))
 
 
+def _note_taken(cell: CellState, row: MemoryRow, their_layout: int) -> None:
+    """A summary's cell may have changed since the seed was read, so it has to be asked."""
+    if row.is_summary:
+        cell.run(
+            "REPLACE INTO main.unchecked VALUES (?, ?)", (row.session_id, their_layout < FOLLOWED_LAYOUT)
+        )
+
+
 def _settle(branch: Store, change: _Change, take: bool, their_layout: int) -> None:
     """Join the two pasts, leaving the source's version if `take`, and else the target's."""
     cell = branch.cell
@@ -58,6 +66,14 @@ def _settle(branch: Store, change: _Change, take: bool, their_layout: int) -> No
     elif take and change.number is not None:
         row, _, vectors = read_from(cell, "seed.", their_layout, change.number)
         branch.put(row, vectors)
+        _note_taken(cell, row, their_layout)
+        if row.is_summary:
+            cell.run("DELETE FROM main.filings WHERE id = ?", (row.id,))
+            if their_layout >= FOLLOWED_LAYOUT:
+                cell.run(
+                    "INSERT INTO main.filings SELECT id, written_ms, true FROM seed.filings WHERE id = ?",
+                    (row.id,),
+                )
     count = "SELECT count(*) FROM main.revisions WHERE id = ?", (change.id,)
     before = cell.run(*count).get
     cell.run(
@@ -78,6 +94,7 @@ def _settle(branch: Store, change: _Change, take: bool, their_layout: int) -> No
 def _add_beside(branch: Store, number: int, their_layout: int) -> None:
     row, _, vectors = read_from(branch.cell, "seed.", their_layout, number)
     branch.write(row._replace(id=derived_id(branch.cell.new_id())), vectors)
+    _note_taken(branch.cell, row, their_layout)
 
 
 @writes(MergeBranch)

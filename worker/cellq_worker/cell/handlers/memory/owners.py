@@ -15,6 +15,7 @@ from cellq_worker.cell.chunks import encode
 from cellq_worker.cell.handlers.lifecycle import DONE
 from cellq_worker.cell.handlers.memory import index, store
 from cellq_worker.cell.handlers.memory.filters import wanted_by
+from cellq_worker.cell.handlers.memory.summaries import erase_corrections
 from cellq_worker.cell.registry import Answer, chore, reads, writes
 from cellq_worker.cell.state import CellState
 
@@ -37,13 +38,14 @@ def delete_memories(cell: CellState, op: DeleteMemories) -> Answer:
 
 
 def forget_callers(cell: CellState, caller_id: str, sessions: list[str]) -> int:
-    """Erase the caller's memories, staged ones too, and the summaries of these cells. Returns how many."""
+    """Erase the caller's memories, staged ones too, and their live cells' summaries. Returns how many."""
     if not store.has_memories(cell):
         return 0
     with store.writing(cell) as branch:
         ids = encode(list(map(summary_id, sessions))).decode()
         where = "owner = :owner OR id IN (SELECT value FROM json_each(:ids))"
         count = _delete(branch, where, {"owner": index.owner_of(cell, caller_id), "ids": ids})
+        erase_corrections(cell, "caller_id = ?", caller_id)
         rows = cell.db.execute("SELECT rowid, memory FROM staged")
         for row_id in [row_id for row_id, memory in rows if _STAGED.decode(memory).caller_id == caller_id]:
             cell.run("DELETE FROM staged WHERE rowid = ?", (row_id,))
@@ -56,6 +58,7 @@ def forget_callers(cell: CellState, caller_id: str, sessions: list[str]) -> int:
 def expire_memories(cell: CellState, op: ExpireMemories) -> Answer:
     with store.writing(cell) as branch:
         count = _delete(branch, f"expires_ms <= :now_ms LIMIT {_AT_ONCE}", {"now_ms": cell.ms})
+        erase_corrections(cell, "expires_ms <= ?", cell.ms)
     return Answer(encode(Deleted(count)))
 
 

@@ -10,7 +10,7 @@ from cellq_core.embedding import vectors
 from cellq_core.embedding.vectors import Floats
 from cellq_worker.cell.handlers.memory import store, words
 from cellq_worker.cell.handlers.memory.filters import Wanted, wanted_by
-from cellq_worker.cell.handlers.memory.layout import COUNT_BITS, LENGTH_BITS
+from cellq_worker.cell.handlers.memory.layout import COUNT_BITS, IS_UNOWNED_SUMMARY, LENGTH_BITS
 from cellq_worker.cell.state import CellState
 from cellq_worker.search import ranking, vector_cache
 from cellq_worker.search.columns import column
@@ -25,6 +25,7 @@ SELECT json_group_array(json_array(
   json({_AROUND.format("<", "DESC")}), number, json({_AROUND.format(">", "ASC")})))
 FROM json_each(:numbers) CROSS JOIN memories AS turn ON number = value
 WHERE turn.type = '{MESSAGE_TYPE}' AND session_id IS NOT NULL"""
+_UNOWNED_SUMMARIES = f"SELECT number FROM memories INDEXED BY summaries_by_owner WHERE {IS_UNOWNED_SUMMARY}"
 _decode_stretches = msgspec.json.Decoder(list[ranking.Stretch]).decode
 
 
@@ -43,8 +44,10 @@ def find(cell: CellState, op: SearchMemories) -> list[tuple[int, float]]:
         population = len(found)
     else:
         gone = f"SELECT number FROM memories WHERE expires_ms <= :now_ms AND +{wanted.of_owners}"
-        allowed[expired := column(db, gone, wanted.values)] = False
-        population = int(memories) - len(expired)
+        if wanted.is_for_caller:
+            gone += f" UNION ALL {_UNOWNED_SUMMARIES}"
+        allowed[left_out := column(db, gone, wanted.values)] = False
+        population = int(memories) - len(left_out)
     terms = []
     for word, spelling in words.of_query(op.text).items():
         entries = column(db, f"SELECT entry FROM words WHERE {wanted.of_owners} AND word = ?", (word,))

@@ -20,7 +20,7 @@ from cellq_core.memory.revisions import Past
 from cellq_worker.cell.chunks import encode, joined
 from cellq_worker.cell.handlers.fork import attach_seed
 from cellq_worker.cell.handlers.lifecycle import DONE
-from cellq_worker.cell.handlers.memory import store
+from cellq_worker.cell.handlers.memory import layout, store
 from cellq_worker.cell.handlers.memory.filters import wanted_by
 from cellq_worker.cell.handlers.memory.layout import COLUMNS
 from cellq_worker.cell.registry import Answer, reads, writes
@@ -39,6 +39,9 @@ INSERT INTO seed.vectors SELECT number, vectors.owner, vectors.space, data
 CREATE TABLE seed.revisions (
   id TEXT, stamp, parent, other_parent, fingerprint, PRIMARY KEY (id, stamp)) WITHOUT ROWID;
 INSERT INTO seed.revisions SELECT * FROM main.revisions WHERE id IN (SELECT id FROM seed.heads);
+CREATE TABLE seed.filings (id TEXT PRIMARY KEY, written_ms, is_refiled) WITHOUT ROWID;
+INSERT INTO seed.filings SELECT filings.* FROM seed.heads CROSS JOIN main.filings USING (id);
+CREATE TABLE seed.unchecked AS SELECT * FROM main.unchecked;
 """
 
 _INDEXES = "owners", "words", "tags"
@@ -50,6 +53,10 @@ INSERT INTO main.vectors SELECT number, * FROM seed.vectors;
 _COPY_PAST_IN = """
 INSERT INTO main.heads SELECT id, stamp, true FROM seed.heads ORDER BY id;
 INSERT INTO main.revisions SELECT * FROM seed.revisions;
+"""
+_COPY_FILINGS_IN = """
+INSERT INTO main.filings SELECT * FROM seed.filings;
+INSERT INTO main.unchecked SELECT * FROM seed.unchecked;
 """
 
 
@@ -86,6 +93,10 @@ def fork_branch(cell: CellState, op: ForkBranch) -> Answer:
         else:
             branch.take_in("seed.", inherited.layout)
         cell.run(_COPY_PAST_IN)
+        if inherited.layout < layout.FOLLOWED_LAYOUT:
+            branch.check_all_summaries()
+        else:
+            cell.run(_COPY_FILINGS_IN)
         branch.state.space, cell.header.size_bytes = inherited.space, counters.size_bytes
     return Answer(DONE)
 

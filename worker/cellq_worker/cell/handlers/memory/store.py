@@ -39,9 +39,14 @@ class State(Struct, omit_defaults=True):
     # When the next memory expires, and since when summaries have waited for their owners.
     expire_ms: int | None = None
     unknown_ms: int | None = None
+    # Since when some summaries have been unchecked.
+    check_ms: int | None = None
 
 
 _STATE = msgspec.json.Decoder(State)
+_NEXT_EXPIRY = """SELECT min(ms) FROM (
+  SELECT min(expires_ms) AS ms FROM main.memories WHERE expires_ms IS NOT NULL
+  UNION ALL SELECT min(expires_ms) FROM main.corrections WHERE expires_ms IS NOT NULL)"""
 
 
 def state_of(cell: CellState) -> State:
@@ -62,14 +67,14 @@ def awaits_upgrade(cell: CellState) -> bool:
 def is_readable(cell: CellState) -> bool:
     """`has_memories`, for a read."""
     if awaits_upgrade(cell):
-        raise NotAdopted("The memories are being indexed again; read them again.")
+        raise NotAdopted("The memories are being upgraded; read them again.")
     return has_memories(cell)
 
 
 def create(cell: CellState, parent: str | None = None) -> None:
     origin = ForkOrigin(parent, 0) if parent else None
     bring_to_life(cell, kind="memory", forked_from=origin, metadata=encode(State(layout=layout.LAYOUT)))
-    cell.run(layout.SEARCHED + layout.REST)
+    cell.run(layout.SEARCHED + layout.REST + layout.FOLLOWED)
 
 
 def fingerprint_of(row: MemoryRow) -> bytes:
@@ -140,6 +145,15 @@ class Store:
         self.put(row, vectors)
         self.revise(row.id, row.fingerprint)
 
+    def amend(self, row: MemoryRow) -> None:
+        """Store a row as the memory's latest version, with no new revision."""
+        row = row._replace(fingerprint=fingerprint_of(row))
+        self.put(row, None)
+        self.run(
+            "UPDATE main.revisions SET fingerprint = ? WHERE id = ? AND stamp = ?",
+            (row.fingerprint, row.id, self.head(row.id)),
+        )
+
     def delete(self, memory_id: str) -> None:
         self.remove(memory_id)
         self.forget_fingerprints(memory_id)
@@ -170,12 +184,27 @@ class Store:
 
     def upgrade(self) -> None:
         self.cell.spend(costs.ALLOWANCE + 1)
+        if self.state.layout < layout.SEARCHED_LAYOUT:
+            self._index_again()
+        self.run(layout.FOLLOWED)
+        if self.cell.id != TRUNK:
+            self.check_all_summaries()
+        self.state.layout = layout.LAYOUT
+
+    def check_all_summaries(self) -> None:
+        """For memories of a layout in which only the trunk followed its cells."""
+        self.run(
+            "INSERT OR IGNORE INTO main.unchecked"
+            f" SELECT session_id, true FROM main.memories WHERE {layout.IS_SUMMARY}"
+        )
+
+    def _index_again(self) -> None:
         size_bytes, self.cell.header.size_bytes = self.cell.header.size_bytes, 0
         self.run(layout.SET_ASIDE + layout.SEARCHED)
         self.state.memories = 0
         self.take_in("old_", self.state.layout)
         self.run("DROP TABLE old_memories; DROP TABLE old_vectors")
-        self.cell.header.size_bytes, self.state.layout = size_bytes, layout.LAYOUT
+        self.cell.header.size_bytes = size_bytes
 
     def remove(self, memory_id: str) -> int | None:
         """Erase the row with this id, if there is one, and return its number."""
@@ -235,5 +264,8 @@ def writing(cell: CellState) -> Iterator[Store]:
     lacking = f"SELECT 1 FROM main.memories WHERE {lacks_vectors(state.space)} LIMIT 1"
     state.embed_ms = (state.embed_ms or cell.ms) if cell.run(lacking, (state.space,)).get else None
     state.abandon_ms = cell.run("SELECT min(expires_ms) FROM main.transactions").get
-    state.expire_ms = cell.run("SELECT min(expires_ms) FROM main.memories WHERE expires_ms IS NOT NULL").get
+    state.expire_ms = cell.run(_NEXT_EXPIRY).get
+    state.check_ms = (
+        (state.check_ms or cell.ms) if cell.run("SELECT 1 FROM main.unchecked LIMIT 1").get else None
+    )
     cell.description = replace(cell.description, metadata=encode(state))

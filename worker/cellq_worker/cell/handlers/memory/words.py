@@ -1,4 +1,4 @@
-"""Text as the keyword index of memories sees it. After a change to these rules, raise `layout.LAYOUT`."""
+"""Text as the keyword index of memories sees it. A change to these rules needs a new `SEARCHED_LAYOUT`."""
 
 import re
 from collections.abc import Iterator
