@@ -10,7 +10,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from cellq_core import limits
-from cellq_core.api.base import Read, Write, check_count, check_filter
+from cellq_core.api.base import Read, ShardOp, Write, check_count, check_filter
 from cellq_core.api.memory.errors import MemoryNotFound
 from cellq_core.api.memory.names import EVERY_CALLER, is_uuid
 from cellq_core.api.seeds import Seed, SeededWrite, SeedRead
@@ -26,7 +26,6 @@ MOST_TAGS = 256
 MOST_HITS = 100
 MOST_MEMBERS = 32
 MOST_DIMENSIONS = 4096
-# How long one may go unused, unless a gateway is set otherwise.
 TRANSACTION_SECONDS = 900
 TRANSACTION_MEMORIES = 10_000
 TRANSACTION_BYTES = 64 * 2**20
@@ -296,6 +295,10 @@ class StoreVectors(Write, tag="store_vectors"):
     def check(self) -> None:
         for _, _, embedding in self.vectors:
             embedding.check()
+
+
+class ReadTransactionTime(ShardOp, tag="read_transaction_time"):
+    """Answers how many ms a transaction may go unused, by the worker's settings."""
 
 
 class TransactionStep(Write, kw_only=True):

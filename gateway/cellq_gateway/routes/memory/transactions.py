@@ -1,35 +1,19 @@
 """Routes that stage memories and commit them together."""
 
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
 from uuid import uuid4
 
-from pydantic import Field
-
-from cellq_core.api.memory.commands import TRANSACTION_SECONDS, Begin, CommitStaged, Rollback, Stage
+from cellq_core.api.memory.commands import Begin, CommitStaged, Rollback, Stage
 from cellq_core.api.memory.shapes import Begun, Committed, RolledBack, Staged
-from cellq_core.settings import EnvSettings
 from cellq_gateway.call import Call
-from cellq_gateway.gateway import Gateway
 from cellq_gateway.routes.memory.api import OnBranch, enter, session_route
 from cellq_gateway.routes.memory.memories import MemoryBody, new_memory
-
-
-class TransactionSettings(EnvSettings):
-    # How long a transaction may go unused before it is rolled back.
-    transaction_seconds: float = Field(default=TRANSACTION_SECONDS, gt=0, le=30 * 86_400)
-
-
-@asynccontextmanager
-async def lifespan(gateway: Gateway) -> AsyncIterator[TransactionSettings]:
-    yield TransactionSettings()
 
 
 @session_route("POST", "/tx", "memory:write", answers=Begun)
 async def begin_transaction(call: Call, query: OnBranch) -> bytes:
     """Begin a transaction. Its other calls name the same branch."""
     await enter(call, query)
-    idle_ms = int(1000 * call.gateway.state(TransactionSettings).transaction_seconds)
+    idle_ms = call.gateway.settings.transaction_ms
     return await call.write(Begin(idle_ms, transaction=str(uuid4()), agent_id=call.checked.agent_id))
 
 
