@@ -294,6 +294,9 @@ async def large_memories(run, cell):
     await run.send(branch, memory.DeleteMemories(memory.Filter(tag=large.tags)))
     await run.send(branch, callers.ForgetCaller("c", sessions=[f"{number:0512}" for number in range(MOST)]))
     await run.send(TRUNK, summaries.FileSummary(cell, summaries.SummaryChange(1, LONG_TEXT)))
+    state = summaries.SummaryState(2, 2, LONG_TEXT, "c", 1, [], is_gone=False)
+    for op in summaries.FollowSummary(cell, state, 0), summaries.HasSummary(cell), summaries.ReadUnchecked():
+        await run.send(TRUNK, op)
 
 
 @story
@@ -323,7 +326,12 @@ async def a_workspaces_own_cell(run, cell):
         callers.CallerForgotten(b"digest", report),
     ):
         await run.send(WORKSPACE_CELL, op)
-    for op in (retention.CountCells(retention.idle_for(1)), trash.ReadTrashTime(), shard.ReadCut()):
+    for op in (
+        retention.CountCells(retention.idle_for(1)),
+        trash.ReadTrashTime(),
+        memory.ReadTransactionTime(),
+        shard.ReadCut(),
+    ):
         await run.sender.ask(0, "w", op)
     await run.sender.ask(0, "w", embeddings.Embed(["word " * (MIB // 500 * run.scale)] * 10, "backlog"))
 

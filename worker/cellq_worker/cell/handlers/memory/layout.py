@@ -61,6 +61,7 @@ CREATE TABLE summaries (id TEXT PRIMARY KEY, position INTEGER) WITHOUT ROWID;
 """
 # See `summaries`. A merge may bring a memory from before its cell's last change, so that is `unchecked`. One
 # that `may_outlive` its cell is from a branch that did not follow its cells.
+# `deleted_callers` has a hash of each caller who was deleted lately, for seeds that are still on their way.
 FOLLOWED = f"""
 CREATE INDEX summaries_by_cell ON memories (session_id) WHERE {IS_SUMMARY};
 CREATE INDEX summaries_by_owner ON memories (owner) WHERE {IS_SUMMARY};
@@ -70,6 +71,7 @@ CREATE TABLE corrections (
   content TEXT, PRIMARY KEY (id, written_ms));
 CREATE INDEX corrections_by_expiry ON corrections (expires_ms) WHERE expires_ms IS NOT NULL;
 CREATE TABLE unchecked (source TEXT PRIMARY KEY, may_outlive INTEGER) WITHOUT ROWID;
+CREATE TABLE deleted_callers (digest BLOB PRIMARY KEY, ms INTEGER) WITHOUT ROWID;
 """
 # Moves the tables of the layout 0 out of the way, as `old_memories` and `old_vectors`.
 SET_ASIDE = """

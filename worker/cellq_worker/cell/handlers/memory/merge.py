@@ -14,7 +14,7 @@ from cellq_core.api.memory.shapes import MergeConflict, Merged
 from cellq_core.memory.revisions import DELETED, judge
 from cellq_worker.cell.chunks import encode
 from cellq_worker.cell.handlers.fork import attach_seed
-from cellq_worker.cell.handlers.memory import store
+from cellq_worker.cell.handlers.memory import owners, store
 from cellq_worker.cell.handlers.memory.layout import FOLLOWED_LAYOUT, MemoryRow, read_from
 from cellq_worker.cell.handlers.memory.store import Store
 from cellq_worker.cell.registry import Answer, writes
@@ -117,5 +117,7 @@ def merge_branch(cell: CellState, op: MergeBranch) -> Answer:
                 take = True
             applied += take
             skipped += disputed and not take
+        if their_layout >= FOLLOWED_LAYOUT:
+            owners.forget_again(branch)
     left, resolved = ([], conflicts) if op.strategy else (conflicts, [])
     return Answer(encode(Merged(not left, applied, skipped, left, resolved)))

@@ -1,5 +1,7 @@
 """Changes to many memories at once: by a filter, by their caller, or by their time."""
 
+from hashlib import blake2b
+
 import msgspec
 
 from cellq_core.api.memory.commands import (
@@ -9,17 +11,21 @@ from cellq_core.api.memory.commands import (
     NewMemory,
     ReadUnknown,
 )
-from cellq_core.api.memory.names import UNKNOWN_CALLER, summary_id
+from cellq_core.api.memory.names import TRUNK, UNKNOWN_CALLER, summary_id
 from cellq_core.api.memory.shapes import Deleted
+from cellq_core.positions import rfc3339
 from cellq_worker.cell.chunks import encode
 from cellq_worker.cell.handlers.lifecycle import DONE
 from cellq_worker.cell.handlers.memory import index, store
 from cellq_worker.cell.handlers.memory.filters import wanted_by
+from cellq_worker.cell.handlers.memory.layout import IS_SUMMARY
 from cellq_worker.cell.handlers.memory.summaries import erase_corrections
 from cellq_worker.cell.registry import Answer, chore, reads, writes
 from cellq_worker.cell.state import CellState
 
 _AT_ONCE = 1000
+# Well past the deadline of any fork or merge.
+_COPY_MS = 3_600_000
 _STAGED = msgspec.msgpack.Decoder(NewMemory)
 
 
@@ -37,11 +43,20 @@ def delete_memories(cell: CellState, op: DeleteMemories) -> Answer:
         return Answer(encode(Deleted(_delete(branch, wanted.where, dict(wanted.values)))))
 
 
+def _digest(caller_id: str) -> bytes:
+    return blake2b(caller_id.encode(), digest_size=8).digest()
+
+
 def forget_callers(cell: CellState, caller_id: str, sessions: list[str]) -> int:
     """Erase the caller's memories, staged ones too, and their live cells' summaries. Returns how many."""
+    if cell.id != TRUNK and not (cell.exists or cell.header.erased_position):
+        # The branch is reserved, and its fork is on the way.
+        store.create(cell)
     if not store.has_memories(cell):
         return 0
     with store.writing(cell) as branch:
+        cell.run("DELETE FROM deleted_callers WHERE ms < ?", (cell.ms - _COPY_MS,))
+        cell.run("REPLACE INTO deleted_callers VALUES (?, ?)", (_digest(caller_id), cell.ms))
         ids = encode(list(map(summary_id, sessions))).decode()
         where = "owner = :owner OR id IN (SELECT value FROM json_each(:ids))"
         count = _delete(branch, where, {"owner": index.owner_of(cell, caller_id), "ids": ids})
@@ -52,6 +67,18 @@ def forget_callers(cell: CellState, caller_id: str, sessions: list[str]) -> int:
             cell.header.erased_position = cell.header.position
             count += 1
     return count
+
+
+def forget_again(branch: store.Store) -> None:
+    """Erase what a seed has brought of callers who were deleted after it was read."""
+    recent = branch.run(
+        "SELECT digest, ms FROM main.deleted_callers WHERE ms >= ?", (branch.cell.ms - _COPY_MS,)
+    )
+    if deleted := dict[bytes, int](recent):
+        for owner, caller_id in list(branch.run("SELECT owner, caller_id FROM main.owners WHERE owner")):
+            if ms := deleted.get(_digest(caller_id)):
+                where = f"owner = :owner AND created_at <= :at AND NOT ({IS_SUMMARY})"
+                _delete(branch, where, {"owner": owner, "at": rfc3339(ms)})
 
 
 @writes(ExpireMemories)

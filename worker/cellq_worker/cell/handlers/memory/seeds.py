@@ -7,6 +7,7 @@ that its child inherited, so a seed for it holds only what the child has changed
 from collections.abc import Iterator
 
 import msgspec
+from msgspec.structs import replace
 
 from cellq_core.api.memory.commands import (
     Filter,
@@ -16,11 +17,13 @@ from cellq_core.api.memory.commands import (
     ReadFingerprints,
     ReadPasts,
 )
+from cellq_core.api.memory.names import TRUNK
+from cellq_core.api.shapes import ForkOrigin
 from cellq_core.memory.revisions import Past
 from cellq_worker.cell.chunks import encode, joined
 from cellq_worker.cell.handlers.fork import attach_seed
 from cellq_worker.cell.handlers.lifecycle import DONE
-from cellq_worker.cell.handlers.memory import layout, store
+from cellq_worker.cell.handlers.memory import layout, owners, store
 from cellq_worker.cell.handlers.memory.filters import wanted_by
 from cellq_worker.cell.handlers.memory.layout import COLUMNS
 from cellq_worker.cell.registry import Answer, reads, writes
@@ -83,7 +86,10 @@ def read_branch_seed(cell: CellState, op: ReadBranchSeed) -> Iterator[bytes]:
 @writes(ForkBranch)
 def fork_branch(cell: CellState, op: ForkBranch) -> Answer:
     counters, about = attach_seed(cell)
-    store.create(cell, op.source)
+    # Deleting a caller makes an empty branch of one that is reserved.
+    if not cell.exists or cell.description.forked_from or cell.id == TRUNK:
+        store.create(cell)
+    cell.description = replace(cell.description, forked_from=ForkOrigin(op.source, 0))
     inherited = msgspec.json.decode(about.metadata, type=store.State)
     with store.writing(cell) as branch:
         if cell.run("SELECT 1 FROM seed.sqlite_schema WHERE name = 'words'").get:
@@ -98,6 +104,7 @@ def fork_branch(cell: CellState, op: ForkBranch) -> Answer:
         else:
             cell.run(_COPY_FILINGS_IN)
         branch.state.space, cell.header.size_bytes = inherited.space, counters.size_bytes
+        owners.forget_again(branch)
     return Answer(DONE)
 
 

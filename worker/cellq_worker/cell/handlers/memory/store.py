@@ -12,7 +12,6 @@ from cellq_core.api.adoption import NotAdopted
 from cellq_core.api.memory.commands import Embedding, NewMemory
 from cellq_core.api.memory.errors import BranchNotFound
 from cellq_core.api.memory.names import BRANCH_PREFIX, TRUNK, UNKNOWN_CALLER
-from cellq_core.api.shapes import ForkOrigin
 from cellq_core.memory.revisions import DELETED, Past, Revision
 from cellq_core.positions import rfc3339
 from cellq_worker.cell import costs
@@ -71,9 +70,8 @@ def is_readable(cell: CellState) -> bool:
     return has_memories(cell)
 
 
-def create(cell: CellState, parent: str | None = None) -> None:
-    origin = ForkOrigin(parent, 0) if parent else None
-    bring_to_life(cell, kind="memory", forked_from=origin, metadata=encode(State(layout=layout.LAYOUT)))
+def create(cell: CellState) -> None:
+    bring_to_life(cell, kind="memory", metadata=encode(State(layout=layout.LAYOUT)))
     cell.run(layout.SEARCHED + layout.REST + layout.FOLLOWED)
 
 
