@@ -28,7 +28,7 @@ from cellq_core.api.documents import ReadDocuments, SearchDocuments
 from cellq_core.api.embeddings import Embed
 from cellq_core.api.events import ReadEvents
 from cellq_core.api.listing import ListCells
-from cellq_core.api.memory.commands import SearchMemories
+from cellq_core.api.memory.commands import ReadTransactionTime, SearchMemories
 from cellq_core.api.queues import CountQueues, Offer
 from cellq_core.api.retention import CountCells
 from cellq_core.api.search import ListCandidates
@@ -287,6 +287,8 @@ class Reads:
                 self._beside(envelope, across.count_cells(self._shard, envelope.workspace, op))
             case ReadTrashTime():
                 self._shard.reply(envelope, b"%d" % self._services.settings.trash_ms)
+            case ReadTransactionTime():
+                self._shard.reply(envelope, b"%d" % self._services.settings.transaction_ms)
             case ListChanges():
                 self._beside(envelope, across.list_changes(self._shard, envelope.workspace, op))
             case ListCandidates():
