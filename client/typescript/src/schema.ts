@@ -93,23 +93,6 @@ export interface paths {
         patch?: never;
         trace?: never;
     };
-    "/api/v1/cells/{id}/clear": {
-        parameters: {
-            query?: never;
-            header?: never;
-            path?: never;
-            cookie?: never;
-        };
-        get?: never;
-        put?: never;
-        /** Erase all that a cell holds, and keep its name, metadata, kind, caller and expiry. */
-        post: operations["clear_cell"];
-        delete?: never;
-        options?: never;
-        head?: never;
-        patch?: never;
-        trace?: never;
-    };
     "/api/v1/cells/{id}/redact": {
         parameters: {
             query?: never;
@@ -195,6 +178,57 @@ export interface paths {
         patch?: never;
         trace?: never;
     };
+    "/api/v1/cells/{id}/messages": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        /** Read the user, assistant and system messages of the active branch. */
+        get: operations["get_messages"];
+        put?: never;
+        post?: never;
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
+    "/api/v1/cells/{id}/context": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        /** Read what to send to a model, with its tool calls, in OpenAI's or Anthropic's format. */
+        get: operations["get_context"];
+        put?: never;
+        post?: never;
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
+    "/api/v1/cells/{id}/search": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        /** Find the events of the active branch that have all of some words and phrases. */
+        get: operations["search_cell"];
+        put?: never;
+        post?: never;
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
     "/api/v1/cells/{id}/lock": {
         parameters: {
             query?: never;
@@ -265,40 +299,6 @@ export interface paths {
         patch?: never;
         trace?: never;
     };
-    "/api/v1/cells/{id}/messages": {
-        parameters: {
-            query?: never;
-            header?: never;
-            path?: never;
-            cookie?: never;
-        };
-        /** Read the user, assistant and system messages of the active branch. */
-        get: operations["get_messages"];
-        put?: never;
-        post?: never;
-        delete?: never;
-        options?: never;
-        head?: never;
-        patch?: never;
-        trace?: never;
-    };
-    "/api/v1/cells/{id}/context": {
-        parameters: {
-            query?: never;
-            header?: never;
-            path?: never;
-            cookie?: never;
-        };
-        /** Read what to send to a model, with its tool calls, in OpenAI's or Anthropic's format. */
-        get: operations["get_context"];
-        put?: never;
-        post?: never;
-        delete?: never;
-        options?: never;
-        head?: never;
-        patch?: never;
-        trace?: never;
-    };
     "/api/v1/cells/{id}/read": {
         parameters: {
             query?: never;
@@ -327,23 +327,6 @@ export interface paths {
         put?: never;
         /** Get documents, search them and list their namespaces, from one state of the cell. */
         post: operations["read_documents"];
-        delete?: never;
-        options?: never;
-        head?: never;
-        patch?: never;
-        trace?: never;
-    };
-    "/api/v1/cells/{id}/search": {
-        parameters: {
-            query?: never;
-            header?: never;
-            path?: never;
-            cookie?: never;
-        };
-        /** Find the events of the active branch that have all of some words and phrases. */
-        get: operations["search_cell"];
-        put?: never;
-        post?: never;
         delete?: never;
         options?: never;
         head?: never;
@@ -618,6 +601,23 @@ export interface paths {
         get: operations["get_trash"];
         put?: never;
         post?: never;
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
+    "/api/v1/cells/{id}/clear": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        get?: never;
+        put?: never;
+        /** Erase all that a cell holds, and keep its name, metadata, kind, caller and expiry. */
+        post: operations["clear_cell"];
         delete?: never;
         options?: never;
         head?: never;
@@ -1218,7 +1218,11 @@ export interface paths {
         };
         get?: never;
         put?: never;
-        /** Issue a token that reads this cell, to be sent as `?token=`. */
+        /**
+         * Issue a token that reads this cell, to be sent as `?token=` or as `Bearer`.
+         * @description Its `scope` is `events` for events, turns, messages, context, search and their streams; `streams` for
+         *     token streams alone; or `all`. With `event_types`, it shows no event of another type.
+         */
         post: operations["issue_token"];
         delete?: never;
         options?: never;
@@ -1302,6 +1306,43 @@ export interface components {
         Done: {
             status: string;
         };
+        /** MessagesResult */
+        MessagesResult: {
+            messages: components["schemas"]["Message"][];
+        };
+        /** Message */
+        Message: {
+            id: string;
+            role: string;
+            content: unknown;
+            created_at: string;
+            sequence: number;
+            name?: string | null;
+            tool_call_id?: string | null;
+        };
+        /** ContextResult */
+        ContextResult: {
+            messages: unknown[];
+            system?: string | unknown[];
+        };
+        /** CellHitPage */
+        CellHitPage: {
+            hits: components["schemas"]["cellq_core.api.shapes.Hit"][];
+            has_more: boolean;
+        };
+        /**
+         * Hit
+         * @description An event that a search found. The snippet is plain text, and the role is that of the event's turn.
+         */
+        "cellq_core.api.shapes.Hit": {
+            cell_id: string;
+            sequence: number;
+            snippet: string;
+            event_type: string;
+            /** @enum {unknown} */
+            role: "assistant" | "note" | "other" | "redacted" | "summary" | "system" | "tool" | "user";
+            created_at: string;
+        };
         /** KvValue */
         KvValue: {
             key: string;
@@ -1359,25 +1400,6 @@ export interface components {
             head_sequence: number;
             active: boolean;
         };
-        /** MessagesResult */
-        MessagesResult: {
-            messages: components["schemas"]["Message"][];
-        };
-        /** Message */
-        Message: {
-            id: string;
-            role: string;
-            content: unknown;
-            created_at: string;
-            sequence: number;
-            name?: string | null;
-            tool_call_id?: string | null;
-        };
-        /** ContextResult */
-        ContextResult: {
-            messages: unknown[];
-            system?: string | unknown[];
-        };
         /** RecordsRead */
         RecordsRead: {
             results: components["schemas"]["RecordPage"][];
@@ -1415,20 +1437,6 @@ export interface components {
             updated_at: string;
             ttl_ms: number | null;
             score: number | null;
-        };
-        /** CellHitPage */
-        CellHitPage: {
-            hits: components["schemas"]["cellq_core.api.shapes.Hit"][];
-            has_more: boolean;
-        };
-        /**
-         * Hit
-         * @description An event that a search found. The snippet is plain text.
-         */
-        "cellq_core.api.shapes.Hit": {
-            cell_id: string;
-            sequence: number;
-            snippet: string;
         };
         /** ExportResult */
         ExportResult: {
@@ -1723,6 +1731,7 @@ export interface components {
             caller_id: string | null;
             occurred_at: string | null;
             expires_at: string | null;
+            version: string;
         };
         /** Hit */
         "cellq_core.api.memory.shapes.Hit": {
@@ -1740,6 +1749,7 @@ export interface components {
             caller_id: string | null;
             occurred_at: string | null;
             expires_at: string | null;
+            version: string;
             score: number;
         };
         /** HitMetadata */
@@ -1890,8 +1900,6 @@ export interface components {
         };
         /** Reopen */
         Reopen: Record<string, never>;
-        /** Clear */
-        Clear: Record<string, never>;
         /** Redact */
         Redact: {
             sequences?: number[] | null;
@@ -2021,7 +2029,7 @@ export interface components {
         };
         /** PutRetention */
         PutRetention: {
-            idle_seconds: number;
+            idle_seconds: number | null;
         };
         /** FinishImport */
         FinishImport: {
@@ -2029,6 +2037,10 @@ export interface components {
         };
         /** UndeleteCell */
         UndeleteCell: Record<string, never>;
+        /** ClearCell */
+        ClearCell: {
+            preempt?: boolean | null;
+        };
         /** BackUpCell */
         BackUpCell: Record<string, never>;
         /** EvictCell */
@@ -2049,6 +2061,7 @@ export interface components {
             sequence?: number | null;
             expected_sequence?: number | null;
             branch_id?: string | null;
+            preempt?: boolean | null;
         };
         /** AppendEvent */
         AppendEvent: {
@@ -2060,6 +2073,7 @@ export interface components {
             parent_sequence?: number | null;
             wake?: string | null;
             defaults?: components["schemas"]["Defaults"] | null;
+            preempt?: boolean | null;
         };
         /** Defaults */
         Defaults: {
@@ -2073,6 +2087,7 @@ export interface components {
             parent_sequence?: number | null;
             wake?: string | null;
             defaults?: components["schemas"]["Defaults"] | null;
+            preempt?: boolean | null;
         };
         /** NewEvent */
         NewEvent: {
@@ -2203,6 +2218,8 @@ export interface components {
         /** IssueToken */
         IssueToken: {
             ttl_seconds?: number | null;
+            scope?: ("all" | "events" | "streams") | null;
+            event_types?: string[] | null;
         };
         /** Error */
         Error: {
@@ -2547,42 +2564,6 @@ export interface operations {
             };
         };
     };
-    clear_cell: {
-        parameters: {
-            query?: never;
-            header?: {
-                /** @description For 24 hours, a repeat with the same key gets the first result. */
-                "Idempotency-Key"?: string;
-                /** @description A lock's token. The write gets 409 `lock_lost` unless that lock is held. */
-                "Cellq-Lock"?: string;
-            };
-            path: {
-                id: string;
-            };
-            cookie?: never;
-        };
-        requestBody?: never;
-        responses: {
-            /** @description OK */
-            200: {
-                headers: {
-                    [name: string]: unknown;
-                };
-                content: {
-                    "application/json": components["schemas"]["CellResult"];
-                };
-            };
-            /** @description An error */
-            default: {
-                headers: {
-                    [name: string]: unknown;
-                };
-                content: {
-                    "application/json": components["schemas"]["Error"];
-                };
-            };
-        };
-    };
     redact_cell: {
         parameters: {
             query?: never;
@@ -2765,6 +2746,107 @@ export interface operations {
                 };
                 content: {
                     "application/json": components["schemas"]["Done"];
+                };
+            };
+            /** @description An error */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Error"];
+                };
+            };
+        };
+    };
+    get_messages: {
+        parameters: {
+            query?: never;
+            header?: never;
+            path: {
+                id: string;
+            };
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            /** @description OK */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["MessagesResult"];
+                };
+            };
+            /** @description An error */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Error"];
+                };
+            };
+        };
+    };
+    get_context: {
+        parameters: {
+            query?: {
+                max_messages?: number;
+                format?: "anthropic" | "openai";
+            };
+            header?: never;
+            path: {
+                id: string;
+            };
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            /** @description OK */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["ContextResult"];
+                };
+            };
+            /** @description An error */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Error"];
+                };
+            };
+        };
+    };
+    search_cell: {
+        parameters: {
+            query: {
+                q: string;
+                since?: number;
+                limit?: number;
+                event_type?: string;
+            };
+            header?: never;
+            path: {
+                id: string;
+            };
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            /** @description OK */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["CellHitPage"];
                 };
             };
             /** @description An error */
@@ -2982,71 +3064,6 @@ export interface operations {
             };
         };
     };
-    get_messages: {
-        parameters: {
-            query?: never;
-            header?: never;
-            path: {
-                id: string;
-            };
-            cookie?: never;
-        };
-        requestBody?: never;
-        responses: {
-            /** @description OK */
-            200: {
-                headers: {
-                    [name: string]: unknown;
-                };
-                content: {
-                    "application/json": components["schemas"]["MessagesResult"];
-                };
-            };
-            /** @description An error */
-            default: {
-                headers: {
-                    [name: string]: unknown;
-                };
-                content: {
-                    "application/json": components["schemas"]["Error"];
-                };
-            };
-        };
-    };
-    get_context: {
-        parameters: {
-            query?: {
-                max_messages?: number;
-                format?: "anthropic" | "openai";
-            };
-            header?: never;
-            path: {
-                id: string;
-            };
-            cookie?: never;
-        };
-        requestBody?: never;
-        responses: {
-            /** @description OK */
-            200: {
-                headers: {
-                    [name: string]: unknown;
-                };
-                content: {
-                    "application/json": components["schemas"]["ContextResult"];
-                };
-            };
-            /** @description An error */
-            default: {
-                headers: {
-                    [name: string]: unknown;
-                };
-                content: {
-                    "application/json": components["schemas"]["Error"];
-                };
-            };
-        };
-    };
     read_records: {
         parameters: {
             query?: never;
@@ -3104,42 +3121,6 @@ export interface operations {
                 };
                 content: {
                     "application/json": components["schemas"]["DocumentsRead"];
-                };
-            };
-            /** @description An error */
-            default: {
-                headers: {
-                    [name: string]: unknown;
-                };
-                content: {
-                    "application/json": components["schemas"]["Error"];
-                };
-            };
-        };
-    };
-    search_cell: {
-        parameters: {
-            query: {
-                q: string;
-                since?: number;
-                limit?: number;
-                event_type?: string;
-            };
-            header?: never;
-            path: {
-                id: string;
-            };
-            cookie?: never;
-        };
-        requestBody?: never;
-        responses: {
-            /** @description OK */
-            200: {
-                headers: {
-                    [name: string]: unknown;
-                };
-                content: {
-                    "application/json": components["schemas"]["CellHitPage"];
                 };
             };
             /** @description An error */
@@ -3806,6 +3787,46 @@ export interface operations {
                 };
                 content: {
                     "application/json": components["schemas"]["TrashPage"];
+                };
+            };
+            /** @description An error */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Error"];
+                };
+            };
+        };
+    };
+    clear_cell: {
+        parameters: {
+            query?: never;
+            header?: {
+                /** @description For 24 hours, a repeat with the same key gets the first result. */
+                "Idempotency-Key"?: string;
+                /** @description A lock's token. The write gets 409 `lock_lost` unless that lock is held. */
+                "Cellq-Lock"?: string;
+            };
+            path: {
+                id: string;
+            };
+            cookie?: never;
+        };
+        requestBody?: {
+            content: {
+                "application/json": components["schemas"]["ClearCell"];
+            };
+        };
+        responses: {
+            /** @description OK */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["CellResult"];
                 };
             };
             /** @description An error */
@@ -4721,6 +4742,7 @@ export interface operations {
             query?: {
                 branch?: string;
                 caller_id?: string;
+                expected_version?: string;
             };
             header?: {
                 /** @description The token from POST /v1/sessions. */
@@ -4758,6 +4780,7 @@ export interface operations {
             query?: {
                 branch?: string;
                 caller_id?: string;
+                expected_version?: string;
             };
             header?: {
                 /** @description The token from POST /v1/sessions. */
