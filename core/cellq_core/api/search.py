@@ -19,7 +19,8 @@ from cellq_core.api.cursors import Count
 from cellq_core.api.forms import MayBeEmpty
 from cellq_core.api.listing import Filters, ListCells, Listed, ListedPage, merged, part_of
 from cellq_core.api.shapes import CellHitPage, HitPage
-from cellq_core.errors import CellNotFound, InvalidRequest
+from cellq_core.api.shard import Ping
+from cellq_core.errors import CellNotFound, InvalidRequest, TooLarge, Unavailable
 from cellq_core.identity import check_id, check_text
 from cellq_core.json import jsontext
 from cellq_core.json.values import array, fields
@@ -84,6 +85,7 @@ class _Place(Struct, array_like=True, frozen=True):
 class _CellHits(Struct):
     hits: list[Raw]
     has_more: bool
+    is_unread: bool = False
 
 
 class _Numbered(Struct):
@@ -174,14 +176,15 @@ class _Page:
             for each, cell, hits in zip(batch, cells, found, strict=True):
                 if hits.hits and not self._room:
                     return False
-                self.unread += [cell.id] if cell.is_parked and cell.id not in self.unread else []
                 self._take((each.ms, each.name), cell.id, hits)
                 if self.place.cell_id:
                     return False
         return True
 
     async def _read_new(self, cell: Candidate) -> _CellHits:
-        return _CellHits([], False) if cell.is_parked or cell.id in self._seen else await self._read(cell.id)
+        if cell.is_parked or cell.id in self._seen:
+            return _CellHits([], False, is_unread=cell.is_parked)
+        return await self._read(cell.id)
 
     async def _read(self, cell_id: str, since: int = 0) -> _CellHits:
         request = replace(self._search.of_cell(), since=since, limit=self._room)
@@ -189,12 +192,18 @@ class _Page:
             answer = await self._asked.sender.send(self._asked.workspace, cell_id, request)
         except CellNotFound:
             return _CellHits([], False)
+        except (TooLarge, Unavailable):
+            # If its shard answers, the trouble is this cell's, and must not keep the others' hits back.
+            await self._asked._replace(cell=cell_id).ask_owner(Ping())
+            return _CellHits([], False, is_unread=True)
         return jsontext.decode(_CELL_HITS, answer)
 
     def _take(self, after: tuple[int, str] | None, cell_id: str, found: _CellHits) -> None:
         taken = found.hits[: self._room]
         self.hits += taken
         self._seen.add(cell_id)
+        if found.is_unread and cell_id not in self.unread:
+            self.unread.append(cell_id)
         self.place = _Place(self.place.began_ms, self.place.is_late, after)
         if found.has_more or len(taken) < len(found.hits):
             last = jsontext.decode(_NUMBERED, bytes(taken[-1]))

@@ -60,4 +60,4 @@ def search(
     if not json and (hits.next_cursor or not hits):
         print(f"There may be more: add --cursor {hits.next_cursor}" if hits else "No hits.", file=sys.stderr)
     if hits.unread_cells:
-        fail(f"These cells are parked, and were not searched: {', '.join(map(repr, hits.unread_cells))}.")
+        fail(f"These cells could not be searched: {', '.join(map(repr, hits.unread_cells))}.")
