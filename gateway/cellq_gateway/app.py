@@ -14,14 +14,23 @@ from opentelemetry.trace import SpanKind
 
 from cellq_core import tracing
 from cellq_core.api.streams import ReadStream, StreamPage
-from cellq_core.errors import CellqError, Forbidden, InvalidRequest, NotFound, Refused, Unauthorized
+from cellq_core.errors import (
+    CellqError,
+    Forbidden,
+    InvalidRequest,
+    NotFound,
+    Refused,
+    Unauthorized,
+    Unavailable,
+)
 from cellq_core.identity import check_id
 from cellq_core.logs import REQUESTER, Requester
 from cellq_core.redis.delivery import WritesRefused
-from cellq_gateway import inputs, request_ids
+from cellq_gateway import inputs, request_ids, scopes
 from cellq_gateway.browsers import Headers
 from cellq_gateway.call import Call, ClientGone, Receive, Response, Scope, Send, Stream, race
 from cellq_gateway.gateway import Gateway
+from cellq_gateway.routes import sse
 from cellq_gateway.routing import EVENT_STREAM, JSON, Route, Router, decode_segment, route_table
 from cellq_gateway.tokens import CellToken
 
@@ -112,8 +121,8 @@ class App:
         if call.scope["type"] != "http" and route.status != 101:
             raise InvalidRequest("This route is not a WebSocket.")
         token = call.caller.token if route.needs != "public" else None
-        if token and (not route.takes_tokens or call.cell != token.cell):
-            raise Forbidden("A token can only read the cell that it was issued for.")
+        if token:
+            scopes.check_opens(token, route, call.cell)
         if b"cellq-lock" in call.headers and route.needs == "write" and not route.on_cell:
             raise InvalidRequest("A Cellq-Lock header fences a write to its cell, and this route names none.")
         if route.check:
@@ -163,6 +172,9 @@ class App:
         if call.status:
             # Too late for a status. The connection is cut, so that the client cannot take a part for all.
             log.warning("a response was cut short", extra={"cause": error.code})
+            return
+        if isinstance(error, Unavailable) and sse.is_resuming_source(call):
+            await sse.send_away(call)
             return
         api = call.route.api if call.route else self._router.api_of(call.scope["raw_path"])
         status, body = api.describe_error(error)

@@ -26,8 +26,8 @@ class Feed:
     # Where the feed starts, and where it is after the last page that it gave.
     start: Bookmark
     place: Bookmark
-    # With none, every event is wanted.
-    event_types: frozenset[str]
+    # With None, every event is wanted.
+    event_types: frozenset[str] | None
     # Set once the last page is given. A feed that ends for any other cause than a deletion raises it.
     deleted: bool = False
 
@@ -44,9 +44,9 @@ class Feed:
         self.deleted = True
 
     def wanted(self, page: StreamPage) -> list[StreamEvent]:
-        return [
-            event for event in page.events if not self.event_types or event.event_type in self.event_types
-        ]
+        if self.event_types is None:
+            return page.events
+        return [event for event in page.events if event.event_type in self.event_types]
 
     async def run(self, *work: Coroutine[Any, Any, object]) -> None:
         """Do the work until a part of it ends, the gateway stops, or the caller loses access."""
@@ -57,11 +57,14 @@ class Feed:
 @asynccontextmanager
 async def open_feed(call: Call, start: Bookmark, event_types: list[str]) -> AsyncIterator[Feed]:
     """Raises whatever is wrong with the request, so that it can still be given a status."""
-    if call.caller.token:
-        start = replace(start, incarnation=call.caller.token.incarnation)
+    wanted = frozenset(event_types) or None
+    if token := call.caller.token:
+        start = replace(start, incarnation=token.incarnation)
+        if token.event_types is not None:
+            wanted = frozenset(token.event_types).intersection(wanted or token.event_types)
     if start.sequence is not None:
         start = replace(start, sequence=max(start.sequence, 0))
     async with aclosing(follow(call.gateway.sender, call.workspace, call.cell, start)) as pages:
         if first := await anext(pages, None):
             start = start.settled(first)
-        yield Feed(call, first, pages, start, start, frozenset(event_types))
+        yield Feed(call, first, pages, start, start, wanted)

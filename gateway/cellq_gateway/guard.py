@@ -17,7 +17,7 @@ from time import monotonic
 
 from cellq_core import cluster
 from cellq_core.api.base import Role
-from cellq_core.api.keys import ApiKey, describe_key, digest_secret
+from cellq_core.api.keys import BOOTSTRAP_LABEL, ApiKey, describe_key, digest_secret
 from cellq_core.errors import CellqError, SetupError, Unauthorized, Unavailable
 from cellq_core.identity import DEFAULT_WORKSPACE
 from cellq_core.positions import now_ms
@@ -58,12 +58,12 @@ def _bootstrap_key(secret: str) -> ApiKey:
             "CELLQ_BOOTSTRAP_KEY must be 16 to 512 ASCII characters without spaces; "
             "`openssl rand -hex 24` makes one."
         )
-    return describe_key(secret, DEFAULT_WORKSPACE, "operator", "bootstrap")
+    return describe_key(secret, DEFAULT_WORKSPACE, "operator", BOOTSTRAP_LABEL)
 
 
-def _bearer_digest(authorization: bytes) -> str | None:
-    scheme, _, secret = authorization.partition(b" ")
-    return digest_secret(secret.strip().decode("latin-1")) if scheme.lower() == b"bearer" else None
+def _bearer(authorization: bytes | None) -> str | None:
+    scheme, _, secret = (authorization or b"").partition(b" ")
+    return secret.strip().decode("latin-1") if scheme.lower() == b"bearer" else None
 
 
 class Guard:
@@ -94,15 +94,25 @@ class Guard:
         """The caller, if that can be told without waiting. If not, ask `identify`."""
         if now - self._read_at > _FRESH_SECONDS:
             return None
-        digest = _bearer_digest(authorization) if authorization else None
+        digest = digest_secret(secret) if (secret := _bearer(authorization)) else None
         if self._locked:
             return self._callers.get(digest) if digest else None
         return ANYONE if digest is None or digest in self._ignored else None
 
     async def identify(self, authorization: bytes | None) -> Caller:
-        digest = _bearer_digest(authorization) if authorization else None
+        secret = _bearer(authorization)
+        digest = digest_secret(secret) if secret else None
         if self._locked and digest is None:
             raise Unauthorized(_NEEDS_KEY)
+        unknown = "The API key is unknown or revoked."
+        if secret and tokens.FORM.fullmatch(secret):
+            await self._until(self._is_fresh)
+            try:
+                claims = tokens.verify_cell_token(self.signing_secret, secret)
+            except Unauthorized:
+                unknown = "This is neither a token that this cluster issued, nor an API key that it takes."
+            else:
+                return await self._admit(claims)
         await self._read_since(monotonic())
         if self._bootstrap and digest == self._bootstrap.digest:
             await self.check_ready(_WAIT_SECONDS)
@@ -114,12 +124,14 @@ class Guard:
         if digest is None:
             raise Unauthorized(_NEEDS_KEY)
         if digest not in self._callers:
-            raise Unauthorized("The API key is unknown or revoked.")
+            raise Unauthorized(unknown)
         return self._callers[digest]
 
     async def redeem(self, token: str) -> Caller:
         await self._until(self._is_fresh)
-        claims = tokens.verify(self.signing_secret, CellToken, token)
+        return await self._admit(tokens.verify_cell_token(self.signing_secret, token))
+
+    async def _admit(self, claims: CellToken) -> Caller:
         if claims.key_id and claims.key_id not in self._access.keys:
             await self._read_since(monotonic())
         caller = Caller(claims.workspace, "read", claims.key_id, claims)
@@ -166,9 +178,13 @@ class Guard:
                     await self._wanted.wait()
 
     async def register_bootstrap_key(self) -> None:
+        """A new one replaces those before it. They go first, so that a crash cannot leave them valid."""
         while self._bootstrap:
             await self._until(lambda: self._is_fresh() and self._lacks_bootstrap(), None)
             try:
+                for key in list(self._access.keys.values()):
+                    if key.is_bootstrap and key.id not in self._revoked:
+                        await cluster.revoke_key(self._sender, key.id)
                 await cluster.add_key(self._sender, self._bootstrap)
                 await self._read_since(monotonic())
             except CellqError as error:

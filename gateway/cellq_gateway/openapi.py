@@ -9,6 +9,7 @@ from msgspec import NODEFAULT
 from cellq_core import __version__
 from cellq_core.api.forms import Field, Members
 from cellq_gateway.routing import JSON, Route
+from cellq_gateway.scopes import takes_tokens
 
 _REFERENCE = "#/components/schemas/{name}"
 
@@ -58,7 +59,7 @@ def _operation(route: Route, schemas: dict[Any, Schema]) -> Schema:
         "summary": summary,
         "parameters": _parameters(route),
         "responses": responses | {"default": {"description": "An error", "content": failure}},
-        "security": [] if route.needs == "public" else [{"key": []}, *[{"token": []}] * route.takes_tokens],
+        "security": [] if route.needs == "public" else [{"key": []}, *[{"token": []}] * takes_tokens(route)],
     }
     if description:
         operation["description"] = description

@@ -11,7 +11,8 @@ After `call`, such a handler may take `query` and then `body`, each annotated wi
 as bytes, a struct to encode, an async generator of pieces, a `Response`, or a `Stream`.
 
 Paths are matched before they are decoded, so `a%2Fb` is one segment. `{name}` matches a segment, which
-arrives in `call.params`; the id in `CELL` is `call.cell`.
+arrives in `call.params`; the id in `CELL` is `call.cell`. A cell token opens only the routes that `scopes`
+names.
 
 Routes with other prefixes or another error format make an `Api` of their own. A module with state defines
 `lifespan(gateway)`, an async context manager; handlers find what it yields with `call.gateway.state(Type)`.
@@ -102,15 +103,12 @@ class Route:
     headers: dict[str, str] = field(default_factory=dict)
     # Runs on the call once its key is accepted, and before its body is read. It gives `call.checked`.
     check: Callable[[Any], Awaitable[object]] | None = None
-    # A cell token opens the routes of its cell that need only `read`, unless this is false.
-    takes_tokens: bool = True
     documented: bool = True
     on_cell: bool = field(init=False)
     params: list[str] = field(init=False)
 
     def __post_init__(self) -> None:
         self.on_cell = self.path.startswith(CELL)
-        self.takes_tokens &= self.on_cell and self.needs == "read"
         self.params = [part[1:-1] for part in self.path.split("/") if part.startswith("{")]
 
 

@@ -24,10 +24,10 @@ async def _joined(pieces: AsyncIterator[bytes]) -> bytes:
 def _is_plain_append(request: Request) -> bool:
     if not isinstance(request, _APPENDS):
         return False
-    return request.expected_sequence is request.parent_sequence is None and (
-        request.wake,
-        request.defaults,
-    ) == (None, None)
+    return (
+        request.expected_sequence is request.parent_sequence is request.wake is request.defaults is None
+        and request.preempt is False
+    )
 
 
 class DirectTransport:

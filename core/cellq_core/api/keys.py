@@ -9,9 +9,10 @@ from msgspec import Struct
 from cellq_core import limits
 from cellq_core.api.base import Role
 from cellq_core.errors import InvalidRequest
-from cellq_core.identity import check_label, check_text, check_workspace
+from cellq_core.identity import DEFAULT_WORKSPACE, check_label, check_text, check_workspace
 from cellq_core.positions import now_ms, rfc3339
 
+BOOTSTRAP_LABEL = "bootstrap"
 TokenScope = Literal["events", "streams", "all"]
 # A token holds its event types, and has to fit in a URL.
 _TOKEN_EVENT_TYPES = 64
@@ -24,6 +25,11 @@ class ApiKey(Struct, frozen=True):
     role: Role
     label: str
     created_at: str
+
+    @property
+    def is_bootstrap(self) -> bool:
+        """Whether it came from `CELLQ_BOOTSTRAP_KEY`."""
+        return (self.workspace, self.role, self.label) == (DEFAULT_WORKSPACE, "operator", BOOTSTRAP_LABEL)
 
 
 def new_secret() -> str:

@@ -6,9 +6,10 @@ from collections.abc import AsyncIterator, Awaitable
 from functools import partial
 
 import msgspec
+from msgspec.structs import replace
 
 from cellq_core.api import declared
-from cellq_core.api.base import Asked, GatewayRequest, Read, Request, Steps, Write
+from cellq_core.api.base import Asked, EventRead, GatewayRequest, Read, Request, Steps, Write
 from cellq_core.api.shapes import Queued
 from cellq_gateway.call import Call, Response, race
 from cellq_gateway.routing import serves
@@ -42,6 +43,8 @@ async def _while_wanted(call: Call, pieces: AsyncIterator[bytes]) -> AsyncIterat
 
 
 async def _read(call: Call, command: Read) -> object:
+    if (token := call.caller.token) and isinstance(command, EventRead):
+        command = replace(command, shown_types=token.event_types)
     return call.read_pieces(command)
 
 

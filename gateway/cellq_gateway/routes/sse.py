@@ -5,13 +5,14 @@ against the cell. An event's id is the bare sequence for as long as that can hav
 bare id is refused if the event now at its sequence could not have had it.
 
 A browser's `EventSource` sees no comment and comes back by itself, until it gets an error's status. So it is
-also sent full ids in blocks without data, which move its place and give the page no message.
+also sent full ids in blocks without data, which move its place and give the page no message. In an
+outage it gets a stream that ends at once, in place of a 503 after which it would never come back.
 """
 
 import asyncio
 from contextlib import suppress
 from functools import partial
-from urllib.parse import quote, unquote
+from urllib.parse import parse_qs, quote, unquote
 
 from msgspec import Struct
 
@@ -57,6 +58,24 @@ def frame(event: StreamEvent, named: bool, full_id: bool = False) -> bytes:
     return b"%b%bdata: %b\n\n" % (_id_line(event.sequence, event.id if full_id else None), name, data)
 
 
+def _is_event_source(call: Call) -> bool:
+    return call.headers.get(b"accept") == EVENT_STREAM.encode()
+
+
+def is_resuming_source(call: Call) -> bool:
+    """One that has no place to go on from would take an empty stream for its start, and miss events."""
+    if not (call.route and call.route.handler is stream_events and _is_event_source(call)):
+        return False
+    query = parse_qs(call.scope["query_string"].decode("latin-1"))
+    return call.scope["type"] == "http" and (b"last-event-id" in call.headers or "since" in query)
+
+
+async def send_away(call: Call) -> None:
+    await call.begin(200, [*_HEADERS])
+    # An empty line would end a block without an id, which by the standard clears the source's place.
+    await call.send_body(b": unavailable\n")
+
+
 def check_bare_id(last_seen: Bookmark, page: StreamPage) -> None:
     """Refuse an id that is only a sequence, unless it can name no other event than the one there now."""
     sequence = last_seen.sequence or 0
@@ -88,7 +107,7 @@ async def stream_events(call: Call, query: StreamQuery) -> Stream:
     if query.bookmarks is None:
         # Some libraries would make an empty event of a block without data. No browser does.
         is_browser = call.headers.get(b"user-agent", b"").startswith(b"Mozilla/")
-        query.bookmarks = is_browser and call.headers.get(b"accept") == b"text/event-stream"
+        query.bookmarks = is_browser and _is_event_source(call)
     return Stream(partial(_serve, call, query, start, is_bare_id=bool(last_seen) and not start.event_id))
 
 

@@ -14,12 +14,13 @@ from cellq_gateway.routing import serves
 _TOKEN_SECONDS = 3600
 
 
-@serves(IssueToken, takes_tokens=False)
+@serves(IssueToken)
 async def issue_token(call: Call, request: IssueToken) -> IssuedToken:
     request.check()
     incarnation = msgspec.json.decode(await call.read(ReadStream()), type=StreamPage).incarnation
     if not incarnation:
         raise CellNotFound("The cell does not exist; create it before issuing a token for it.")
     expires_ms = now_ms() + 1000 * (request.ttl_seconds or _TOKEN_SECONDS)
-    claims = tokens.CellToken(call.workspace, call.cell, incarnation, call.caller.key_id, expires_ms)
+    about = call.workspace, call.cell, incarnation, call.caller.key_id
+    claims = tokens.ScopedToken(*about, expires_ms, request.scope, request.event_types)
     return IssuedToken(tokens.sign(call.gateway.guard.signing_secret, claims), rfc3339(expires_ms))

@@ -71,6 +71,8 @@ def create(
     role: Role = "read" if read_only else "operator" if operator else "write"
     secret = new_secret()
     key = describe_key(secret, workspace, role, label)
+    if key.is_bootstrap:
+        raise InvalidRequest("That label marks the key of CELLQ_BOOTSTRAP_KEY; choose another.")
 
     async def add(sender: Sender, before: Access) -> None:
         await cluster.add_key(sender, key)

@@ -7,6 +7,7 @@ from pathlib import Path
 from urllib.parse import quote, urlsplit
 
 import httpx
+import msgspec
 from websockets.sync.client import connect
 
 from tests.support.programs import CELLQ, clean_env, free_port, spawn, wait_until
@@ -38,6 +39,30 @@ def refused(response, status, code):
 def memory_session(client):
     """The header that the memory routes need."""
     return {"x-claw-session": ok(client.post("/v1/sessions", json={"agent_id": "agent"}))["token"]}
+
+
+def example(shape):
+    """The least JSON of a type that a handler will be given."""
+    match shape:
+        case msgspec.inspect.StructType():
+            return {field.encode_name: example(field.type) for field in shape.fields if field.required}
+        case msgspec.inspect.ListType():
+            return []
+        case msgspec.inspect.IntType():
+            return 1
+    return "success"
+
+
+def attempt(client, route, cell_id="success", **options):
+    """Send the route a plausible request. Returns the status, and the body or the start of a stream."""
+    values = dict.fromkeys(route.params, "success") | {"id": cell_id.replace("/", "%2F")}
+    path = route.path.format_map(values)
+    body = json.dumps(example(msgspec.inspect.type_info(route.body.shape))) if route.body else None
+    with client.stream(route.method, path, content=body, **options) as response:
+        endless = response.headers.get("content-type", "").startswith("text/event-stream")
+        return response.status_code, next(response.iter_text()) if endless else response.read().decode(
+            errors="replace"
+        )
 
 
 class Cell:

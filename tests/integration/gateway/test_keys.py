@@ -9,16 +9,17 @@ from types import SimpleNamespace
 from uuid import uuid4
 
 import httpx
-import msgspec
 import pytest
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 
 from cellq_core.redis.address import parse_address
 from cellq_gateway.routing import route_table
+from cellq_gateway.scopes import takes_tokens
 from tests.integration.gateway.helpers import (
     CELLS,
     Cell,
     GatewayProcess,
+    attempt,
     http,
     memory_session,
     ok,
@@ -73,30 +74,6 @@ def cell(keyed):
     made = Cell(keyed.red, f"keyed/{uuid4()}")
     made.say("hello")
     return made
-
-
-def example(shape):
-    """The least JSON of a type that a handler will be given."""
-    match shape:
-        case msgspec.inspect.StructType():
-            return {field.encode_name: example(field.type) for field in shape.fields if field.required}
-        case msgspec.inspect.ListType():
-            return []
-        case msgspec.inspect.IntType():
-            return 1
-    return "success"
-
-
-def attempt(client, route, cell_id="success", **options):
-    """Send the route a plausible request. Returns the status, and the body or the start of a stream."""
-    values = dict.fromkeys(route.params, "success") | {"id": cell_id.replace("/", "%2F")}
-    path = route.path.format_map(values)
-    body = json.dumps(example(msgspec.inspect.type_info(route.body.shape))) if route.body else None
-    with client.stream(route.method, path, content=body, **options) as response:
-        endless = response.headers.get("content-type", "").startswith("text/event-stream")
-        return response.status_code, next(response.iter_text()) if endless else response.read().decode(
-            errors="replace"
-        )
 
 
 def test_the_first_key_closes_the_gateway_and_what_was_open(keyed):
@@ -223,7 +200,7 @@ def test_workspaces_share_no_idempotency_keys_forks_or_live_events(keyed):
 
 
 def test_a_token_reads_its_cell_and_does_nothing_else(keyed, cell):
-    token = ok(Cell(keyed.reader, cell.id).post("/tokens"), 201)["token"]
+    token = ok(Cell(keyed.reader, cell.id).post("/tokens", scope="all"), 201)["token"]
     page = Cell(keyed.nobody, cell.id)
     assert ok(page.get("/messages", token=token))["messages"][0]["content"] == "hello"
     with page.stream(token=token, since=0) as stream, page.socket(token=token, since=0) as socket:
@@ -231,14 +208,17 @@ def test_a_token_reads_its_cell_and_does_nothing_else(keyed, cell):
         socket.send('{"action":"append_event","event_type":"note","payload":1}')
         assert receive(socket)["code"] == "forbidden"
     for route in GUARDED:
-        reads = route.on_cell and route.needs == "read" and not route.path.endswith("/tokens")
-        assert (attempt(keyed.nobody, route, cell.id, params={"token": token})[0] == 403) != reads, route.path
-        assert attempt(keyed.nobody, route, "another", params={"token": token})[0] == 403, route.path
+        for sent in ({"params": {"token": token}}, {"headers": {"Authorization": f"Bearer {token}"}}):
+            status = attempt(keyed.nobody, route, cell.id, **sent)[0]
+            assert status in ((200, 400, 404) if takes_tokens(route) else (403,)), route.path
+            assert attempt(keyed.nobody, route, "another", **sent)[0] == 403, route.path
     refused(page.get(token=token[:-2]), 401, "unauthorized")
+    with http(keyed.stack.url, f"x{token}") as damaged:
+        assert "token" in refused(Cell(damaged, cell.id).get("/events"), 401, "unauthorized")
 
 
 def test_a_token_does_not_open_a_later_cell_with_the_same_id(keyed, cell):
-    token = ok(cell.post("/tokens"), 201)["token"]
+    token = ok(cell.post("/tokens", scope="all"), 201)["token"]
     ok(cell.delete(), 204)
     cell.say("somebody else's")
     for route in ("", "/messages", "/export", "/stream", "/kv/none"):
@@ -292,6 +272,23 @@ def test_a_bootstrap_key_is_an_operators_on_every_gateway(keyed, tmp_path):
         revoke(keyed.stack, key)
         wait_until(lambda: here.get(CELLS).status_code == 401, "the revocation", 10)
         assert key not in gateway.log.read_text()
+
+
+def test_a_new_bootstrap_key_revokes_the_one_before_and_no_other_key(keyed, tmp_path):
+    stack, old, new = keyed.stack, uuid4().hex, uuid4().hex
+    made = new_key(stack, "--operator")
+
+    def status(key, url=stack.url):
+        with http(url, key) as client:
+            return client.get("/api/v1/whoami").status_code
+
+    # The last is a gateway of a rolling restart, which still has the old value.
+    for key, answer in ((old, 200), (new, 200), (old, 401)):
+        with GatewayProcess(stack.redis_url, tmp_path, CELLQ_BOOTSTRAP_KEY=key) as gateway:
+            assert status(key, gateway.url) == answer
+    wait_until(lambda: status(old) == 401, "the revocation", 10)
+    assert [status(new), status(made)] == [200, 200]
+    assert "CELLQ_BOOTSTRAP_KEY" in stack.cli("keys", "create", "--operator", "--label", "bootstrap").stderr
 
 
 def test_a_revoked_key_loses_its_streams_and_tokens_and_stays_revoked_when_redis_is_lost(keyed, cell):

@@ -1,11 +1,13 @@
 """The gateway's parts that need no server."""
 
+from dataclasses import replace
+
 import pytest
 from msgspec import Raw
 
 from cellq_core.api.streams import StreamEvent
 from cellq_core.errors import Forbidden, SetupError, Unauthorized
-from cellq_gateway import openapi, tokens
+from cellq_gateway import openapi, scopes, tokens
 from cellq_gateway.browsers import Origins
 from cellq_gateway.routes.sse import frame
 from cellq_gateway.routing import Router, route_table
@@ -15,6 +17,20 @@ CLAIMS = tokens.CellToken("team", "会话/1", 7, "key", 1000)
 
 def test_a_token_gives_back_its_claims():
     assert tokens.verify(b"secret", tokens.CellToken, tokens.sign(b"secret", CLAIMS)) == CLAIMS
+
+
+def test_a_token_that_0_2_0_issued_reads_events_alone():
+    issued = "laR0ZWFtqOS8muivnS8xB6NrZXnNA-g.2B6s1ebec4MfjoJC_-rS9G3GgYeMcGZM"
+    assert tokens.verify_cell_token(b"secret", issued) == CLAIMS
+    assert (CLAIMS.scope, CLAIMS.event_types) == ("events", None)
+
+
+def test_a_route_that_is_not_declared_open_takes_no_token():
+    (events,) = (route for route in route_table() if route.name == "get_events")
+    token = tokens.ScopedToken("team", "a", 7, "key", 1000, "all")
+    scopes.check_opens(token, events, "a")
+    with pytest.raises(Forbidden):
+        scopes.check_opens(token, replace(events, name="get_something_new"), "a")
 
 
 def test_a_token_with_any_character_changed_is_refused():

@@ -29,7 +29,7 @@ def read_recent(
     wanted = shown if op.descending else after_since
     if not cell.exists or wanted > _MOST_EVENTS or (op.before, op.event_type, op.turn_id) != (None,) * 3:
         raise costs.Costly
-    if op.as_turns or cell.awaits_adoption:
+    if op.as_turns or op.shown_types is not None or cell.awaits_adoption:
         raise costs.Costly
     page: list[bytes] = []
     waiting, room_bytes = iter(appends), _MOST_BYTES

@@ -19,12 +19,16 @@ ALL = (
 
 
 class Spoken:
-    def __init__(self, cell: CellState) -> None:
-        self._cell = cell
+    def __init__(self, cell: CellState, shown_types: list[str] | None = None) -> None:
+        self._cell, self._shown_types = cell, shown_types
         self.is_thread = conversation.has_messages(cell)
+
+    def shows(self, event_type: str) -> bool:
+        return self._shown_types is None or event_type in self._shown_types
 
     def scan(self, columns: str, where: str, first: int = 1, descending: bool = False) -> Iterator[Any]:
         """Each row starts with its number."""
+        where = events.only_shown(where, self._shown_types)
         if self.is_thread:
             return conversation.scan(self._cell, columns, where, descending)
         return events.scan(
@@ -32,6 +36,8 @@ class Spoken:
         )
 
     def system_messages(self, first: int, last: int) -> Iterator[int]:
+        if not self.shows(tree.SYSTEM_MESSAGE):
+            return iter(())
         if not self.is_thread:
             return paths.landmarks(self._cell, tree.SYSTEM_MESSAGE, first, last)
         rows = self.scan("0", events.of_types(tree.SYSTEM_MESSAGE))

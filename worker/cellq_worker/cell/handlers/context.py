@@ -24,8 +24,8 @@ _KEPT_BYTES = 2**20
 
 
 class _Context:
-    def __init__(self, cell: CellState) -> None:
-        self._cell, self._spoken = cell, Spoken(cell)
+    def __init__(self, cell: CellState, shown_types: list[str] | None) -> None:
+        self._cell, self._spoken = cell, Spoken(cell, shown_types)
         self._kept: dict[int, Turn] = {}
         self._room_bytes = _KEPT_BYTES
 
@@ -44,7 +44,7 @@ class _Context:
     def _compaction(self) -> tuple[int, Turn | None]:
         """The first sequence to keep, and the summary that stands for what came before."""
         boundary = self._cell.header.compaction_boundary
-        if boundary is None or self._spoken.is_thread:
+        if boundary is None or self._spoken.is_thread or not self._spoken.shows(tree.COMPACTION):
             return 1, None
         payload = events.by_sequence(self._cell, boundary, "payload")
         if (summary := self._read(tree.COMPACTION, payload)).role != "summary":
@@ -85,12 +85,14 @@ class _Context:
 
 
 def _scanned(header: Header, op: ReadContext) -> int:
-    return header.event_sequence - (header.compaction_boundary or 0)
+    # A compaction that is not shown stands for nothing.
+    boundary = header.compaction_boundary if op.shown_types is None else None
+    return header.event_sequence - (boundary or 0)
 
 
 @reads(ReadContext, scans=_scanned, shows_thread=True)
 def read_context(cell: CellState, op: ReadContext) -> Iterator[bytes]:
-    exchanges = _Context(cell).exchanges(op.max_messages)
+    exchanges = _Context(cell, op.shown_types).exchanges(op.max_messages)
     if op.format == "openai":
         yield from joined(b'{"messages":[', openai.messages(exchanges), b"]}")
         return

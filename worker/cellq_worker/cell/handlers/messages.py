@@ -14,8 +14,9 @@ from cellq_worker.cell.registry import reads
 from cellq_worker.cell.state import CellState
 
 
-def messages(cell: CellState) -> Iterator[bytes]:
-    rows = spoken.Spoken(cell).scan("sequence, id, event_type, created_at, payload", spoken.MESSAGES)
+def messages(cell: CellState, shown_types: list[str] | None = None) -> Iterator[bytes]:
+    columns = "sequence, id, event_type, created_at, payload"
+    rows = spoken.Spoken(cell, shown_types).scan(columns, spoken.MESSAGES)
     for _, sequence, event_id, event_type, created_at, payload in rows:
         cell.spend(costs.ROW_READ + len(payload))
         given, role = Value(payload.strip()), MESSAGE_ROLES.get(event_type)
@@ -39,4 +40,4 @@ def messages(cell: CellState) -> Iterator[bytes]:
 
 @reads(ReadMessages, scans=lambda header, op: header.event_sequence, shows_thread=True)
 def read_messages(cell: CellState, op: ReadMessages) -> Iterator[bytes]:
-    return joined(b'{"messages":[', messages(cell), b"]}")
+    return joined(b'{"messages":[', messages(cell, op.shown_types), b"]}")

@@ -19,7 +19,7 @@ def _is_filtered(op: ReadEvents) -> bool:
 
 
 def _scanned(header: Header, op: ReadEvents) -> int:
-    return header.event_sequence - op.since if _is_filtered(op) else 0
+    return header.event_sequence - op.since if _is_filtered(op) or op.shown_types is not None else 0
 
 
 def _turn(cell: CellState, sequence: int, event_id: str, event_type: str, payload: bytes) -> bytes:
@@ -35,7 +35,7 @@ def read_events(cell: CellState, op: ReadEvents) -> Iterator[bytes]:
         "sequence, id, event_type, payload, ?3" if op.as_turns else events.RENDERED,
         first=min(max(op.since, 0), cell.header.event_sequence) + 1,
         last=limits.INTEGER if op.before is None else op.before - 1,
-        where=_FILTERS if _is_filtered(op) else "1",
+        where=events.only_shown(_FILTERS if _is_filtered(op) else "1", op.shown_types),
         values=(cell.id, op.event_type, op.turn_id) if _is_filtered(op) else (cell.id,),
         descending=op.descending,
         all_branches=op.all_branches,
