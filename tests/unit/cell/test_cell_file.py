@@ -176,8 +176,8 @@ def test_a_file_of_another_cell_or_format_is_refused(cell, look):
         with pytest.raises(BadCellFile, match="another cell"):
             look(path, workspace, cell_id)
     with closing(apsw.Connection(str(path))) as db:
-        db.execute("PRAGMA user_version = 3")
-    with pytest.raises(BadCellFile, match="has format 3"):
+        db.execute("PRAGMA user_version = 4")
+    with pytest.raises(BadCellFile, match="has format 4"):
         look(path, WORKSPACE, cell.id)
 
 

@@ -1,7 +1,9 @@
 """A summary's memory beside corrections, the trash, branches and merges, and as earlier releases left it."""
 
 import re
+from contextlib import closing
 
+import apsw
 import msgspec
 import pytest
 from msgspec.structs import replace
@@ -168,6 +170,7 @@ def leave_in_layout_1(branch):
     def undo(cell):
         made = re.findall(r"CREATE (TABLE|INDEX) (\w+)", layout.FOLLOWED)
         cell.run("".join(f"DROP {kind} IF EXISTS {name};" for kind, name in made))
+        cell.run("PRAGMA user_version = 2")
         state = replace(store.state_of(cell), layout=1)
         cell.description = replace(cell.description, metadata=msgspec.json.encode(state))
 
@@ -175,6 +178,8 @@ def leave_in_layout_1(branch):
     with pytest.raises(NotAdopted):
         branch.all()
     branch.cell.write(Adopt())
+    with closing(apsw.Connection(str(branch.cell.vacuumed()))) as db:
+        assert db.pragma("user_version") == 3
 
 
 @pytest.mark.parametrize("text", ["corrected", None])

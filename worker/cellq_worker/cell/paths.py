@@ -25,7 +25,7 @@ CREATE TABLE tail_runs (
 CREATE INDEX runs_by_tail ON tail_runs (tail, first);
 CREATE TABLE on_tail (
   kind TEXT, key TEXT, entry INTEGER, tail INTEGER, PRIMARY KEY (tail, kind, key, entry)) WITHOUT ROWID;
-PRAGMA main.user_version = {schema.LATEST_FORMAT_VERSION};
+PRAGMA main.user_version = {schema.SECOND_FORMAT_VERSION};
 """
 _HEAD_TAIL = "tail = (SELECT tail FROM tail_runs WHERE first = (SELECT max(first) FROM tail_runs))"
 # The head's tail, in the forms of `path` and `on_path`. The head is in the newest run.

@@ -12,8 +12,8 @@ from pathlib import Path
 import apsw
 
 # A file starts in the first format, and takes the second with a tail (see `paths`), as a thread, or with
-# trash.
-FORMAT_VERSION, LATEST_FORMAT_VERSION = 1, 2
+# trash. A branch of memories has the third.
+FORMAT_VERSION, SECOND_FORMAT_VERSION, LATEST_FORMAT_VERSION = 1, 2, 3
 PAGE_BYTES = 4096
 APPLICATION_ID = int.from_bytes(b"celq")
 

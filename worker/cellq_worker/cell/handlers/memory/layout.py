@@ -25,8 +25,7 @@ IS_UNOWNED_SUMMARY = f"owner = 0 AND {IS_SUMMARY}"
 
 # An `entry` of `words` is a memory's number, how often it has the word, and how many words it has.
 COUNT_BITS, LENGTH_BITS = 4, 12
-SEARCHED = f"""
-PRAGMA main.user_version = {schema.LATEST_FORMAT_VERSION};
+SEARCHED = """
 CREATE TABLE owners (owner INTEGER PRIMARY KEY, caller_id TEXT UNIQUE, memories INTEGER, words INTEGER);
 INSERT INTO owners VALUES (0, NULL, 0, 0);
 CREATE TABLE memories (
@@ -63,6 +62,7 @@ CREATE TABLE summaries (id TEXT PRIMARY KEY, position INTEGER) WITHOUT ROWID;
 # that `may_outlive` its cell is from a branch that did not follow its cells.
 # `deleted_callers` has a hash of each caller who was deleted lately, for seeds that are still on their way.
 FOLLOWED = f"""
+PRAGMA main.user_version = {schema.LATEST_FORMAT_VERSION};
 CREATE INDEX summaries_by_cell ON memories (session_id) WHERE {IS_SUMMARY};
 CREATE INDEX summaries_by_owner ON memories (owner) WHERE {IS_SUMMARY};
 CREATE TABLE filings (id TEXT PRIMARY KEY, written_ms INTEGER, is_refiled INTEGER) WITHOUT ROWID;
