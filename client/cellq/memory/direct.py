@@ -5,12 +5,26 @@ from collections.abc import Awaitable, Callable
 import msgspec
 
 from cellq.transports.call import Direct
-from cellq_core.api.base import Read, Write
-from cellq_core.api.memory.commands import EditMemory, Remember, SearchMemories, Stage
+from cellq_core.api.base import Asked, Read, Write
+from cellq_core.api.memory.commands import (
+    Begin,
+    EditMemory,
+    ReadTransactionTime,
+    Remember,
+    SearchMemories,
+    Stage,
+)
 from cellq_core.embedding.by_worker import ByWorker
 from cellq_core.memory.branches import Branches
 from cellq_core.memory.searching import add_meaning
 from cellq_core.redis.sender import Sender
+from cellq_core.settings import TransactionSettings
+
+
+async def _transaction_ms(asked: Asked) -> int:
+    """The client's own setting, as a gateway would use its own; without one, the workers'."""
+    own = TransactionSettings()
+    return own.transaction_ms if own.model_fields_set else int(await asked.ask_owner(ReadTransactionTime()))
 
 
 def on_branch(branch: str, op: Write | Read, *, semantic: bool = False) -> Direct:
@@ -20,6 +34,8 @@ def on_branch(branch: str, op: Write | Read, *, semantic: bool = False) -> Direc
             op.memory.embedding = await model.embed_if_prompt(op.memory.content)
         elif isinstance(op, EditMemory):
             op.embedding = await model.embed_if_prompt(op.content)
+        elif isinstance(op, Begin):
+            op.idle_ms = await _transaction_ms(Asked(sender, workspace, cell, None))
         elif isinstance(op, SearchMemories) and semantic:
             await add_meaning(op, model, sender, workspace, cell)
         return await sender.send(workspace, cell, op, key)

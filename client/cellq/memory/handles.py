@@ -132,9 +132,8 @@ class TransactionOperations(_OnBranch):
     @task
     async def begin(self) -> str:
         """Begin the transaction, unless it has an id already, and return its id."""
-        op = commands.Begin(
-            1000 * commands.TRANSACTION_SECONDS, transaction=str(uuid4()), agent_id=self.agent_id
-        )
+        # The gateway, or `direct`, gives it its time.
+        op = commands.Begin(0, transaction=str(uuid4()), agent_id=self.agent_id)
         self.id = self.id or await self._run(op, HttpRequest("POST", "/v1/tx"), _TRANSACTION_ID)
         return self.id
 

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import shutil
+import time
 from contextlib import suppress
 from itertools import chain
 from pathlib import Path
@@ -13,7 +14,7 @@ import msgspec
 import pytest
 from langgraph.store.base import PutOp
 
-from cellq import Client, Conflict, InvalidRequest
+from cellq import Client, Conflict, InvalidRequest, TransactionNotFound
 from cellq.adapters.langgraph import CellqEmbeddings, CellqStore
 from cellq_core import cluster
 from cellq_core.api.keys import describe_key, new_secret
@@ -231,6 +232,25 @@ def test_a_cell_whose_transcript_gets_no_whole_summary_stops_asking(site, models
 
         wait_until(lambda: not wanted(), "the job to settle the summary")
         assert cell.info().summary is None
+
+
+def test_a_direct_clients_transaction_lasts_for_its_own_setting_or_else_the_workers(site, monkeypatch):
+    def staged(text):
+        transaction = memory.transaction()
+        transaction.begin()
+        transaction.remember(text)
+        return transaction
+
+    with Client(site.stack.redis_url, workspace=uuid4().hex) as client:
+        memory = client.memory()
+        abandoned = staged("for the workers' 2 seconds")
+        monkeypatch.setenv("CELLQ_TRANSACTION_SECONDS", "600")
+        patient = staged("for its own 600")
+        time.sleep(2.1)
+        with pytest.raises(TransactionNotFound):
+            abandoned.commit()
+        patient.commit()
+        assert [each.content for each in memory.memories()] == ["for its own 600"]
 
 
 def test_what_is_deleted_or_abandoned_leaves_every_file(site):
