@@ -32,6 +32,11 @@ class CellInfo(CellFields[datetime, Any]):
 class TrashedCell(CellInfo, kw_only=True):
     deleted_at: datetime
     undelete_until: datetime
+    cause: shapes.Cause
+
+
+class TrashedFork(shapes.TrashedForkFields[datetime]):
+    pass
 
 
 class Change(ChangeFields[CellInfo]):
@@ -133,6 +138,24 @@ class CellList(list[CellInfo]):
 
 class TrashList(list[TrashedCell]):
     next_cursor: str | None = None
+
+
+class _Redacted(Struct):
+    forks: list[str]
+    trashed_forks: list[TrashedFork]
+
+
+class ForkList(list[str]):
+    """The ids of a cell's forks. `trashed` has those in the trash, even under a later cell of their id."""
+
+    trashed: list[TrashedFork]
+
+    @classmethod
+    def read(cls, result: bytes) -> "ForkList":
+        answer = msgspec.json.decode(result, type=_Redacted)
+        forks = cls(answer.forks)
+        forks.trashed = answer.trashed_forks
+        return forks
 
 
 class ChangeList(list[Change]):

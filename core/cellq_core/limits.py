@@ -17,6 +17,8 @@ METADATA_BYTES = 4 * 2**20
 QUERY_BYTES = 1024
 TEXT_BYTES = 64 * 2**10
 TTL_SECONDS = 100 * 365 * 86_400
+# The end of the year 9999, after which a time cannot be written as RFC 3339.
+LAST_MS = 253_402_300_799_000
 LOCK_SECONDS = 86_400
 # Of one long poll.
 WAIT_SECONDS = 60

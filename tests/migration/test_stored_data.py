@@ -191,7 +191,7 @@ def test_format_1_opens_whole_though_its_worker_is_killed_at_each_step_of_the_mi
             assert verified.returncode == 0, verified.stdout + verified.stderr
 
 
-def as_written_by_a_later_release(path, version=3):
+def as_written_by_a_later_release(path, version=4):
     with closing(apsw.Connection(str(path))) as db:
         db.pragma("user_version", version)
 
@@ -205,12 +205,12 @@ def test_a_newer_bucket_is_refused(tmp_path):
 def test_a_newer_catalog_is_refused(tmp_path):
     Catalog(tmp_path / "db", 0).close()
     as_written_by_a_later_release(tmp_path / "db")
-    with pytest.raises(Stopped, match=r"format 3.*upgrade cellq"):
+    with pytest.raises(Stopped, match=r"format 4.*upgrade cellq"):
         Catalog(tmp_path / "db", 0)
 
 
 def test_a_newer_cell_is_refused(tmp_path):
     CellFile(tmp_path / "db", "w", "c").close()
     as_written_by_a_later_release(tmp_path / "db")
-    with pytest.raises(BadCellFile, match="format 3"):
+    with pytest.raises(BadCellFile, match="format 4"):
         CellFile(tmp_path / "db", "w", "c")

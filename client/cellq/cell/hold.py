@@ -12,7 +12,7 @@ from types import MappingProxyType
 from cellq.models import LockInfo, field_reader, nothing
 from cellq.transports.call import Call
 from cellq.transports.connection import Connection
-from cellq_core.api.locks import Release, Renew
+from cellq_core.api.locks import ReleaseLock, Renew
 from cellq_core.errors import CellqError, LockLost
 from cellq_core.identity import new_key
 
@@ -88,7 +88,7 @@ class Hold:
                 self.check()
             finally:
                 self.end()
-            call = Call(self.cell_id, Release(self.lock.token, failure is None), nothing, new_key())
+            call = Call(self.cell_id, ReleaseLock(self.lock.token, failure is None), nothing, new_key())
             await self.connection.run(call)
         except CellqError:
             if failure is None:

@@ -1,6 +1,7 @@
 """Operations on a cell as a whole: its description, its end, and its copies."""
 
 from collections.abc import Iterable
+from datetime import datetime
 from typing import Any, Literal
 
 from msgspec import UNSET, UnsetType
@@ -8,11 +9,14 @@ from msgspec import UNSET, UnsetType
 from cellq import ops
 from cellq.cell import transfer
 from cellq.cell.handle import Handle
+from cellq.filters import as_time
 from cellq.methods import operation, task
-from cellq.models import CellInfo, RawCellInfo, field_reader, nothing
+from cellq.models import CellInfo, ForkList, RawCellInfo, field_reader, nothing
 from cellq.transports.call import Call
 from cellq_core.api import cells as api
 from cellq_core.api.keys import TokenScope
+from cellq_core.api.redaction import RedactCell
+from cellq_core.api.shapes import Cause
 from cellq_core.api.transfer import Export
 from cellq_core.api.trash import UndeleteCell
 from cellq_core.errors import CellNotFound
@@ -20,9 +24,12 @@ from cellq_core.json import jsontext
 
 _INFO = field_reader("cell", CellInfo)
 _RAW_INFO = field_reader("cell", RawCellInfo, raw=True)
-_FORKS = field_reader("forks", list[str])
 _STATUS = field_reader("status", str)
 _TOKEN = field_reader("token", str)
+
+
+def _copy(deleted_at: datetime | None) -> str | None:
+    return None if deleted_at is None else as_time("deleted_at", deleted_at)
 
 
 class Lifecycle(Handle):
@@ -78,16 +85,38 @@ class Lifecycle(Handle):
         return self._call(api.Reopen(), _INFO, idempotency_key)
 
     @operation
-    def delete(self, *, now: bool = False, idempotency_key: str | None = None) -> Call[None]:
-        """Into the trash, or with `now` for good. The cell's lock and wake-ups go with it."""
-        return self._call(
-            api.Delete(now), lambda _: self._hold.end() if self._hold else None, idempotency_key
-        )
+    def delete(
+        self,
+        *,
+        now: bool = False,
+        deleted_at: datetime | None = None,
+        expected_event_id: str | None = None,
+        idempotency_key: str | None = None,
+    ) -> Call[None]:
+        """Into the trash, or with `now` for good. The cell's lock and wake-ups go with it.
+
+        With `deleted_at`, `now` erases that copy from the trash, and leaves a live cell alone.
+        `expected_event_id` must be the id of the cell's newest event.
+        """
+        hold = None if deleted_at else self._hold
+        request = api.Delete(now, _copy(deleted_at), expected_event_id)
+        return self._call(request, lambda _: hold.end() if hold else None, idempotency_key)
 
     @operation
-    def undelete(self, *, idempotency_key: str | None = None) -> Call[CellInfo]:
-        """Bring the cell back from the trash. Raises `CellNotFound`, or `CellExists` if the id is in use."""
-        return self._call(UndeleteCell(), _INFO, idempotency_key)
+    def undelete(
+        self,
+        *,
+        deleted_at: datetime | None = None,
+        replace: bool = False,
+        unless: Iterable[Cause] = (),
+        idempotency_key: str | None = None,
+    ) -> Call[CellInfo]:
+        """Bring back the id's latest copy in the trash, or that of `deleted_at`. Raises `CellNotFound`.
+
+        If the id is in use it raises `CellExists`, or with `replace` moves that cell to the trash. It raises
+        `Conflict` if one of the causes in `unless` holds for the copy.
+        """
+        return self._call(UndeleteCell(_copy(deleted_at), replace, list(unless)), _INFO, idempotency_key)
 
     @operation
     def clear(self, *, preempt: bool = False, idempotency_key: str | None = None) -> Call[CellInfo]:
@@ -99,10 +128,21 @@ class Lifecycle(Handle):
 
     @operation
     def redact(
-        self, sequences: Iterable[int] = (), keys: Iterable[str] = (), *, idempotency_key: str | None = None
-    ) -> Call[list[str]]:
-        """Erase these events' payloads and KV keys' values. Returns the forks, which keep their copies."""
-        return self._call(ops.redact(sequences, keys), _FORKS, idempotency_key)
+        self,
+        sequences: Iterable[int] = (),
+        keys: Iterable[str] = (),
+        *,
+        deleted_at: datetime | None = None,
+        idempotency_key: str | None = None,
+    ) -> Call[ForkList]:
+        """Erase these events' payloads and KV keys' values. Returns the forks, which keep their copies.
+
+        If the cell is in the trash, it is redacted there. `deleted_at` chooses among the id's copies.
+        """
+        op = ops.redact(sequences, keys)
+        return self._call(
+            RedactCell(op.sequences, op.keys, _copy(deleted_at)), ForkList.read, idempotency_key
+        )
 
     @operation
     def backup(self) -> Call[None]:

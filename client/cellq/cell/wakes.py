@@ -9,7 +9,7 @@ from cellq.methods import operation
 from cellq.models import Holder, ListedWake, Wake, field_reader, nothing
 from cellq.transports.call import Call
 from cellq_core.api.locks import ReadLock
-from cellq_core.api.queues import CancelWake, ReadWakes, WakeCell
+from cellq_core.api.queues import CancelCellWake, ReadWakes, WakeCell
 
 _WAKE, _WAKES = field_reader("wake", Wake), field_reader("wakes", list[ListedWake])
 _HOLDER: Callable[[bytes], Holder | None] = field_reader("lock", Holder | None)  # type: ignore[arg-type]
@@ -23,10 +23,14 @@ class Wakes(Handle):
         *,
         at: datetime | None = None,
         delay_seconds: float | None = None,
+        create: bool = True,
         idempotency_key: str | None = None,
     ) -> Call[Wake]:
-        """Make the cell due in a queue: now, at a time or after a delay. A missing cell is created."""
-        request = WakeCell(queue, None if at is None else as_time("at", at), delay_seconds)
+        """Make the cell due in a queue: now, at a time or after a delay. A missing cell is created.
+
+        Without `create`, that raises `CellNotFound`.
+        """
+        request = WakeCell(queue, None if at is None else as_time("at", at), delay_seconds, create)
         return self._call(request, _WAKE, idempotency_key)
 
     @operation
@@ -36,7 +40,7 @@ class Wakes(Handle):
 
     @operation
     def cancel_wake(self, id: str, *, idempotency_key: str | None = None) -> Call[None]:
-        return self._call(CancelWake(id), nothing, idempotency_key)
+        return self._call(CancelCellWake(id), nothing, idempotency_key)
 
     @operation
     def holder(self) -> Call[Holder | None]:

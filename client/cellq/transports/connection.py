@@ -21,8 +21,9 @@ from cellq.transports.direct import DirectTransport
 from cellq.transports.enqueued import EventQueue
 from cellq.transports.http import GatewayTransport
 from cellq_core import tracing
-from cellq_core.api.cells import Delete, Redact, Reopen
-from cellq_core.api.locks import Release, Renew
+from cellq_core.api.cells import Delete, Reopen
+from cellq_core.api.locks import ReleaseLock, Renew
+from cellq_core.api.redaction import RedactCell
 from cellq_core.errors import Unavailable
 from cellq_core.redis.address import is_redis_url
 
@@ -37,7 +38,7 @@ def _open_transport(target: Target) -> Transport:
 
 def _builds_on_history(call: Call[Any]) -> bool:
     """Whether a call would leave a hole where enqueued events are missing."""
-    return call.key is not None and not isinstance(call.request, Reopen | Redact | Delete | Release)
+    return call.key is not None and not isinstance(call.request, Reopen | RedactCell | Delete | ReleaseLock)
 
 
 class Channel:

@@ -140,7 +140,7 @@ export class Cell {
     return (await this.call("post", `${CELL}/close`, asBody(options))).cell;
   }
 
-  redact(options: Options<Schemas["Redact"]>) {
+  redact(options: Options<Schemas["RedactCell"]>) {
     return this.call("post", `${CELL}/redact`, asBody(options));
   }
 
@@ -148,14 +148,14 @@ export class Cell {
     return (await this.call("post", `${CELL}/clear`, asBody(options))).cell;
   }
 
-  /** Into the trash, or with `now` for good. */
+  /** Into the trash, or with `now` for good. With `deleted_at`, `now` erases that copy from the trash. */
   async delete(options: Options<Query<"delete_cell">> = {}): Promise<void> {
     await this.call("delete", CELL, asQuery(options));
-    this.#hold?.endWithCell();
+    if (!options.deleted_at) this.#hold?.endWithCell();
   }
 
-  async undelete(options: CallOptions = {}) {
-    return (await this.call("post", `${CELL}/undelete`, options)).cell;
+  async undelete(options: Options<Schemas["UndeleteCell"]> = {}) {
+    return (await this.call("post", `${CELL}/undelete`, asBody(options))).cell;
   }
 
   /** A token that can read this cell and nothing else, for a browser. */

@@ -4,7 +4,6 @@ import re
 from collections.abc import AsyncIterator
 from typing import Literal
 
-import msgspec
 from msgspec import UNSET, Struct, UnsetType
 from msgspec.structs import replace
 
@@ -26,11 +25,11 @@ from cellq_core.api.base import (
 from cellq_core.api.forms import Metadata
 from cellq_core.api.keys import TokenScope, check_token_types
 from cellq_core.api.kv import check_kv_key
-from cellq_core.api.listing import descendants
+from cellq_core.api.listing import bound_ms
 from cellq_core.api.preemption import IfLocked, as_asked, if_locked
-from cellq_core.api.shapes import CellResult, Done, IssuedToken, Redacted
-from cellq_core.errors import InvalidRequest, OutcomeUnknown, TooLarge, Unavailable
-from cellq_core.identity import check_id, check_label, check_text, default_cell_id, new_key
+from cellq_core.api.shapes import CellResult, Done, IssuedToken
+from cellq_core.errors import InvalidRequest, TooLarge
+from cellq_core.identity import check_id, check_label, check_text, default_cell_id
 from cellq_core.json import jsontext
 
 _KEY_WITH_ID = re.compile(r"new-cell-([0-9a-f-]{36})")
@@ -152,10 +151,25 @@ class Reopen(Write, tag="reopen"):
 
 @declare("delete_cell", "DELETE", CELL)
 class Delete(Write, tag="delete"):
-    """Delete a cell into the trash, or with `now` for good. If it is gone, `now` empties its trash."""
+    """Delete a cell into the trash, or with `now` for good. If it is gone, `now` empties its trash.
+
+    With `deleted_at`, `now` erases that one copy from the trash, and leaves a live cell of the id alone.
+    """
 
     audit = "delete"
     now: bool = False
+    deleted_at: str | None = None
+    # The id of the live cell's newest event.
+    expected_event_id: str | None = None
+
+    @property
+    def deleted_ms(self) -> int | None:
+        return bound_ms("deleted_at", self.deleted_at)
+
+    def check(self) -> None:
+        check_text("expected_event_id", self.expected_event_id or "", limits.ID_BYTES)
+        if self.deleted_ms is not None and not self.now:
+            raise InvalidRequest("A `deleted_at` names a cell that is in the trash; erasing it takes `now`.")
 
 
 class Clear(Write, tag="clear"):
@@ -185,8 +199,7 @@ class Expire(Write, tag="expire"):
     idle_seconds: int | None = None
 
 
-@declare("redact_cell", "POST", f"{CELL}/redact", Redacted)
-class Redact(Write, Steps, tag="redact"):
+class Redact(Write, tag="redact"):
     """Erase some events' payloads and some keys' values, on every branch."""
 
     audit = "redact"
@@ -202,17 +215,6 @@ class Redact(Write, Steps, tag="redact"):
             check_count("sequence", sequence)
         for key in self.keys:
             check_kv_key(key)
-
-    async def run(self, asked: Asked) -> AsyncIterator[bytes]:
-        """The command alone answers `Done`."""
-        key = new_key() if asked.key is None else asked.key
-        await asked.write(self, key)
-        try:
-            forks = await descendants(asked.sender, asked.workspace, asked.cell)
-        except Unavailable as error:
-            message = f"The redaction applied, but its forks could not be listed. {error}"
-            raise OutcomeUnknown(message, key) from None
-        yield msgspec.json.encode(Redacted(forks))
 
 
 class Backup(Read, tag="backup"):

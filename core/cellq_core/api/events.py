@@ -59,6 +59,8 @@ class Append(Write, tag="append"):
     wake: str | None = None
     defaults: Defaults | None = None
     if_locked: IfLocked = None
+    # As in `queues.Wake`.
+    keeps_cell: bool = False
 
     def check(self) -> None:
         if self.wake is not None:
@@ -116,6 +118,8 @@ def _command(asked: AppendEvent | AppendEvents, events: list[NewEvent], batch: b
     op = Append(events, batch, asked.expected_sequence, asked.parent_sequence, asked.wake, asked.defaults)
     if asked.preempt or asked.parent_sequence is not None:
         op.if_locked = if_locked(asked.preempt)
+    if asked.wake is not None:
+        op.keeps_cell = True
     return op
 
 

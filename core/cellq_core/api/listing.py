@@ -4,7 +4,7 @@ import asyncio
 import re
 from collections.abc import AsyncIterator, Sequence
 from datetime import UTC, datetime
-from typing import Literal
+from typing import Literal, TypeVar
 
 import msgspec
 from msgspec import Raw, Struct
@@ -22,7 +22,7 @@ from cellq_core.api.base import (
     recast,
 )
 from cellq_core.api.forms import MayBeEmpty
-from cellq_core.api.shapes import CellPage, Outcome
+from cellq_core.api.shapes import CellPage, Outcome, TrashedFork
 from cellq_core.errors import InvalidRequest
 from cellq_core.json import jsontext
 from cellq_core.positions import ms_from
@@ -33,6 +33,7 @@ _CELLS_A_STEP = 1000
 _IDS_A_STEP = 200
 
 
+S = TypeVar("S", bound=Struct)
 Order = Literal["created", "updated"]
 
 
@@ -61,6 +62,8 @@ class CellFilter(_Filters):
     descends_from: list[str] = []
     # Cells that follow their workspace's default idle time, and have been idle since then or longer.
     idle_before_ms: int | None = None
+    # In the trash: the cells whose id no later cell has had.
+    is_latest: bool = False
 
 
 class Filters(_Filters):
@@ -127,7 +130,6 @@ class _Identified(Struct):
 
 
 _PAGE = msgspec.json.Decoder(ListedPage)
-_IDENTIFIED = msgspec.json.Decoder(_Identified)
 
 
 def check_cursor(cursor: str, order: str) -> None:
@@ -195,15 +197,49 @@ async def list_cells(
         yield piece
 
 
-async def each_id(sender: Sends, workspace: str, request: ListCells) -> AsyncIterator[list[str]]:
-    """The ids of all that a listing has, a page at a time."""
-    after, has_more = None, True
+async def each_page(
+    sender: Sends, workspace: str, request: ListCells, kind: type[S]
+) -> AsyncIterator[list[S]]:
+    """All that a listing has, a page at a time. Of each cell it gives the fields that `kind` has."""
+    after, has_more, decoder = None, True, msgspec.json.Decoder(kind)
     while has_more:
         page = await _step(sender, workspace, replace(request, limit=_IDS_A_STEP, after=after))
         if page.cells:
-            yield [jsontext.decode(_IDENTIFIED, bytes(each.cell)).id for each in page.cells]
+            yield [jsontext.decode(decoder, bytes(each.cell)) for each in page.cells]
             after = _order(page.cells[-1])
         has_more = page.has_more
+
+
+async def each_id(sender: Sends, workspace: str, request: ListCells) -> AsyncIterator[list[str]]:
+    async for page in each_page(sender, workspace, request, _Identified):
+        yield [each.id for each in page]
+
+
+async def all_of(
+    sender: Sends, workspace: str, wanted: CellFilter, kind: type[S], *, deleted: bool = False
+) -> list[S]:
+    """The live cells that fit, or those in the trash."""
+    request = ListCells(wanted, 0, order="deleted" if deleted else "created")
+    return [each async for page in each_page(sender, workspace, request, kind) for each in page]
+
+
+def forks_of(parents: Sequence[str]) -> list[CellFilter]:
+    """Filters that together find these cells' descendants."""
+    starts = range(0, len(parents), _IDS_A_STEP)
+    return [CellFilter("*", descends_from=list(parents[at : at + _IDS_A_STEP])) for at in starts]
+
+
+async def trashed_descendants(
+    sender: Sends, workspace: str, parents: Sequence[str], *, latest: bool = False
+) -> list[TrashedFork]:
+    found = {
+        (each.id, each.deleted_at): each
+        for wanted in forks_of(parents)
+        for each in await all_of(
+            sender, workspace, replace(wanted, is_latest=latest), TrashedFork, deleted=True
+        )
+    }
+    return list(found.values())
 
 
 async def descendants(sender: Sends, workspace: str, cell: str) -> list[str]:

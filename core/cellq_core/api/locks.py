@@ -6,9 +6,21 @@ from hashlib import blake2b
 from time import monotonic
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from cellq_core import limits
-from cellq_core.api.base import CELL, Asked, Read, Steps, Write, check_seconds, check_token, declare, recast
+from cellq_core.api.base import (
+    CELL,
+    Asked,
+    Read,
+    Request,
+    Steps,
+    Write,
+    check_seconds,
+    check_token,
+    declare,
+    recast,
+)
 from cellq_core.api.cells import Create
 from cellq_core.api.shapes import Done, HolderResult, LockResult
 from cellq_core.errors import CellLocked, OutcomeUnknown
@@ -123,15 +135,30 @@ class Renew(Write, tag="renew_lock"):
         _check_ttl(TTL_SECONDS if self.ttl_seconds is None else self.ttl_seconds)
 
 
-@declare("release_lock", "POST", f"{CELL}/lock/release", Done)
 class Release(Write, tag="release_lock"):
+    """Answers `Done`."""
+
+    token: str
+    done: bool = True
+    # Whether the cell's idle time starts again.
+    resets_idle: bool = False
+
+    def check(self) -> None:
+        check_token(self.token)
+
+    def request(self) -> object:
+        return replace(self, resets_idle=False)
+
+
+@declare("release_lock", "POST", f"{CELL}/lock/release", Done)
+class ReleaseLock(Request):
     """Give a lock up. The wake-ups that it was taken for are cleared if `done`, and else delivered again."""
 
     token: str
     done: bool = True
 
-    def check(self) -> None:
-        check_token(self.token)
+    def command(self) -> Release:
+        return Release(self.token, self.done, resets_idle=True)
 
 
 @declare("get_lock", "GET", f"{CELL}/lock", HolderResult)

@@ -11,6 +11,7 @@ from time import monotonic
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from cellq_core import limits
 from cellq_core.api.base import (
@@ -34,7 +35,8 @@ from cellq_core.positions import ms_from
 
 QUEUES = "/api/v1/queues"
 MOST_QUEUES, MOST_FAILED_CELLS = 1000, 100
-_LAST_MS = 253_402_300_799_000
+# The start of the year 9900, which leaves room for the longest idle time in a date of four digits.
+_END_MS = 250_246_627_200_000
 
 
 def channel_of(workspace: str, queue: str) -> str:
@@ -48,34 +50,44 @@ class Wake(Write, tag="wake"):
     queue: str
     at_ms: int | None = None
     delay_ms: int = 0
+    create: bool = True
+    # Whether the cell is not idle until the wake-up is done, cancelled or has failed.
+    keeps_cell: bool = False
 
     def check(self) -> None:
         check_queue(self.queue)
+
+    def request(self) -> object:
+        return replace(self, keeps_cell=False)
 
 
 def _moment_ms(text: str) -> int:
     try:
         moment = datetime.fromisoformat(text.upper())
-        if moment.tzinfo and 0 <= (ms := ms_from(moment, round_up=True)) <= _LAST_MS:
+        if moment.tzinfo and 0 <= (ms := ms_from(moment, round_up=True)) < _END_MS:
             return ms
     except (ValueError, OverflowError):
         pass
-    raise InvalidRequest("The `at` is not a time with a zone, from 1970 on, such as 2030-01-31T12:00:00Z.")
+    raise InvalidRequest(
+        "The `at` is not a time with a zone, from 1970 to 9899, such as 2030-01-31T12:00:00Z."
+    )
 
 
 @declare("wake_cell", "POST", f"{CELL}/wake", WakeResult, status=201)
 class WakeCell(Request):
-    """Make a cell due in a queue: now, at a time or after a delay. A missing cell is created."""
+    """Make a cell due in a queue: now, at a time or after a delay. A missing cell is created, if `create`."""
 
     queue: str
     at: str | None = None
     delay_seconds: float | None = None
+    create: bool = True
 
     def command(self) -> Wake:
         if self.at is not None and self.delay_seconds is not None:
             raise InvalidRequest("Give `at` or `delay_seconds`, not both.")
         check_seconds("delay_seconds", delay := self.delay_seconds or 0, limits.TTL_SECONDS)
-        return Wake(self.queue, None if self.at is None else _moment_ms(self.at), to_ms(delay))
+        at_ms = None if self.at is None else _moment_ms(self.at)
+        return Wake(self.queue, at_ms, to_ms(delay), self.create, keeps_cell=True)
 
 
 @declare("get_wakes", "GET", f"{CELL}/wakes", WakesResult)
@@ -83,14 +95,28 @@ class ReadWakes(Read, tag="read_wakes"):
     """List a cell's wake-ups, from the earliest."""
 
 
-@declare("cancel_wake", "DELETE", f"{CELL}/wakes/{{wake_id}}")
 class CancelWake(Write, tag="cancel_wake"):
+    """Answers `Done`."""
+
+    wake_id: str
+    # Whether the cell's idle time starts again.
+    resets_idle: bool = False
+
+    def check(self) -> None:
+        check_label("wake-up's id", self.wake_id, limits.ID_BYTES)
+
+    def request(self) -> object:
+        return replace(self, resets_idle=False)
+
+
+@declare("cancel_wake", "DELETE", f"{CELL}/wakes/{{wake_id}}")
+class CancelCellWake(Request):
     """Cancel a wake-up."""
 
     wake_id: str
 
-    def check(self) -> None:
-        check_label("wake-up's id", self.wake_id, limits.ID_BYTES)
+    def command(self) -> CancelWake:
+        return CancelWake(self.wake_id, resets_idle=True)
 
 
 class NotDue(Conflict):
@@ -105,6 +131,8 @@ class Take(Write, tag="take"):
     queue: str
     terms: Terms
     claim: str
+    # Whether each wake-up counts its own attempts, and not those of the oldest.
+    counts_each: bool = False
 
     def check(self) -> None:
         check_queue(self.queue)
@@ -141,7 +169,7 @@ class TakeCell(Waiting, Steps, kw_only=True):
 
     async def run(self, asked: Asked) -> AsyncIterator[bytes]:
         key, until = asked.key or new_key(), monotonic() + self.wait_seconds
-        op = Take(self.queue, recast(self, Terms), claim_of(key))
+        op = Take(self.queue, recast(self, Terms), claim_of(key), counts_each=True)
         while True:
             with asked.sender.line_up(asked.workspace, self.queue, op.claim) as ticket:
                 if not await asked.wait(ticket.is_served, until):

@@ -12,6 +12,8 @@ from cellq_core.transcript.turn import Role
 
 Outcome = Literal["open", "success", "failure", "aborted"]
 WakeState = Literal["scheduled", "due", "running", "failed"]
+# Why a cell is in the trash. `caller` and then `ttl` come before the others, even if they came true later.
+Cause = Literal["deleted", "ttl", "idle", "caller"]
 Time = TypeVar("Time")
 Value = TypeVar("Value")
 
@@ -50,6 +52,16 @@ class TrashedCell(Cell, kw_only=True):
 
     deleted_at: str
     undelete_until: str
+    cause: Cause
+
+
+class TrashedForkFields(Struct, Generic[Time]):
+    id: str
+    deleted_at: Time
+
+
+class TrashedFork(TrashedForkFields[str]):
+    pass
 
 
 class TrashPage(Struct):
@@ -330,7 +342,10 @@ class QueuePage(Struct):
 
 
 class Redacted(Struct):
+    """`forks` has a fork in the trash only if no later cell has taken its id. `trashed_forks` has all."""
+
     forks: list[str]
+    trashed_forks: list[TrashedFork]
 
 
 class Done(Struct):

@@ -4,8 +4,8 @@ from collections.abc import AsyncIterator
 
 from cellq_core.api.base import CELL, Asked, ShardOp, Steps, Write, check_count, check_filter, declare
 from cellq_core.api.forms import MayBeEmpty
-from cellq_core.api.listing import CellFilter, ListCells, check_cursor, list_cells
-from cellq_core.api.shapes import CellResult, TrashPage
+from cellq_core.api.listing import CellFilter, ListCells, bound_ms, check_cursor, list_cells
+from cellq_core.api.shapes import Cause, CellResult, TrashPage
 
 
 class ReadTrashTime(ShardOp, tag="read_trash_time"):
@@ -17,9 +17,14 @@ class Undelete(Write, tag="undelete"):
 
     audit = "undelete"
     trash_ms: int
+    deleted_ms: int | None = None
+    replace: bool = False
+    unless: list[Cause] = []
 
     def request(self) -> object:
-        return "undelete"
+        options = self.deleted_ms, self.replace, self.unless
+        # Stored receipts hold the digest of the name alone.
+        return "undelete" if options == (None, False, []) else ("undelete", *options)
 
 
 class Purge(Write, tag="purge"):
@@ -30,10 +35,21 @@ class Purge(Write, tag="purge"):
 
 @declare("undelete_cell", "POST", f"{CELL}/undelete", CellResult)
 class UndeleteCell(Steps):
-    """Bring a deleted or expired cell back from the trash."""
+    """Bring a deleted or expired cell back from the trash: the id's latest, or that of `deleted_at`.
+
+    With `replace`, a live cell of the id goes to the trash. It is refused if a cause in `unless` holds.
+    """
+
+    deleted_at: str | None = None
+    replace: bool = False
+    unless: list[Cause] = []
 
     async def run(self, asked: Asked) -> AsyncIterator[bytes]:
-        yield await asked.write(Undelete(int(await asked.ask_owner(ReadTrashTime()))), asked.key)
+        deleted_ms = bound_ms("deleted_at", self.deleted_at)
+        trash_ms = int(await asked.ask_owner(ReadTrashTime()))
+        yield await asked.write(
+            Undelete(trash_ms, deleted_ms, self.replace, sorted({*self.unless})), asked.key
+        )
 
 
 @declare("get_trash", "GET", "/api/v1/trash", TrashPage)

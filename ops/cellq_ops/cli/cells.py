@@ -211,7 +211,10 @@ def tail(
 @app.command()
 def fork(
     cell_id: IdArgument,
-    new_id: Annotated[str | None, typer.Argument(help="The copy's id. By default a UUID.")] = None,
+    new_id: Annotated[
+        str | None,
+        typer.Argument(help="The copy's id. By default the cell's own, with a UUID after the last slash."),
+    ] = None,
     name: Annotated[str | None, typer.Option(help="The copy's name.")] = None,
     sequence: SequenceOption = None,
     event_id: Annotated[str | None, typer.Option(help="The state just after this event.")] = None,

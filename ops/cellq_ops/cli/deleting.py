@@ -4,16 +4,19 @@ import re
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from datetime import datetime
+from operator import methodcaller
 from typing import Annotated
 
 import msgspec
 import typer
 
-from cellq import Cell, CellExists, CellNotFound, Client
+from cellq import Cell, CellExists, CellNotFound, Client, Conflict
+from cellq_core.api.shapes import Cause
 from cellq_ops import rendering
 from cellq_ops.cli.common import JsonOption, fail
 from cellq_ops.cli.connect import UrlOption, WorkspaceOption, connect
-from cellq_ops.cli.filters import CallerOption, PrefixOption
+from cellq_ops.cli.filters import CallerOption, PrefixOption, parse_time
 from cellq_ops.printing import print_json, print_table
 from cellq_ops.rendering import count
 
@@ -24,8 +27,20 @@ _UNITS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86_400}
 IdsArgument = Annotated[list[str] | None, typer.Argument(metavar="[ID]...", help="The cells' ids.")]
 
 
+DeletedAtOption = Annotated[
+    datetime | None,
+    typer.Option(parser=parse_time, metavar="TIME", help="The copy that `cellq trash` shows with this time."),
+]
+_PASSED_OVER: dict[Cause, str] = {"ttl": "whose TTL has run out", "caller": "of deleted users"}
+
+
 def _each(
-    client: Client, ids: list[str], work: Callable[[Cell], object], did: str, as_json: bool
+    client: Client,
+    ids: list[str],
+    work: Callable[[Cell], object],
+    did: str,
+    as_json: bool,
+    passed_over: dict[Cause, list[str]] | None = None,
 ) -> list[str]:
     """Reports what it did, even if that is cut short. Returns the ids that were not found."""
     done: list[str] = []
@@ -36,9 +51,12 @@ def _each(
                 done.append(cell.id)
     finally:
         if as_json:
-            print_json({did: done})
+            print_json({did: done} if passed_over is None else {did: done, "passed_over": passed_over})
         else:
             print(f"{did.capitalize()} {count(len(done), 'cell')}.")
+            for cause, some in (passed_over or {}).items():
+                if some:
+                    print(f"Passed over {count(len(some), 'cell')} {_PASSED_OVER[cause]}.")
     return sorted(set(ids).difference(done))
 
 
@@ -53,6 +71,7 @@ def rm(
         str | None, typer.Option(help="Delete this end user's cells, store items and memories.")
     ] = None,
     now: Annotated[bool, typer.Option("--now", help="For good, and not into the trash.")] = False,
+    deleted_at: DeletedAtOption = None,
     json: JsonOption = False,
     url: UrlOption = None,
     workspace: WorkspaceOption = None,
@@ -60,11 +79,14 @@ def rm(
     """Delete cells. For a while, `cellq undelete` brings them back."""
     if bool(cell_ids) == (caller_id is not None):
         fail("Give either ids or --caller-id.")
+    if deleted_at and not (now and len(cell_ids or ()) == 1):
+        fail("A --deleted-at goes with one id and --now.")
     if caller_id == "":
         fail("The --caller-id is empty.")
     with connect(url, workspace) as client:
         if caller_id is None:
-            if missing := _each(client, cell_ids or [], lambda cell: cell.delete(now=now), "deleted", json):
+            delete = methodcaller("delete", now=now, deleted_at=deleted_at)
+            if missing := _each(client, cell_ids or [], delete, "deleted", json):
                 fail(f"There is no cell {_named(missing)}.")
             return
         gone = client.delete_caller(caller_id, now=now)
@@ -84,37 +106,53 @@ def undelete(
     ] = False,
     prefix: PrefixOption = None,
     caller_id: CallerOption = None,
+    deleted_at: DeletedAtOption = None,
+    replace: Annotated[
+        bool, typer.Option("--replace", help="If the id is in use, move that cell to the trash.")
+    ] = False,
     json: JsonOption = False,
     url: UrlOption = None,
     workspace: WorkspaceOption = None,
 ) -> None:
-    """Bring deleted or expired cells back from the trash."""
+    """Bring deleted or expired cells back from the trash.
+
+    A cell whose TTL has run out comes back only by its id, and a deleted user's also by --caller-id.
+    """
     if bool(cell_ids) == (every or prefix is not None or caller_id is not None):
         fail("Give either ids, or --all, --prefix or --caller-id.")
+    if deleted_at and len(cell_ids or ()) != 1:
+        fail("A --deleted-at goes with one id.")
+    unless: list[Cause] = [] if cell_ids else ["ttl"] if caller_id else ["ttl", "caller"]
+    copies = dict.fromkeys(cell_ids or (), deleted_at)
+    passed_over: dict[Cause, list[str]] = {cause: [] for cause in _PASSED_OVER}
     in_use: list[str] = []
 
     def bring_back(cell: Cell) -> None:
         try:
-            cell.undelete()
+            cell.undelete(deleted_at=copies[cell.id], replace=replace, unless=unless)
         except CellExists:
             in_use.append(cell.id)
             raise CellNotFound from None
+        except Conflict:
+            # The cell decides, since a TTL may run out, or a user be deleted, after the listing.
+            causes = (c.cause for c in client.trash(id_prefix=cell.id, raw=True) if c.id == cell.id)
+            passed_over["caller" if "caller" in unless and "caller" in causes else "ttl"].append(cell.id)
+            raise CellNotFound from None
 
     with connect(url, workspace) as client:
-        # Those whose time ends first go first.
-        ids = cell_ids or [
-            each.id for each in reversed(client.trash(id_prefix=prefix, caller_id=caller_id, raw=True))
-        ]
-        left = _each(client, ids, bring_back, "undeleted", json)
-    causes = (
-        [f"The trash has no cell {_named(gone)}."]
-        if (gone := [each for each in left if each not in in_use])
-        else []
-    )
+        listed = [] if cell_ids else client.trash(id_prefix=prefix, caller_id=caller_id, raw=True)
+        # Each id's latest copy. Those whose time ends first go first.
+        for each in {each.id: each for each in reversed(listed)}.values():
+            if each.cause in unless:
+                passed_over[each.cause].append(each.id)
+            else:
+                copies[each.id] = each.deleted_at
+        left = _each(client, list(copies), bring_back, "undeleted", json, None if cell_ids else passed_over)
+    causes = []
+    if gone := sorted(set(left).difference(in_use, *passed_over.values())):
+        causes.append(f"The trash has no {'such copy of' if deleted_at else 'cell'} {_named(gone)}.")
     if in_use:
-        causes.append(
-            f"The id {_named(in_use)} is in use: fork that cell if you need it, and `cellq rm --now` it."
-        )
+        causes.append(f"The id {_named(in_use)} is in use. With --replace, that cell goes to the trash.")
     if causes:
         fail(" ".join(causes))
 
@@ -139,12 +177,13 @@ def trash(
             c.kind,
             c.event_sequence,
             c.caller_id,
-            rendering.when(c.deleted_at),
+            c.cause,
+            c.deleted_at.isoformat(timespec="milliseconds").replace("+00:00", "Z"),
             rendering.when(c.undelete_until),
         ]
         for c in cells
     ]
-    print_table(["ID", "KIND", "EVENTS", "CALLER", "DELETED", "UNTIL"], rows)
+    print_table(["ID", "KIND", "EVENTS", "CALLER", "CAUSE", "DELETED", "UNTIL"], rows)
 
 
 @app.command()

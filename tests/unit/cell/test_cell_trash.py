@@ -65,7 +65,7 @@ def test_the_id_is_free_meanwhile_and_the_last_deleted_comes_back_first(cell):
     first = fill(cell, "first")
     cell.write(Delete())
     second = fill(cell, "second")
-    with pytest.raises(CellExists, match="delete it with `now`"):
+    with pytest.raises(CellExists, match="`replace`"):
         cell.write(UNDELETE)
     assert b"firstfirst" not in cell.raw(ReadFile())
     cell.write(Delete())

@@ -36,10 +36,8 @@ class Wake(Struct, frozen=True, array_like=True, gc=False):
     attempts: int = 0
     # Whether the lock was given for it.
     is_taken: bool = False
-
-    def put_back(self, ms: int) -> "Wake":
-        ready_ms = ms + (_FIRST_PAUSE_MS << self.attempts - 1) if self.attempts < MOST_ATTEMPTS else None
-        return replace(self, ready_ms=ready_ms, is_taken=False)
+    # Whether its cell is not idle for as long as it waits. Otherwise that holds only until `at_ms`.
+    keeps_cell: bool = False
 
 
 class Queued(NamedTuple):
@@ -60,9 +58,18 @@ class Duty(Struct, frozen=True, array_like=True, gc=False):
     wakes: tuple[Wake, ...] = ()
 
     def freed(self, ms: int, done: bool = False) -> "Duty":
-        """With the lock ended at that time."""
-        kept = (wake for wake in self.wakes if not (done and wake.is_taken))
-        return Duty(None, tuple(wake.put_back(ms) if wake.is_taken else wake for wake in kept))
+        """With the lock ended at that time. A job's wake-ups wait, and fail, as the newest of them does."""
+        kept = [wake for wake in self.wakes if not (done and wake.is_taken)]
+        attempts = min((wake.attempts for wake in kept if wake.is_taken), default=MOST_ATTEMPTS)
+        ready_ms = ms + (_FIRST_PAUSE_MS << attempts - 1) if attempts < MOST_ATTEMPTS else None
+        return Duty(
+            None, tuple(replace(w, ready_ms=ready_ms, is_taken=False) if w.is_taken else w for w in kept)
+        )
+
+    @property
+    def keeps_cell(self) -> bool:
+        """Whether a wake-up is still to be delivered, even if the lock runs out."""
+        return any(wake.keeps_cell and wake.ready_ms is not None for wake in self.freed(0).wakes)
 
     def at(self, ms: int) -> "Duty":
         return self.freed(self.lock.expires_ms) if self.lock and self.lock.expires_ms <= ms else self

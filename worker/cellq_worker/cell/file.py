@@ -99,7 +99,7 @@ class CellFile:
             if cell.expired:
                 # This could not be undone if the command then turned out costly.
                 cell.spend(costs.ALLOWANCE + 1)
-                deletion.throw_away(cell, cell.expires_ms or 0)
+                deletion.throw_away(cell, cell.expires_ms or 0, "idle")
         if receipt := receipts.find(cell, key, ms_of(position)):
             applied = self._repeat(receipt, digest, op)
         elif is_new:

@@ -100,7 +100,7 @@ class Header(Struct, omit_defaults=True, gc=False):
     tail: int | None = None
     thread: Thread | None = None
     duty: Duty | None = None
-    # The time of the last write. An import keeps its document's `updated_at`, but not this.
+    # When the idle time last started, as it does at each write. An import keeps only `updated_at`.
     written_ms: int = 0
     # The last deletion of a cell with this id, and the last erasure from its trash.
     deleted_position: int = 0
@@ -145,6 +145,23 @@ class Trashed(Struct, frozen=True, array_like=True):
     deleted_ms: int
     header: Header
     description: Description
+    # An expiry of any kind is `idle`, since the description tells whether the TTL has run out.
+    cause: shapes.Cause | None = None
+
+    @property
+    def known_cause(self) -> shapes.Cause:
+        """Where none was stored, a cell with an owner is taken for a deleted user's."""
+        about = self.description
+        was_idle = (
+            about.idle_seconds and self.header.written_ms + 1000 * about.idle_seconds <= self.deleted_ms
+        )
+        return self.cause or ("caller" if about.caller_id else "idle" if was_idle else "deleted")
+
+    def causes(self, ms: int) -> set[shapes.Cause]:
+        ttl_ms = self.description.expires_ms
+        if ttl_ms is None or ms < ttl_ms:
+            return {self.known_cause}
+        return {"ttl", "caller"} if self.known_cause == "caller" else {"ttl"}
 
 
 def read_part(db: apsw.Connection, part: int, schema: str = "main") -> bytes | None:
@@ -280,11 +297,16 @@ class CellState:
         return [start + low.to_bytes(8).hex("-", 6) for low in range(first, first + count)]
 
     @property
-    def idle_since_ms(self) -> int:
-        """A cell is not idle while it is locked, or before its last wake-up is due."""
+    def idle_since_ms(self) -> int | None:
+        """A cell is not idle while it is locked. While a wake-up waits, nobody knows when it will be."""
         header, duty = self.header, self.header.duty or NO_DUTY
+        if duty.wakes and duty.keeps_cell:
+            return None
         written_ms = header.written_ms or max(header.updated_ms, ms_of(header.incarnation))
         return max(written_ms, duty.lock.expires_ms if duty.lock else 0, *(w.at_ms for w in duty.wakes))
+
+    def reset_idle(self) -> None:
+        self.header.written_ms = self.ms
 
     @property
     def follows_default(self) -> bool:
@@ -294,9 +316,9 @@ class CellState:
     @property
     def expires_ms(self) -> int | None:
         about = self.description
-        if about.idle_seconds is None:
+        if about.idle_seconds is None or (since_ms := self.idle_since_ms) is None:
             return about.expires_ms
-        idle_ms = self.idle_since_ms + 1000 * about.idle_seconds
+        idle_ms = min(since_ms + 1000 * about.idle_seconds, limits.LAST_MS)
         return idle_ms if about.expires_ms is None else min(idle_ms, about.expires_ms)
 
     @property

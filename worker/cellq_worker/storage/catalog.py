@@ -19,7 +19,9 @@ from cellq_worker.storage import changes
 from cellq_worker.storage.changes import Changes, ReplicaRow
 from cellq_worker.storage.listings import Listings
 
-CATALOG_VERSION = 2
+CATALOG_VERSION = 3
+# By its format, the scripts that bring a catalog up to date. An empty file has format 0.
+_SCRIPTS = {0: ["catalog.sql"], 1: ["catalog-from-1.sql", "catalog.sql"], 2: ["catalog-from-2.sql"]}
 
 _UNCOVERED = "position > ifnull((SELECT position FROM {0}.cells WHERE cells.name = commands.name), -1)"
 _TABLES = (
@@ -49,8 +51,8 @@ class Outlined(NamedTuple):
     outline: Outline | None
 
 
-def _make_tables(db: apsw.Connection, *first: str) -> None:
-    for script in (*first, "catalog.sql"):
+def _make_tables(db: apsw.Connection, version: int = 0) -> None:
+    for script in _SCRIPTS[version]:
         db.execute((files(__package__) / script).read_text())
     db.pragma("user_version", CATALOG_VERSION)
 
@@ -85,7 +87,7 @@ class Catalog:
             # Only this copy changes. The bucket gets the new format whole, as the first file of a new epoch.
             if version < CATALOG_VERSION:
                 with db:
-                    _make_tables(db, "catalog-1-to-2.sql")
+                    _make_tables(db, version)
         except BaseException:
             db.close()
             raise

@@ -1,5 +1,5 @@
 -- A shard's catalog. With the replicas it names, it is all that the shard needs to start again.
--- Running catalog-1-to-2.sql and then this on a catalog of format 1 brings it to format 2.
+-- A catalog of format 1 is brought up to date by catalog-from-1.sql and then this; one of format 2 by catalog-from-2.sql.
 
 CREATE TABLE IF NOT EXISTS shard (
     number INTEGER NOT NULL,
@@ -48,7 +48,9 @@ CREATE TABLE IF NOT EXISTS listed (
     position INTEGER NOT NULL,
     stamp INTEGER NOT NULL,
     -- Since when it has been idle, if it follows its workspace's default.
-    idle_ms INTEGER
+    idle_ms INTEGER,
+    -- When its TTL runs out. `expires_ms` may be sooner, by its idle time.
+    ttl_ms INTEGER
 );
 CREATE INDEX IF NOT EXISTS listed_active ON listed (workspace, updated_ms, name);
 CREATE INDEX IF NOT EXISTS listed_changes ON listed (workspace, stamp);
@@ -67,7 +69,16 @@ CREATE TABLE IF NOT EXISTS trash (
     id TEXT NOT NULL,
     caller_id TEXT,
     deleted_ms INTEGER NOT NULL,
-    cell BLOB NOT NULL
+    cell BLOB NOT NULL,
+    -- A listing shows `ttl` in its place once `ttl_ms` has passed, unless it is `caller`.
+    cause TEXT NOT NULL,
+    ttl_ms INTEGER,
+    kind TEXT NOT NULL,
+    forked_from TEXT,
+    -- As in `ancestors`, in a JSON array.
+    ancestors TEXT NOT NULL,
+    -- Whether no later cell has had its id.
+    is_latest INTEGER NOT NULL
 );
 CREATE INDEX IF NOT EXISTS trash_names ON trash (name);
 

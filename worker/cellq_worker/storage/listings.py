@@ -7,7 +7,7 @@ cells that each fork's parent descends from, so that a fork is still found when 
 deleted cells.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import closing
 from typing import Any, NamedTuple
 
@@ -62,9 +62,9 @@ DELETE FROM listed WHERE name IN (
   SELECT name FROM recent AS new
   WHERE ({_FILTERED}) IS NOT (SELECT {_FILTERED} FROM listed WHERE name = new.name));
 INSERT INTO listed SELECT * FROM recent WHERE workspace IS NOT NULL
-  ON CONFLICT DO UPDATE SET (cell, updated_ms, position, stamp, expires_ms, idle_ms) = (
+  ON CONFLICT DO UPDATE SET (cell, updated_ms, position, stamp, expires_ms, idle_ms, ttl_ms) = (
     excluded.cell, excluded.updated_ms, excluded.position, excluded.stamp, excluded.expires_ms,
-    excluded.idle_ms);
+    excluded.idle_ms, excluded.ttl_ms);
 DELETE FROM ancestors WHERE name IN (SELECT name FROM recent) AND (name, ancestor) NOT IN recent_ancestors;
 INSERT OR IGNORE INTO ancestors SELECT * FROM recent_ancestors;
 DELETE FROM runs WHERE name IN (SELECT name FROM recent) AND (name, runs) NOT IN recent_runs;
@@ -80,13 +80,21 @@ WITH expired AS (
   UNION ALL SELECT * FROM recent),
 found AS (
   SELECT * FROM trash WHERE name NOT IN (SELECT name FROM recent) UNION ALL SELECT * FROM recent_trash
-  UNION ALL SELECT name, workspace, id, caller_id, expires_ms, cell FROM expired
-  WHERE expires_ms BETWEEN 1 AND :now_ms)
-SELECT deleted_ms, name, cell FROM found
+  UNION ALL SELECT name, workspace, id, caller_id, expires_ms, cell, 'idle', ttl_ms, kind, forked_from,
+    (SELECT json_group_array(ancestor) FROM (
+      SELECT ancestor FROM ancestors WHERE name = expired.name
+      UNION SELECT ancestor FROM recent_ancestors WHERE name = expired.name)),
+    true
+  FROM expired WHERE expires_ms BETWEEN 1 AND :now_ms)
+SELECT deleted_ms, name, cell, iif(cause != 'caller' AND ttl_ms <= :now_ms, 'ttl', cause) FROM found
 WHERE workspace = :workspace AND deleted_ms > :now_ms - :trash_ms
   AND (deleted_ms, name) < (:after_ms, :after_name)
   AND (:id_prefix IS NULL OR substr(id, 1, length(:id_prefix)) = :id_prefix)
   AND (:caller_id IS NULL OR caller_id = :caller_id)
+  AND :kind IN ('*', kind)
+  AND (NOT :is_latest OR is_latest)
+  AND (:descends_from IS NULL OR forked_from IN (SELECT value FROM json_each(:descends_from)) OR EXISTS (
+    SELECT 1 FROM json_each(found.ancestors) WHERE value IN (SELECT value FROM json_each(:ancestors))))
 ORDER BY 1 DESC, 2 DESC LIMIT :limit + 1"""
 
 
@@ -124,7 +132,21 @@ def _columns(name: str, entry: Entry) -> "tuple[apsw.SQLiteValue, ...]":
         position,
         entry.stamp,
         idle_ms,
+        about.expires_ms,
     )
+
+
+def _trash_rows(name: str, outline: Outline) -> "Iterator[tuple[apsw.SQLiteValue, ...]]":
+    header = outline.header
+    for each, shown in outline.trashed():
+        about = each.description
+        parent = about.forked_from.cell_id if about.forked_from else None
+        is_latest = not header.incarnation and each is outline.description.trash[-1]
+        yield (
+            *(name, header.workspace, header.cell_id, about.caller_id, each.deleted_ms, shown),
+            *(each.known_cause, about.expires_ms, about.kind, parent),
+            *(msgspec.json.encode(about.ancestors).decode(), is_latest),
+        )
 
 
 def _filter(workspace: str, wanted: CellFilter, now_ms: int) -> tuple[str, dict[str, Any]]:
@@ -189,17 +211,7 @@ class Listings:
         known = ((name, cell.header.thread.runs) for name, cell in outlines.items() if cell.header.thread)
         insert(self._db, "INSERT INTO recent_runs", known)
         trashed = (
-            (
-                name,
-                each.header.workspace,
-                each.header.cell_id,
-                each.description.caller_id,
-                each.deleted_ms,
-                shown,
-            )
-            for name, cell in outlines.items()
-            if cell.description.trash
-            for each, shown in cell.trashed()
+            row for cell in outlines.items() if cell[1].description.trash for row in _trash_rows(*cell)
         )
         insert(self._db, "INSERT INTO recent_trash", trashed)
 
@@ -264,16 +276,19 @@ class Listings:
     def trash_page(self, workspace: str, request: ListCells, now_ms: int, trash_ms: int) -> bytes:
         _, values = _filter(workspace, request.filter, now_ms)
         values["after_ms"], values["after_name"] = request.after or (limits.INTEGER, "")
+        if not request.filter.descends_from:
+            values["descends_from"] = values["ancestors"] = None
         page, room_bytes = ListedPage([], False), _PAGE_BYTES
         with closing(
             self._db.execute(_TRASH, values | {"trash_ms": trash_ms, "limit": request.limit})
         ) as rows:
-            for ms, name, cell in rows:
+            for ms, name, cell, cause in rows:
                 if len(page.cells) == request.limit or room_bytes < 0:
                     page.has_more = True
                     break
-                times = fields(deleted_at=rfc3339(ms), undelete_until=rfc3339(ms + trash_ms))
-                page.cells.append(Listed(ms, name, Raw(b"%b,%b" % (cell[:-1], times[1:]))))
+                until = rfc3339(min(ms + trash_ms, limits.LAST_MS))
+                added = fields(deleted_at=rfc3339(ms), undelete_until=until, cause=cause)
+                page.cells.append(Listed(ms, name, Raw(b"%b,%b" % (cell[:-1], added[1:]))))
                 room_bytes -= len(cell)
         return msgspec.json.encode(page)
 

@@ -102,7 +102,7 @@ def _append(cell: CellState, op: Append) -> Answer:
         cell.preempt(op.if_locked)
     # After the events, whose ids are the first that the command makes.
     if op.wake:
-        wakes.wake_now(cell, op.wake)
+        wakes.wake_now(cell, op.wake, op.keeps_cell)
     return Answer(_body(op.batch, rendered), "append", _pack(memo))
 
 

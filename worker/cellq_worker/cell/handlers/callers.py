@@ -1,14 +1,19 @@
 """Taking one end user's data out of a cell, be it a session, a store or a branch of memories."""
 
-from cellq_core.api.callers import DeletedCaller, ForgetCaller
+from msgspec.structs import replace
+
+from cellq_core.api import documents
+from cellq_core.api.callers import DeletedCaller, ForgetCaller, GiveCaller
+from cellq_core.api.cells import Defaults
 from cellq_core.api.memory.names import BRANCH_PREFIX
 from cellq_worker.cell import trash
 from cellq_worker.cell.chunks import encode
 from cellq_worker.cell.handlers import deletion
 from cellq_worker.cell.handlers.documents.writing import remove_callers
+from cellq_worker.cell.handlers.lifecycle import DONE, give_defaults
 from cellq_worker.cell.handlers.memory.owners import forget_callers
 from cellq_worker.cell.registry import Answer, writes
-from cellq_worker.cell.state import CellState
+from cellq_worker.cell.state import CellState, Description, Trashed
 
 
 @writes(ForgetCaller)
@@ -19,10 +24,40 @@ def forget_caller(cell: CellState, op: ForgetCaller) -> Answer:
     elif cell.exists:
         found.store_items = remove_callers(cell, op.caller_id)
         if cell.description.caller_id == op.caller_id:
-            deletion.throw_away(cell, cell.ms)
+            deletion.throw_away(cell, cell.ms, "caller")
             found.cells = [cell.id]
+    for each in cell.description.trash if op.trashed_stores else ():
+        if each.description.kind == documents.KIND:
+            with trash.opened(cell, each):
+                found.store_items += remove_callers(cell, op.caller_id)
+    _mark_copies(cell, op.caller_id)
     if op.now and trash.purge(cell, lambda each: each.description.caller_id == op.caller_id):
         found.cells = [cell.id]
-        if not cell.exists:
-            cell.header.deleted_position = cell.header.position
+        trash.note_change(cell)
     return Answer(encode(found))
+
+
+def _mark_copies(cell: CellState, caller_id: str) -> None:
+    """A copy with no owner may be the same session, from before it got one."""
+
+    def mark(each: Trashed) -> Trashed:
+        is_anothers = each.description.caller_id and each.description.caller_id != caller_id
+        return each if is_anothers else replace(each, cause="caller")
+
+    if any(each.description.caller_id == caller_id for each in cell.description.trash):
+        trash.amend(cell, mark)
+
+
+@writes(GiveCaller, checks_first=True, metered=True)
+def give_caller(cell: CellState, op: GiveCaller) -> Answer:
+    def is_meant(about: Description) -> bool:
+        return not about.caller_id and about.created_at == op.created_at
+
+    def give(each: Trashed) -> Trashed:
+        owned = replace(each.description, caller_id=op.caller_id)
+        return replace(each, description=owned) if is_meant(each.description) else each
+
+    if is_meant(cell.description):
+        give_defaults(cell, Defaults(op.caller_id))
+    trash.amend(cell, give)
+    return Answer(DONE)

@@ -3,10 +3,12 @@
 from msgspec.structs import replace
 
 from cellq_core.api.cells import Clear, Delete, Expire
+from cellq_core.api.redaction import RedactCopy
+from cellq_core.api.shapes import Cause
 from cellq_core.api.trash import Purge, Undelete
-from cellq_core.errors import CellExists, CellNotFound
+from cellq_core.errors import CellExists, CellNotFound, Conflict, SequenceConflict
 from cellq_core.identity import INTERNAL_PREFIX
-from cellq_worker.cell import receipts, schema, trash
+from cellq_worker.cell import events, receipts, registry, schema, trash
 from cellq_worker.cell.handlers.lifecycle import DONE, bring_to_life
 from cellq_worker.cell.registry import Answer, chore, writes
 from cellq_worker.cell.shown import answer_with_cell, without_derived
@@ -38,34 +40,53 @@ def erase(cell: CellState) -> None:
     _leave_tombstone(cell)
 
 
-def throw_away(cell: CellState, deleted_ms: int) -> None:
-    trash.put(cell, deleted_ms)
+def throw_away(cell: CellState, deleted_ms: int, cause: Cause) -> None:
+    trash.put(cell, deleted_ms, cause)
+    trash.trim(cell)
     _leave_tombstone(cell)
 
 
 @writes(Delete, checks_first=True)
 def delete(cell: CellState, op: Delete) -> Answer:
-    if not cell.exists:
-        if not (op.now and trash.purge(cell, lambda _: True)):
-            raise CellNotFound(NOT_FOUND)
-        cell.header.deleted_position = cell.header.position
+    if op.expected_event_id is not None and (
+        op.expected_event_id != events.by_sequence(cell, cell.header.event_sequence, "id")
+    ):
+        raise SequenceConflict("The cell's newest event is not the one that expected_event_id names.")
+    if (deleted_ms := op.deleted_ms) is not None or not cell.exists:
+        if not (op.now and trash.purge(cell, lambda each: deleted_ms in (None, each.deleted_ms))):
+            raise CellNotFound(NOT_FOUND if deleted_ms is None else trash.NOT_FOUND)
+        trash.note_change(cell)
     elif op.now or cell.id.startswith(INTERNAL_PREFIX):
         erase(cell)
     else:
-        throw_away(cell, cell.ms)
+        throw_away(cell, cell.ms, "deleted")
     return Answer(DONE)
+
+
+@writes(RedactCopy)
+def redact_copy(cell: CellState, op: RedactCopy) -> Answer:
+    if op.deleted_ms is None and (cell.exists or not cell.description.trash):
+        return registry.write(cell, op.redact)
+    with trash.opened(cell, trash.find(cell, op.deleted_ms)):
+        return registry.write(cell, op.redact)
 
 
 @writes(Undelete, checks_first=True)
 def undelete(cell: CellState, op: Undelete) -> Answer:
     """It is a new incarnation, since the id may have been another cell's meanwhile."""
-    held, tombstone = cell.description.trash, cell.header
-    if cell.exists:
-        advice = " Fork it if you need it, and delete it with `now`." if held else ""
+    if cell.exists and not op.replace:
+        advice = " With `replace`, that cell goes to the trash." if cell.description.trash else ""
         raise CellExists(f"A cell with this id exists.{advice}")
-    if not held or held[-1].deleted_ms + op.trash_ms <= cell.ms:
-        raise CellNotFound("The trash has no cell with this id.")
-    trashed = trash.take(cell)
+    trashed = trash.find(cell, op.deleted_ms)
+    if trashed.deleted_ms + op.trash_ms <= cell.ms:
+        raise CellNotFound(trash.NOT_FOUND)
+    if causes := trashed.causes(cell.ms).intersection(op.unless):
+        raise Conflict(f"The cell stays in the trash, since `unless` has its cause, {min(causes)!r}.")
+    if cell.exists:
+        trash.put(cell, cell.ms, "deleted")
+        _leave_tombstone(cell)
+    tombstone = cell.header
+    trash.take(cell, trashed)
     about, header = trashed.description, trashed.header
     positions = "position", "erased_position", "purged_position", "deleted_position", "earlier_sequence"
     cell.header = replace(header, **{name: getattr(tombstone, name) for name in positions})
@@ -79,7 +100,7 @@ def undelete(cell: CellState, op: Undelete) -> Answer:
 
 def resume(cell: CellState) -> None:
     """For a cell that has been away: its lock is void, and the time that has passed was not idle."""
-    cell.header.written_ms = cell.ms
+    cell.reset_idle()
     cell.duty = cell.duty.freed(cell.ms)
 
 
@@ -120,10 +141,10 @@ def clear(cell: CellState, op: Clear) -> Answer:
 @writes(Expire, checks_first=True, metered=True)
 def expire(cell: CellState, op: Expire) -> Answer:
     """Every write begins by throwing away a cell whose own time is up, so only the default is left."""
-    follows = op.idle_seconds is not None and cell.exists and cell.follows_default
-    if follows and cell.idle_since_ms + 1000 * (op.idle_seconds or 0) <= cell.ms:
+    since_ms = cell.idle_since_ms if cell.exists and cell.follows_default else None
+    if since_ms is not None and op.idle_seconds is not None and since_ms + 1000 * op.idle_seconds <= cell.ms:
         cell.spend_on_file()
-        throw_away(cell, cell.ms)
+        throw_away(cell, cell.ms, "idle")
     return Answer(DONE)
 
 

@@ -1,4 +1,4 @@
-"""Taking, renewing and releasing a cell's lock. None of it needs the file, or counts as activity."""
+"""Taking, renewing and releasing a cell's lock. None of it needs the file, or changes `updated_at`."""
 
 from msgspec.structs import replace
 
@@ -56,6 +56,8 @@ def renew(cell: CellState, op: Renew) -> Answer:
 def release(cell: CellState, op: Release) -> Answer:
     cell.require_lock(op.token)
     cell.duty = cell.duty.freed(cell.ms, op.done)
+    if op.resets_idle:
+        cell.reset_idle()
     return Answer(DONE)
 
 

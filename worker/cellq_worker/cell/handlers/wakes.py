@@ -19,18 +19,20 @@ def require_room(cell: CellState, queue: str) -> None:
         raise TooLarge(f"A cell has wake-ups in at most {limits.CELL_QUEUES} queues.")
 
 
-def _add(cell: CellState, queue: str, at_ms: int, is_shared: bool) -> Wake:
-    wake, duty = Wake(cell.new_id(), queue, at_ms, at_ms, is_shared), cell.duty
+def _add(cell: CellState, queue: str, at_ms: int, keeps_cell: bool, is_shared: bool) -> Wake:
+    wake, duty = Wake(cell.new_id(), queue, at_ms, at_ms, is_shared, keeps_cell=keeps_cell), cell.duty
     cell.duty = replace(duty, wakes=(*duty.wakes, wake))
     return wake
 
 
-def wake_now(cell: CellState, queue: str) -> Wake:
+def wake_now(cell: CellState, queue: str, keeps_cell: bool) -> Wake:
     """One that is waiting for its first delivery will do."""
     waiting = (
-        wake for wake in cell.duty.wakes if wake.queue == queue and wake.is_shared and not wake.attempts
+        wake
+        for wake in cell.duty.wakes
+        if (wake.queue, wake.keeps_cell) == (queue, keeps_cell) and wake.is_shared and not wake.attempts
     )
-    return next(waiting, None) or _add(cell, queue, cell.ms, is_shared=True)
+    return next(waiting, None) or _add(cell, queue, cell.ms, keeps_cell, is_shared=True)
 
 
 def _shown(wake: Wake, queue: str) -> bytes:
@@ -39,6 +41,8 @@ def _shown(wake: Wake, queue: str) -> bytes:
 
 @writes(queues.Wake, checks_first=True, metered=True)
 def wake(cell: CellState, op: queues.Wake) -> Answer:
+    if not op.create:
+        cell.require()
     at_ms = cell.ms + op.delay_ms if op.at_ms is None else op.at_ms
     is_full = sum(not each.is_shared for each in cell.duty.wakes) >= limits.CELL_WAKES
     if is_full and at_ms > cell.ms:
@@ -46,7 +50,10 @@ def wake(cell: CellState, op: queues.Wake) -> Answer:
     require_room(cell, op.queue)
     if not cell.header.incarnation:
         bring_to_life(cell)
-    made = wake_now(cell, op.queue) if is_full else _add(cell, op.queue, at_ms, is_shared=False)
+    if is_full:
+        made = wake_now(cell, op.queue, op.keeps_cell)
+    else:
+        made = _add(cell, op.queue, at_ms, op.keeps_cell, is_shared=False)
     return Answer(_shown(made, op.queue), erased=_shown(made, ""))
 
 
@@ -57,6 +64,8 @@ def cancel(cell: CellState, op: queues.CancelWake) -> Answer:
     if len(kept := tuple(wake for wake in duty.wakes if wake.id != op.wake_id)) == len(duty.wakes):
         raise WakeNotFound("The cell has no wake-up with this id; it may be done.")
     cell.duty = replace(duty, wakes=kept)
+    if op.resets_idle:
+        cell.reset_idle()
     return Answer(DONE)
 
 
@@ -68,10 +77,23 @@ def _deliver(cell: CellState, op: queues.Take) -> Lock:
     if cell.duty.lock or not any(each.ready_ms is not None and each.ready_ms <= cell.ms for each in due):
         raise queues.NotDue("The cell is not due.")
     # A new wake-up gives those that have failed a new start.
-    attempt = 1 if any(each.ready_ms is None for each in due) else 1 + max(each.attempts for each in due)
-    kept = [each for each in due if not each.is_shared] + [each for each in due if each.is_shared][:1]
+    if any(each.ready_ms is None for each in due):
+        due = [replace(each, attempts=0) for each in due]
+    attempt = 1 + max(each.attempts for each in due)
+    # Of those that appends made, the oldest counts the job's attempts, and the newest those that are left.
+    shared = [each for each in due if each.is_shared]
+    newest = [each for each in shared[-1:] if op.counts_each and each.attempts < shared[0].attempts]
+    taken = (
+        replace(
+            each,
+            attempts=each.attempts + 1 if op.counts_each else attempt,
+            is_taken=True,
+            keeps_cell=each.keeps_cell or op.counts_each,
+        )
+        for each in (*(each for each in due if not each.is_shared), *shared[:1], *newest)
+    )
     lock = replace(locks.new_lock(cell, op.terms, op.claim), queue=op.queue, attempt=attempt)
-    cell.duty = Duty(lock, (*(replace(each, attempts=attempt, is_taken=True) for each in kept), *others))
+    cell.duty = Duty(lock, (*taken, *others))
     return lock
 
 
