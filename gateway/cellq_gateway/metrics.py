@@ -82,8 +82,13 @@ def _load(capacity: Capacity) -> Iterator[Metric]:
     yield GaugeMetricFamily("cellq_open_streams", "Open SSE and WebSocket streams.", capacity.streams)
 
 
+def _unix_seconds(time: str | None) -> float:
+    return datetime.fromisoformat(time).timestamp() if time else 0
+
+
 def _shards(shards: list[ShardStatus]) -> Iterator[Metric]:
-    gauges: dict[tuple[str, str], list[float]] = {
+    """What is unknown has no sample."""
+    gauges: dict[tuple[str, str], list[float | None]] = {
         ("serving", "1 if a worker serves the shard."): [s.state == "serving" for s in shards],
         ("backlog_bytes", "Bytes in the log that are not yet trimmed."): [s.backlog_bytes for s in shards],
         ("carried_bytes", "Bytes of commands that no replica holds yet."): [s.carried_bytes for s in shards],
@@ -91,7 +96,9 @@ def _shards(shards: list[ShardStatus]) -> Iterator[Metric]:
             s.replication_lag_seconds for s in shards
         ],
         ("cells", "Cells in the shard."): [s.cells for s in shards],
-        ("parked_cells", "Cells whose commands wait for a repair."): [len(s.parked) for s in shards],
+        ("parked_cells", "Cells whose commands wait for a repair."): [
+            None if s.cells is None else len(s.parked) for s in shards
+        ],
         ("pending_erasures", "Erasures that are not yet complete."): [s.pending_erasures for s in shards],
         ("unindexed_cells", "Cells that every search has to open."): [s.unindexed_cells for s in shards],
         ("problems", "Problems that `cellq status` reports."): [
@@ -101,24 +108,31 @@ def _shards(shards: list[ShardStatus]) -> Iterator[Metric]:
             "possible_loss_since_seconds",
             "The Unix time from which acknowledged writes may be missing, or 0.",
         ): [
-            datetime.fromisoformat(s.possible_loss.since).timestamp() if s.possible_loss else 0
+            _unix_seconds(s.possible_loss.since if s.possible_loss else None)
+            if s.possible_loss or s.cells is not None
+            else None
             for s in shards
         ],
     }
-    taken_at = max((s.last_snapshot_at or "" for s in shards), default="")
-    yield GaugeMetricFamily(
-        "cellq_last_snapshot_seconds",
-        "The Unix time of the last snapshot, or 0.",
-        datetime.fromisoformat(taken_at).timestamp() if taken_at else 0,
-    )
+    if shards:
+        taken_at = max(s.last_snapshot_at or "" for s in shards)
+        yield GaugeMetricFamily(
+            "cellq_last_snapshot_seconds",
+            "The Unix time of the last snapshot, or 0.",
+            _unix_seconds(taken_at),
+        )
     for (name, meaning), values in gauges.items():
         family = GaugeMetricFamily(f"cellq_shard_{name}", meaning, labels=["shard"])
         for status, value in zip(shards, values, strict=True):
-            family.add_metric([str(status.shard)], value)
+            if value is not None:
+                family.add_metric([str(status.shard)], value)
         yield family
 
 
 def _queues(shards: list[ShardStatus]) -> Iterator[Metric]:
+    """A queue spans every shard, so its figures are unknown while one shard's are."""
+    if any(shard.cells is None for shard in shards):
+        return
     labels = ["workspace", "queue"]
     depth = GaugeMetricFamily("cellq_queue_cells", "Cells with a wake-up.", labels=[*labels, "state"])
     wait = GaugeMetricFamily(

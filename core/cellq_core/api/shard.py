@@ -57,25 +57,30 @@ class PossibleLoss(Struct):
 
 
 class ShardStatus(Struct):
+    """A count is null while it is unknown: no owner answers, or the owner has not read its catalog yet.
+
+    An empty `parked`, `queues` or `possible_loss` then means unknown too.
+    """
+
     shard: int
     state: Literal["serving", "starting", "leaving", "stopped", "unowned"]
     owner: str | None = None
     epoch: int = 0
-    cells: int = 0
+    cells: int | None = None
     # Bytes in the log that no confirm round has trimmed, and the age of the oldest such command.
     backlog_bytes: int = 0
     replication_lag_seconds: float = 0
     # The commands that no cell's replica holds yet, and how many cells have some.
-    carried_bytes: int = 0
-    carried_cells: int = 0
+    carried_bytes: int | None = None
+    carried_cells: int | None = None
     last_confirm_at: str | None = None
     parked: list[ParkedCell] = []
-    pending_erasures: int = 0
+    pending_erasures: int | None = None
     # Cells that every search has to open, until the index has caught up with them.
-    unindexed_cells: int = 0
+    unindexed_cells: int | None = None
     queues: list[Counted] = []
-    dead_letters: int = 0
-    # Why the shard is stopped, or why its rounds, erasures or restore drills fail.
+    dead_letters: int | None = None
+    # Why the shard is stopped, or why its rounds or background jobs fail.
     problems: list[str] = []
     # Set until an operator acknowledges it.
     possible_loss: PossibleLoss | None = None

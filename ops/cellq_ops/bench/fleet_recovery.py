@@ -87,7 +87,7 @@ async def _take_over(lab: Lab, stack: Stack, replicated: bool) -> Figures:
             if not replicated:
                 # The catalog holds the earlier events, and the log this one.
                 await stack.fill(cells, 1)
-            carried = sum(s.carried_cells for s in await stack.status() if s.shard in victim.shards)
+            carried = sum(s.carried_cells or 0 for s in await stack.status() if s.shard in victim.shards)
             return {"cells_ahead_of_replica": carried, **await victim.kill(cells, range(len(cells.ids)))}
 
 

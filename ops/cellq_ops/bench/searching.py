@@ -39,7 +39,7 @@ async def _first_page(stack: Stack, query: str, least_hits: int) -> float:
 async def search_stored(lab: Lab, stack: Stack, waves: int) -> Figures:
     """The worker has just started. Each search finds none of its cells on the worker."""
     figures: Figures = {"first_search_seconds": await _first_page(stack, "absentword", 0)}
-    figures["unindexed_cells"] = sum(shard.unindexed_cells for shard in await stack.status())
+    figures["unindexed_cells"] = sum(shard.unindexed_cells or 0 for shard in await stack.status())
     await lab.wait_for_quiet()
     latest = [info.id for info in await stack.client.list_cells(order="updated", limit=5 * _PAGE)]
     times: dict[str, list[float]] = {"rare": [], "common": [], "absent": []}

@@ -145,7 +145,7 @@ class Stack(Side):
         return sum(int(size or 0) for size in sizes)
 
     async def carried_bytes(self) -> int:
-        return sum(shard.carried_bytes for shard in await self.status())
+        return sum(shard.carried_bytes or 0 for shard in await self.status())
 
     async def status(self) -> list[ShardStatus]:
         """A shard that is too slow to answer reads as empty, so this asks until all have answered."""
@@ -176,7 +176,7 @@ class Stack(Side):
     async def wait_for_replicas(self) -> None:
         """Wait, without asking for it, until nothing is carried."""
         await self._wait_for_status(
-            lambda shards: not any(shard.carried_cells or shard.backlog_bytes for shard in shards),
+            lambda shards: all(shard.carried_cells == shard.backlog_bytes == 0 for shard in shards),
             _REPLICA_SECONDS,
             "Not every cell got its replica",
         )

@@ -18,6 +18,7 @@ from cellq_ops.printing import print_json, print_table, printable
 _PANEL = "Operate"
 # A repair may restore a large cell.
 _REPAIR_SECONDS = 300
+_UNKNOWN = "unknown"
 
 app = typer.Typer()
 
@@ -38,23 +39,27 @@ def status(data: DataOption = None, as_json: JsonOption = False) -> None:
         _print_status(shards)
 
 
-def _print_status(shards: list[ShardStatus]) -> None:
+def _row(shard: ShardStatus) -> list[object]:
     from rich.filesize import decimal
 
+    cells, carried, parked, erasures = (
+        [_UNKNOWN] * 4
+        if shard.cells is None
+        else [shard.cells, decimal(shard.carried_bytes or 0), len(shard.parked), shard.pending_erasures]
+    )
+    return [
+        *(shard.shard, shard.state, shard.owner, shard.epoch, cells, decimal(shard.backlog_bytes), carried),
+        *(f"{shard.replication_lag_seconds:.1f} s", shard.last_confirm_at, parked, erasures),
+    ]
+
+
+def _print_status(shards: list[ShardStatus]) -> None:
     print_table(
         [
             *("SHARD", "STATE", "OWNER", "EPOCH", "CELLS", "BACKLOG", "CARRIED", "LAG"),
             *("LAST CONFIRM", "PARKED", "ERASURES"),
         ],
-        [
-            [
-                *(shard.shard, shard.state, shard.owner, shard.epoch, shard.cells),
-                *(decimal(shard.backlog_bytes), decimal(shard.carried_bytes)),
-                f"{shard.replication_lag_seconds:.1f} s",
-                *(shard.last_confirm_at, len(shard.parked), shard.pending_erasures),
-            ]
-            for shard in shards
-        ],
+        map(_row, shards),
     )
     if taken_at := max(shard.last_snapshot_at or "" for shard in shards):
         print(f"\nThe last snapshot is of {taken_at}.")
