@@ -15,6 +15,7 @@ DURABLE_OPTIONS = {
     "appendonly": "yes",
     "appendfsync": "always",
     "maxmemory-policy": "noeviction",
+    "io-threads": "1",
     # A snapshot would keep erased bytes after the append-only file has been rewritten.
     "save": "",
     # A write that a crash cut short was never acknowledged.

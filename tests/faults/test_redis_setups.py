@@ -18,8 +18,8 @@ from tests.support.redis_servers import RedisServer
 EVENT = {"event_type": "t", "payload": 1}
 
 
-def refusal_of_a_worker(folder, redis_url):
-    env = clean_env(CELLQ_REDIS_URL=redis_url, **FileBucket(folder / "bucket").settings)
+def refusal_of_a_worker(folder, redis_url, **settings):
+    env = clean_env(CELLQ_REDIS_URL=redis_url, **FileBucket(folder / "bucket").settings, **settings)
     return refusal_of(run_cellq("worker", "--data", folder / "worker", env=env, timeout=60))
 
 
@@ -59,6 +59,7 @@ def test_a_fleet_runs_on_tls_with_a_password_and_never_logs_it(tmp_path):
         ("appendonly", "no", "appendonly yes"),
         ("appendfsync", "everysec", "appendfsync always"),
         ("maxmemory-policy", "allkeys-lru", "maxmemory-policy noeviction"),
+        ("io-threads", "4", "io-threads 1"),
     ],
 )
 def test_a_worker_refuses_a_redis_that_could_lose_writes(tmp_path, option, value, advice):
@@ -70,12 +71,34 @@ def test_a_worker_refuses_a_redis_that_could_lose_writes(tmp_path, option, value
     assert advice in sentence
 
 
+@pytest.mark.parametrize("external", ["true", "false"])
+def test_a_managed_redis_that_evicts_is_refused_and_no_setting_is_advised(tmp_path, external):
+    with RedisServer(tmp_path / "redis", {"maxmemory-policy": "allkeys-lru"}) as redis:
+        as_user(redis, f"{ACL_RULES} -config")
+        sentence = refusal_of_a_worker(tmp_path, redis.url, CELLQ_REDIS_DURABILITY_EXTERNAL=external)
+    assert "`maxmemory-policy noeviction`" in sentence
+    assert "EXTERNAL" not in sentence
+
+
 def test_an_operator_may_say_that_durability_is_handled_elsewhere(tmp_path):
     with (
         RedisServer(tmp_path / "redis", {"appendonly": "no"}) as redis,
         Fleet(tmp_path, redis, FileBucket(tmp_path / "b"), CELLQ_REDIS_DURABILITY_EXTERNAL="true") as fleet,
     ):
         write_and_back_up(fleet)
+
+
+def test_writes_are_refused_once_redis_has_been_restarted_with_io_threads(tmp_path):
+    with (
+        RedisServer(tmp_path / "redis") as redis,
+        Fleet(tmp_path, redis, FileBucket(tmp_path / "bucket"), CELLQ_SHARDS="1") as fleet,
+        closing(Caller(fleet.ports, 0)) as caller,
+    ):
+        redis.kill()
+        redis.options["io-threads"] = "4"
+        redis.start()
+        status, answer = caller.request("POST", "/a/events", EVENT)
+        assert (status, "`io-threads 1`" in answer.get("error", "")) == (503, True)
 
 
 @pytest.mark.parametrize("how", ["restarted", "reconfigured"])
