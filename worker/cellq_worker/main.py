@@ -96,7 +96,7 @@ async def _join(settings: WorkerSettings, address: Address, bucket: Bucket) -> t
                 told.add(type(error))
                 what = "waiting for Redis" if of_redis else "waiting for the bucket"
                 log.warning(what, extra={"cause": str(error)})
-            await asyncio.sleep(0.1)
+            await asyncio.sleep(0.1 if of_redis else 1)
 
 
 async def _serve(

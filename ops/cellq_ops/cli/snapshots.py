@@ -54,6 +54,7 @@ def _as_url(place: str) -> str:
 def _archive(place: str, *, may_be_new: bool = False) -> Iterator["Archive"]:
     from cellq_worker.cell import BadCellFile
     from cellq_worker.snapshots.archive import Archive, DamagedFile
+    from cellq_worker.storage.bucket import BucketRefusal
     from cellq_worker.storage.opening import is_missing_folder
 
     if not may_be_new and is_missing_folder(_as_url(place)):
@@ -63,6 +64,8 @@ def _archive(place: str, *, may_be_new: bool = False) -> Iterator["Archive"]:
         yield Archive(_as_url(place))
     except (DamagedFile, BadCellFile) as error:
         fail(f"The snapshot cannot be read, since {error}: take an earlier one with --at.")
+    except BucketRefusal as error:
+        fail(f"The store refuses a request, and will until its settings or cellq's change ({error}).")
     except OSError as error:
         fail(f"That was cut short ({error}). Run it again, and it goes on from where it was.")
 

@@ -16,7 +16,7 @@ import pytest
 from cellq_core.errors import SetupError
 from cellq_worker.storage import bucket as buckets
 from cellq_worker.storage import credentials, litestream
-from cellq_worker.storage.bucket import BucketError, check_create_only
+from cellq_worker.storage.bucket import BucketError, BucketRefusal, check_create_only
 from cellq_worker.storage.opening import open_bucket
 from tests.support.aws_mock import KEYS, AwsMock, use_only
 from tests.support.programs import clean_env, find_program, free_port, run_cellq, wait_until
@@ -242,6 +242,58 @@ def test_a_token_that_has_run_out_is_named_but_not_shown(aws):
     with pytest.raises(BucketError, match="ExpiredToken") as failure:
         bucket.get("a")
     assert "a-token" not in str(failure.value)
+
+
+@pytest.mark.parametrize("variables", [{}, {"AWS_SERVER_SIDE_ENCRYPTION": "aws:kms"}])
+async def test_a_kms_key_encrypts_what_litestream_stores_too(aws, monkeypatch, tmp_path, variables):
+    use_only(monkeypatch, **KEYS, **variables, AWS_SSE_KMS_KEY_ID="alias/a key&more")
+    puts, header = set(), "x-amz-server-side-encryption"
+    aws.meddle = lambda r: (
+        r.command == "PUT"
+        and puts.add((r.by_litestream, r.headers[header], r.headers[f"{header}-aws-kms-key-id"]))
+    )
+    with replicating(open_bucket(aws.bucket_url), tmp_path) as rig:
+        rig.bucket.create("a", b"a")
+        await rig.round_trip()
+    assert puts == {(by_litestream, "aws:kms", "alias/a key&more") for by_litestream in (True, False)}
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("AWS_SERVER_SIDE_ENCRYPTION", "AES256"),
+        ("AWS_SERVER_SIDE_ENCRYPTION", "aws:kms"),
+        ("AWS_SERVER_SIDE_ENCRYPTION", ""),
+        ("AWS_SSE_BUCKET_KEY_ENABLED", "true"),
+        ("AWS_SSE_CUSTOMER_KEY_BASE64", "aHVzaA=="),
+        ("AWS_CHECKSUM_ALGORITHM", "SHA256"),
+        ("AWS_REQUEST_PAYER", "requester"),
+        ("AWS_S3_EXPRESS", "true"),
+        ("AWS_UNSIGNED_PAYLOAD", "true"),
+        ("ALL_PROXY", "{}"),
+    ],
+)
+def test_a_variable_that_only_obstore_would_follow_is_refused(aws, monkeypatch, name, value):
+    for proxy in [each for each in os.environ if each.lower().endswith("_proxy")]:
+        monkeypatch.delenv(proxy)
+    monkeypatch.setenv(name, value.format(aws.url))
+    with pytest.raises(SetupError, match=f"^{name} would apply to only some"):
+        open_bucket(aws.bucket_url).create("a", b"a")
+    assert aws.objects == {}
+
+
+@pytest.mark.parametrize(
+    ("status", "code", "is_final"),
+    [(400, "InvalidRequest", True), (403, "AccessDenied", True), (400, "ExpiredToken", False)],
+)
+async def test_both_clients_tell_a_refusal_from_a_passing_failure(aws, tmp_path, status, code, is_final):
+    aws.meddle = lambda request: request.command == "PUT" and request.refuse(status, code)
+    with replicating(open_bucket(aws.bucket_url), tmp_path) as rig:
+        with pytest.raises(OSError, match=code) as by_obstore:
+            rig.bucket.create("a", b"a")
+        with pytest.raises(OSError, match=code) as by_litestream:
+            await rig.round_trip()
+    assert [isinstance(each.value, BucketRefusal) for each in (by_obstore, by_litestream)] == [is_final] * 2
 
 
 def ignore_the_condition(request):

@@ -134,6 +134,14 @@ class Pairing:
         self._recorded: Pulse | None = None
         # The highest number that both Redis and the bucket have shown.
         self._sealed = 0
+        # Why this worker's last try at a pulse failed, and the pulse that it was to follow.
+        self._failure: tuple[str, Pulse | None] = "", None
+
+    @property
+    def failure(self) -> str:
+        """Why the pulse stands still, or nothing. An idle cluster has no other sign of a failing bucket."""
+        cause, last = self._failure
+        return cause if last == self._latest() else ""
 
     @property
     def newest(self) -> Pulse:
@@ -283,8 +291,8 @@ class Pairing:
                 elsewhere.add(record and record.pulse)
                 if len(elsewhere - {None}) >= _PULSES_ELSEWHERE:
                     raise
-            except Setback:
-                continue
+            except Setback as setback:
+                self._failure = f"no pulse can be made: {setback}", latest
 
     async def mark_stop(self) -> None:
         """If no worker is left and the bucket holds everything, say so there."""

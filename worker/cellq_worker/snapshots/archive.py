@@ -85,7 +85,7 @@ def _stem(time: str) -> str:
 
 class Archive:
     def __init__(self, url: str) -> None:
-        self.bucket = open_bucket(url, "the snapshots' URL")
+        self.bucket = open_bucket(url, "the snapshots' URL", checksums=True)
 
     def cluster_id(self) -> str:
         if not self.bucket.exists(layout.ARCHIVE):

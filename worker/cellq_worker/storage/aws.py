@@ -150,7 +150,10 @@ def is_refusal(error: Exception) -> bool:
     if not isinstance(error, exceptions.ClientError):
         return False
     status = error.response["ResponseMetadata"]["HTTPStatusCode"]
-    return status == 501 or (status < 500 and status not in (408, 429))
+    # Credentials that are stale at the very first request are a wrong setting.
+    return (code := error.response["Error"].get("Code", "")) == "ExpiredToken" or bucket.is_refusal(
+        status, code
+    )
 
 
 @contextmanager

@@ -15,6 +15,8 @@ STALL_SECONDS = 60
 _SLOWEST_BYTES_A_SECOND = 64 * 2**10
 # One name for each process, so that a check that an outage cut short is cleared away by the next.
 _PROBE = f"probe-{secrets.token_hex(8)}"
+# S3 gives these with 400, though the same request may succeed later.
+_PASSING = "RequestTimeout", "IncompleteBody", "BadDigest", "ExpiredToken", "KMS.ThrottlingException"
 
 
 class BucketError(OSError):
@@ -22,7 +24,12 @@ class BucketError(OSError):
 
 
 class BucketRefusal(BucketError):
-    """The store does not allow the request, or does not know it."""
+    """The store has answered, and would answer the same again."""
+
+
+def is_refusal(status: int, code: str) -> bool:
+    """Takes the HTTP status and the error's code of a store's answer."""
+    return status == 501 or (400 <= status < 500 and status not in (408, 409, 429) and code not in _PASSING)
 
 
 def upload_seconds(size_bytes: int) -> float:
@@ -100,7 +107,7 @@ def check_create_only(bucket: Bucket) -> None:
     except BucketRefusal as refusal:
         raise SetupError(
             f"The bucket refuses to create, read or delete an object ({refusal}): allow cellq all three, "
-            "on a store that supports create-only PUT (If-None-Match)."
+            "on a store that supports create-only PUT (If-None-Match), in a bucket without Object Lock."
         ) from None
     if kept != b"first":
         raise SetupError(

@@ -29,7 +29,7 @@ from typing import Any
 
 from cellq_core.errors import SetupError
 from cellq_worker.processes import die_with_parent
-from cellq_worker.storage.bucket import Bucket, upload_seconds
+from cellq_worker.storage.bucket import Bucket, BucketRefusal, is_refusal, upload_seconds
 from cellq_worker.storage.directory import DirectoryBucket
 from cellq_worker.storage.replica_check import ReplicaCheck
 
@@ -47,6 +47,18 @@ _BRIEF_SECONDS = 30
 
 class LitestreamError(OSError):
     pass
+
+
+class LitestreamRefusal(LitestreamError, BucketRefusal):
+    """The store has refused one of Litestream's requests."""
+
+
+def _failure(route: str, message: str) -> LitestreamError:
+    # The request's ids would make each failure look like a new one.
+    message = re.sub(r"(RequestID|HostID): [^,]*, ", "", message)
+    answer = re.search(r"StatusCode: (\d+), (?:api error )?([\w.]+)", message)
+    kind = LitestreamRefusal if answer and is_refusal(int(answer[1]), answer[2]) else LitestreamError
+    return kind(f"Litestream's {route} failed: {message}")
 
 
 def find_binary(setting: str | None) -> str:
@@ -183,7 +195,7 @@ class _Process:
         except (OSError, ValueError) as error:
             raise ConnectionError(f"Litestream did not answer {route}: {str(error) or 'timed out'}") from None
         if "error" in answer:
-            raise LitestreamError(f"Litestream's {route} failed: {answer['error']}")
+            raise _failure(route, answer["error"])
         return answer
 
     @asynccontextmanager

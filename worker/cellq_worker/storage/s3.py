@@ -1,5 +1,6 @@
 """A bucket on S3. Litestream uploads the replicas, obstore does the rest, and `aws.py` tells both how."""
 
+import html
 import logging
 import os
 import re
@@ -14,7 +15,7 @@ from obstore.exceptions import AlreadyExistsError, BaseError, PermissionDeniedEr
 from obstore.store import S3Store
 
 from cellq_core.errors import SetupError
-from cellq_worker.storage import bucket
+from cellq_worker.storage import bucket, s3_options
 from cellq_worker.storage.aws import AwsSettings, Location, is_refusal
 from cellq_worker.storage.bucket import Bucket, BucketError, BucketRefusal
 from cellq_worker.storage.credentials import ObstoreCredentials, lend_to_litestream
@@ -27,8 +28,22 @@ PART_BYTES = 5 * 2**30
 _SIZE_STEP_BYTES = 2 * 2**20
 
 
+def _failure(error: BaseError) -> BucketError:
+    """With the store's code and message. The rest of its answer can repeat a session token."""
+
+    def find(pattern: str) -> str:
+        return match[1] if (match := re.search(pattern, str(error))) else ""
+
+    # The time that the request took would make each failure look like a new one.
+    request = re.sub(r" in [\d.]+[nµm]?s\b", "", re.split(r"[<\n]", str(error))[0]).rstrip(": ")
+    code, message = find(r"<Code>([\w.]+)"), html.unescape(find(r"<Message>([^<\n]{1,400})")).rstrip(".")
+    status = 403 if isinstance(error, PermissionDeniedError) else int(find(r"status code: (\d+)") or 0)
+    kind = BucketRefusal if bucket.is_refusal(status, code) else BucketError
+    return kind(": ".join(filter(None, dict.fromkeys(("the bucket failed", request, code, message)))))
+
+
 class S3Bucket(Bucket):
-    def __init__(self, name: str, root: str, query: str) -> None:
+    def __init__(self, name: str, root: str, query: str, checksums: bool) -> None:
         options = dict(parse_qsl(query))
         if unknown := options.keys() - {"endpoint", "region"}:
             raise SetupError(f"The bucket URL takes only endpoint and region, not {min(unknown)}.")
@@ -41,6 +56,7 @@ class S3Bucket(Bucket):
             raise SetupError("The bucket's prefix may hold no `//`, `.`, `..` or control character.")
         self._name, self._root = name, f"{root}/" if root else ""
         self._settings = AwsSettings(endpoint and endpoint.rstrip("/"), options.get("region"))
+        self._kms_key, self._checksums = s3_options.read_kms_key(), checksums
         self._stores: dict[int, S3Store] = {}
         self._warned_of_uploads = False
 
@@ -53,6 +69,7 @@ class S3Bucket(Bucket):
         steps = upload_bytes // _SIZE_STEP_BYTES
         if steps not in self._stores:
             endpoint, region = self._location
+            s3_options.check_proxy(endpoint)
             # obstore takes from the environment whatever it is not given here.
             config: Any = {
                 "endpoint": endpoint,
@@ -61,6 +78,8 @@ class S3Bucket(Bucket):
                 "virtual_hosted_style_request": False,
                 "skip_signature": False,
                 "conditional_put": "etag",
+                **s3_options.obstore_encryption(self._kms_key),
+                **({"checksum_algorithm": "SHA256"} if self._checksums else {}),
             }
             options: Any = {
                 "allow_http": endpoint.startswith("http://"),
@@ -87,14 +106,11 @@ class S3Bucket(Bucket):
         except AlreadyExistsError:
             raise FileExistsError("the object exists") from None
         except BaseError as error:
-            # The rest of a store's answer can repeat a session token.
-            codes = re.findall(r"<Code>(\w+)", str(error))
-            cause = " ".join([re.split(r"[<\n]", str(error))[0].rstrip(": "), *codes[:1]])
-            refused = isinstance(error, PermissionDeniedError) or "status code: 501" in cause
-            raise (BucketRefusal if refused else BucketError)(f"the bucket failed: {cause}") from None
+            raise _failure(error) from None
 
     def replica_url(self, prefix: str) -> str:
-        query = urlencode({**self._location._asdict(), "part-size": PART_BYTES})
+        encryption = s3_options.litestream_encryption(self._kms_key)
+        query = urlencode({**self._location._asdict(), "part-size": PART_BYTES, **encryption})
         return f"s3://{self._name}/{quote(self._root)}{prefix}?{query}"
 
     def replica_folder(self, prefix: str) -> str:
