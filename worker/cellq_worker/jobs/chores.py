@@ -16,7 +16,7 @@ from cellq_core.errors import CellqError
 from cellq_core.identity import cell_name
 from cellq_core.redis.sender import Sender
 from cellq_worker import jobs
-from cellq_worker.jobs import context
+from cellq_worker.jobs import context, failures
 from cellq_worker.settings import WorkerSettings
 
 log = logging.getLogger(__name__)
@@ -64,23 +64,40 @@ def enabled_chores() -> dict[str, Chore]:
 
 
 def run(name: str, cells: list[tuple[str, str]]) -> None:
-    asyncio.run(_run(name, cells))
+    done = []
+    for (workspace, cell), error in zip(cells, asyncio.run(_run(name, cells)), strict=True):
+        if error is None:
+            done.append(cell_name(workspace, cell))
+        else:
+            _tell_of_failure(name, workspace, cell, error)
+    failures.note_success(name, done)
 
 
-async def _run(name: str, cells: list[tuple[str, str]]) -> None:
+def _tell_of_failure(name: str, workspace: str, cell: str, error: Exception) -> None:
+    cause, expected = failures.cause_of(error), isinstance(error, CellqError)
+    details = {"chore": name, "cell": cell_name(workspace, cell), "cause": cause}
+    log.warning(
+        "a chore failed, and will be tried again", extra=details, exc_info=None if expected else error
+    )
+    sentence = f"The background job `{name}` keeps failing ({cell!r} in {workspace!r}): {cause}."
+    failures.note_failure(name, cell_name(workspace, cell), sentence)
+
+
+async def _run(name: str, cells: list[tuple[str, str]]) -> list[Exception | None]:
+    """One cell's failure does not keep the others from their turn."""
     found = enabled_chores()[name]
     turns = asyncio.Semaphore(4 if found.queue == MODELS else 32)
 
-    async def run_one(workspace: str, cell: str) -> None:
+    async def run_one(workspace: str, cell: str) -> Exception | None:
         async with turns:
             try:
                 await found.work(sender, workspace, cell)
-            except CellqError as error:
-                details = {"chore": name, "cell": cell_name(workspace, cell), "cause": error.code}
-                log.warning("a chore failed, and will be tried again", extra=details)
+            except Exception as error:
+                return error
+            return None
 
     async with Sender(context.settings().redis_url, context.settings().request_seconds) as sender:
-        await asyncio.gather(*(run_one(*cell) for cell in cells))
+        return await asyncio.gather(*(run_one(*cell) for cell in cells))
 
 
 @chore("adopt")

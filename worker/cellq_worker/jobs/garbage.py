@@ -6,7 +6,7 @@ from typing import Any
 import redis
 
 from cellq_core.redis import names
-from cellq_worker.jobs import context
+from cellq_worker.jobs import context, failures
 from cellq_worker.jobs.bucket_check import bucket_is_the_clusters
 
 # An item of garbage with this prefix is not in the bucket. It stands for trimmed commands in Redis's AOF.
@@ -15,6 +15,11 @@ _REWRITE_SECONDS = 1800
 
 
 def sweep(shard: int, paths: list[str]) -> None:
+    with failures.reported("sweep", str(shard), "The removal of garbage and erased data"):
+        _sweep(shard, paths)
+
+
+def _sweep(shard: int, paths: list[str]) -> None:
     if not bucket_is_the_clusters():
         return
     gone = [path for path in paths if not path.startswith(AOF)]
