@@ -36,7 +36,8 @@ class Query:
         if not all(chunk in folded for term in self.terms for chunk in term):
             return None
         for term in self.terms:
-            if (found := _pattern(term).search(folded)) is None:
+            # A plain search is far quicker than the pattern, which needs the character before a word.
+            if (found := _pattern(term).search(folded, max(folded.find(term[0]) - 1, 0))) is None:
                 return None
             starts.append(found.start())
         return starts[0] if starts else None

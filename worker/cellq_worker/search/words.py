@@ -33,7 +33,18 @@ LETTER = rf"[[\p{{L}}\p{{N}}\p{{M}}]--{ALONE}]"
 _IGNORED = regex.compile(
     r"[\u0300-\u036f\u0640[\p{Mn}&&[\u0591-\u06ff]][\p{Default_Ignorable_Code_Point}--\u200b]]", regex.V1
 )
-_ESCAPES = re.compile(r'(?:\\(?:u[0-9a-fA-F]{4}|["\\/bfnrt]))+')
+# Text is folded in pieces, since that takes many times its memory, and quadratic time for a run of marks.
+# A piece goes on over what may join the character before: marks, what is ignored, and Korean letters.
+_PIECE = regex.compile(
+    r".{1,256}+[\p{M}\p{Default_Ignorable_Code_Point}\u0640\ufcf2-\ufcf4\ufe71-\ufe7f"
+    r"\u1160-\u11ff\u3131-\u318e\uff9e-\uffdc]{0,64}+",
+    regex.DOTALL,
+)
+# Each folds to a phrase, of 18 and of 8 characters. In one payload, only the first so many count as words.
+_LIGATURES, _MOST_LIGATURES = "\ufdfa\ufdfb", 2**14
+_ESCAPES = re.compile(r'(?:\\(?:u[0-9a-fA-F]{4}|["\\/bfnrt]))++')
+# Replacing holds a string for each match, so that too is done in pieces.
+_ESCAPED_PIECE = re.compile(rf"(?:[^\\]++|{_ESCAPES.pattern}|\\){{1,4096}}+")
 _BINARY = re.compile(r"(?:data:[^,]{0,200};base64,[\w+/=-]*+|[A-Za-z0-9+/=_-]{1024,}+)")
 # What the formats of messages call their parts, and the fields that say so.
 _LABELLING = frozenset(("role", "type", "kind", "part_kind", "author"))
@@ -64,11 +75,19 @@ def _parse(source: bytes) -> Any:
 
 def fold(text: str) -> str:
     """Takes out the differences of case, accents, width and normal form."""
+    return text.lower() if text.isascii() else "".join(map(_fold_piece, _PIECE.findall(text)))
+
+
+def _fold_piece(text: str) -> str:
     if text.isascii():
         return text.lower()
     # The second would join the word before it, as "tm".
     text = text.replace("\N{RIGHT SINGLE QUOTATION MARK}", "'").replace("\N{TRADE MARK SIGN}", " ")
     return unicodedata.normalize("NFC", _IGNORED.sub("", unicodedata.normalize("NFKD", text).casefold()))
+
+
+def _unescape(piece: str) -> str:
+    return _ESCAPES.sub(lambda found: json.loads(f'"{found[0]}"'), piece)
 
 
 def _gather(value: Any, texts: list[str]) -> None:
@@ -80,7 +99,7 @@ def _gather(value: Any, texts: list[str]) -> None:
     elif kind is str:
         # Tools' arguments and results are often JSON within a string.
         if "\\" in value and value.lstrip().startswith(("{", "[")):
-            texts.append(_ESCAPES.sub(lambda found: json.loads(f'"{found[0]}"'), value))
+            texts.append("".join(map(_unescape, _ESCAPED_PIECE.findall(value))))
         elif " " in value or not _BINARY.fullmatch(value):
             texts.append(value)
     elif kind is list:
@@ -96,15 +115,22 @@ def _text_in(source: bytes) -> str:
     return BARRIER.join(texts)
 
 
+def _without_spare_ligatures(text: str) -> str:
+    for ligature in _LIGATURES if len(text) > _MOST_LIGATURES else ():
+        *counted, rest = text.split(ligature, _MOST_LIGATURES)
+        text = ligature.join([*counted, rest.replace(ligature, BARRIER)])
+    return text
+
+
 def text_of(event_type: str, payload: bytes) -> str:
     """The strings and numbers of a payload. Events that tell of the history itself have none."""
     if event_type in _WORDLESS:
         return ""
     if not may_have_over(payload, _MOST_VALUES):
-        return _text_in(payload)
+        return _without_spare_ligatures(_text_in(payload))
     values = filter(None, (found[1] for found in _VALUE.finditer(payload)))
     parts = iter(lambda: array(islice(values, _VALUES_A_PART)), b"[]")
-    return BARRIER.join(filter(None, map(_text_in, parts)))
+    return _without_spare_ligatures(BARRIER.join(filter(None, map(_text_in, parts))))
 
 
 @lru_cache
