@@ -134,6 +134,15 @@ class Description(Struct, frozen=True, omit_defaults=True):
     idle_seconds: int | None = None
     # Earlier cells with this id, from the oldest. See `trash`.
     trash: "tuple[Trashed, ...]" = ()
+    # Its `created_ms` from before it was cleared, if it has been.
+    first_created_ms: int = 0
+    # The `born_ms` of its parent, and then of its `ancestors`, as far as they are known.
+    births: tuple[int, ...] = ()
+
+    @property
+    def born_ms(self) -> int:
+        """What tells it from other cells that have had its id. Clearing and undeleting keep it."""
+        return self.first_created_ms or self.created_ms
 
     @property
     def text_bytes(self) -> int:

@@ -134,7 +134,7 @@ def clear(cell: CellState, op: Clear) -> Answer:
     kept = {
         name: getattr(about, name) for name in ("name", "kind", "caller_id", "expires_ms", "idle_seconds")
     }
-    bring_to_life(cell, metadata=without_derived(about.metadata), **kept)
+    bring_to_life(cell, metadata=without_derived(about.metadata), first_created_ms=about.born_ms, **kept)
     return answer_with_cell(cell)
 
 
