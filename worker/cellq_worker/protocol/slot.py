@@ -156,6 +156,10 @@ class SlotState:
         self.noted = max(self.noted, position)
         return self.noted == position
 
+    def unnote(self) -> None:
+        """The catalog could not store the outline."""
+        self.noted = _NO_OUTLINE
+
     def fetched(self, position: int) -> None:
         self._move_file(Event.FETCHED)
         self.committed = self.stored = position

@@ -41,19 +41,21 @@ class Catalogs:
 
     def note_outlines(self) -> None:
         for slot in self._shard.take_changed():
-            slot.tidy()
-            outline, state = slot.outline(), slot.state
-            self._review(slot, outline)
-            # A replica may hold commands that this owner has never answered.
-            if outline and outline.position == state.answered and outline.header.duty is not slot.duty:
-                self._shard.queues.note(slot, outline.header.duty)
-            if outline and state.may_store_outline and state.note(outline.position):
-                self.changes.outlines[slot.name] = (
-                    self._shard.listing.entry(slot, outline),
-                    self.due.get(slot.name),
-                )
-            if state.outlined < state.answered and state.covered < state.answered:
-                self._shard.mark_changed(slot)
+            slot.contain("round", self._note_outline)
+
+    def _note_outline(self, slot: Slot) -> None:
+        slot.tidy()
+        outline, state = slot.outline(), slot.state
+        self._review(slot, outline)
+        # A replica may hold commands that this owner has never answered.
+        if outline and outline.position == state.answered and outline.header.duty is not slot.duty:
+            self._shard.queues.note(slot, outline.header.duty)
+        if outline and state.may_store_outline:
+            entry = self._shard.listing.entry(slot, outline)
+            if state.note(outline.position):
+                self.changes.outlines[slot.name] = entry, self.due.get(slot.name)
+        if state.outlined < state.answered and state.covered < state.answered:
+            self._shard.mark_changed(slot)
 
     def _review(self, slot: Slot, outline: Outline | None) -> None:
         """Work out by when the cell must have a replica, if at all."""
@@ -74,6 +76,12 @@ class Catalogs:
         times = self.due.get(slot.name), slot.row.scrub_ms if slot.row else None
         later_ms = self._shard.clock_ms() + int(self._services.settings.erase_step_seconds * 1000)
         return min(ms for ms in (*times, later_ms) if ms is not None)
+
+    def require_storable(self, slot: Slot, outline: Outline) -> None:
+        """A cell that the catalog cannot describe must stay carried, or a successor would not notice it."""
+        outline.pack()
+        self._shard.listing.show({slot.name: slot})
+        slot.require_no_fault()
 
     def add_row(self, slot: Slot, row: ReplicaRow, outline: Outline, is_live: bool = False) -> None:
         """The replica has passed its check, and `outline` is the cell as it was when its sync began.
@@ -140,7 +148,7 @@ class Catalogs:
             # A tombstone that has been used again since the survey keeps its row.
             changes.forgotten -= {n for n in changes.forgotten if n in shard.slots and shard.slots[n].row}
             shard.catalog.forgetting = changes.forgotten
-            await in_thread(shard.catalog.write, round, changes, self._shard.clock_ms())
+            failed = await in_thread(shard.catalog.write, round, changes, self._shard.clock_ms())
         except BaseException:
             self.changes.put_back(changes)
             raise
@@ -149,7 +157,13 @@ class Catalogs:
         self._command_bytes += sum(len(message) for held in round.carried.values() for _, message in held)
         self.changes.swept -= changes.swept
         self._written |= {name: row for name, (row, _) in changes.rows.items()}
-        shard.listing.written({name: entry for name, (entry, _) in changes.outlines.items()})
+        entries = {name: entry for name, (entry, _) in changes.outlines.items() if name not in failed}
+        shard.listing.written(entries)
+        for name in failed.keys() | (shard.parked.keys() & entries.keys()):
+            if slot := shard.known_slot(name):
+                slot.set_fault("catalog", failed.get(name))
+                if name in failed:
+                    slot.state.unnote()
 
     async def _sync(self) -> None:
         if (registration := self._registration) is None:

@@ -98,7 +98,7 @@ async def _status(owner: Owner) -> ShardStatus:
     status.replication_lag_seconds = lag_seconds(owner)
     status.carried_bytes = shard.ledger.size_bytes
     status.carried_cells = len(shard.ledger.accounts) - (DEAD_LETTERS in shard.ledger.accounts)
-    status.problems += (*_carrying_problems(shard), *_clock_problems(shard))
+    status.problems += (*_carrying_problems(shard), *_clock_problems(shard), *owner.index.problems)
     status.last_confirm_at = rfc3339(owner.confirmed_ms) if owner.confirmed_ms else None
     status.cells = shard.listing.current().count()
     status.dead_letters = shard.ledger.count_above(DEAD_LETTERS, -1)

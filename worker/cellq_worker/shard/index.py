@@ -4,6 +4,9 @@ It is never wrong, only slow: a search first has it take in what has changed, an
 still lacks is *owed*, and a candidate for every search. That is so after a takeover, a redaction or a copy,
 and for what an earlier release stored. Owed cells are read from their commands if the ledger has those, and
 otherwise from their files.
+
+So a cell that the index fails to take in is not parked: it stays owed, and searches still find its events.
+A batch that fails is read again from files, one cell at a time, which singles that cell out.
 """
 
 import asyncio
@@ -15,6 +18,7 @@ from contextlib import suppress
 from functools import partial
 from itertools import islice
 from operator import itemgetter
+from pathlib import Path
 
 import apsw
 
@@ -22,6 +26,7 @@ from cellq_core.api.search import SearchCell
 from cellq_core.errors import Unavailable
 from cellq_worker.cell.handling import Appended
 from cellq_worker.cell.state import Header
+from cellq_worker.containment import is_cells_fault
 from cellq_worker.protocol.tenure import Setback
 from cellq_worker.runners import indexing
 from cellq_worker.runners.pool import Deadly
@@ -49,10 +54,19 @@ class Index:
         # By cell, the position that it must be read up to. The last come first.
         self.owed: dict[str, int] = {}
         self._failure = ""
+        # The cells that it has failed to take in, and why. No batch includes them.
+        self._refused: dict[str, str] = {}
         self._shard, self._services, self._unindexed = shard, shard.services, shard.unindexed
         self._loaded, self._owes = asyncio.Event(), asyncio.Event()
         self._tasks: list[asyncio.Task[object]] = []
         self._save_at = self._scrub_at = math.inf
+
+    @property
+    def problems(self) -> list[str]:
+        named = ((self._shard.describe(name), cause) for name, cause in self._refused.items())
+        return [
+            f"every search opens the cell {cell}, which cannot be indexed: {cause}" for cell, cause in named
+        ]
 
     def start(self) -> None:
         steps = () if self._tasks else (self._keep_up, self._catch_up)
@@ -69,13 +83,14 @@ class Index:
             return set()
         await _until(self._loaded, self._services.settings.request_seconds / 2)
         async with self.files.lock:
+            if self._loaded.is_set():
+                await self._try(self._take_in)
+            if self._loaded.is_set() and self.owed:
+                # Far cheaper than making the file of each.
+                await self._try(self._read_commands)
             if not self._loaded.is_set():
                 raise Unavailable(f"Shard {self._shard.number} is still loading its index.")
             try:
-                await self._take_in()
-                if self.owed:
-                    # Far cheaper than making the file of each.
-                    await self._try(self._read_commands)
                 found = await self.files.matching(query, search.event_type)
             except BadSegment as error:
                 self._fail(error)
@@ -102,11 +117,11 @@ class Index:
         return True
 
     def _fail(self, error: Exception) -> None:
-        expected = isinstance(error, _EXPECTED)
-        cause = str(error) if expected else type(error).__name__
-        if cause != self._failure:
+        if (cause := _cause(error)) != self._failure:
             details = {"shard": self._shard.number, "cause": cause}
-            log.warning("indexing failed", extra=details, exc_info=None if expected else error)
+            log.warning(
+                "indexing failed", extra=details, exc_info=None if isinstance(error, _EXPECTED) else error
+            )
         self._failure = cause
         if isinstance(error, BadSegment):
             self._loaded.clear()
@@ -153,7 +168,7 @@ class Index:
                     if not reach or reach.sequence != sequence or reach.position < position:
                         owed.append((position, name))
         files.floors |= {name: reach.born + 1 for name, reach in reaches.items()}
-        self.owed = {name: 0 for _, name in sorted(owed)}
+        self.owed, self._refused = {name: 0 for _, name in sorted(owed)}, {}
         self._failure = ""
         self._loaded.set()
         self._owes.set()
@@ -183,7 +198,9 @@ class Index:
             for name, header in headers.items():
                 start, goal = self._span(name, header, reaches.get(name))
                 if not goal.sequence or start == goal:
-                    del self.owed[name]
+                    self._settle(name)
+                elif name in self._refused:
+                    continue
                 elif (events := _events_after(start, header, changed[name])) is not None:
                     cells[name] = goal, events
             if cells:
@@ -194,6 +211,10 @@ class Index:
         finally:
             if self.owed:
                 self._owes.set()
+
+    def _settle(self, name: str) -> None:
+        self.owed.pop(name, None)
+        self._refused.pop(name, None)
 
     async def _catch_up(self) -> None:
         await self._owes.wait()
@@ -209,7 +230,7 @@ class Index:
                     await self._try(partial(self._read_file, slot))
                 self._unindexed.news.set()
             else:
-                self.owed.pop(name, None)
+                self._settle(name)
         # Those that cannot be read now go to the back.
         if stuck := {name: self.owed.pop(name) for name in rest if name in self.owed}:
             self.owed = stuck | self.owed
@@ -229,7 +250,7 @@ class Index:
             if room_bytes < 0:
                 break
             rest.append(name)
-            slot = shard.known_slot(name) if shard.ledger.last(name) else None
+            slot = shard.known_slot(name) if shard.ledger.last(name) and name not in self._refused else None
             if not slot or not (header := _header_of(slot)):
                 continue
             start, goal = self._span(name, header, reaches.get(name))
@@ -241,10 +262,15 @@ class Index:
                 ]
                 cells[name] = goal, messages, goal.sequence - start.sequence
                 room_bytes -= sum(map(len, messages))
-        # They may be what killed the last owner, so never in a thread.
-        done = set(
-            await self.files.add(cells, indexing.PART_BYTES, indexing.from_commands, cells) if cells else ()
-        )
+        done: set[str] = set()
+        try:
+            if cells:
+                # They may be what killed the last owner, so never in a thread.
+                done.update(await self.files.add(cells, indexing.PART_BYTES, indexing.from_commands, cells))
+        except Exception as error:
+            if isinstance(error, BadSegment) or not is_cells_fault(error):
+                raise
+            self._fail(error)
         for name in done:
             del self.owed[name]
         return [name for name in rest if name not in done]
@@ -264,17 +290,28 @@ class Index:
                     start, goal = self._span(name, header, (await self.files.reaches([name])).get(name))
                     reached: Reach | None = goal
                     if goal.sequence:
-                        arguments = file.path, name, start, goal
-                        reached = await self.files.add(
-                            [name], header.size_bytes, indexing.from_file, *arguments
-                        )
+                        reached = await self._add_file(name, header.size_bytes, file.path, start, goal)
                     if reached is None:
                         self.files.floors[name] = start.born + 1
                     elif reached == goal:
-                        del self.owed[name]
+                        self._settle(name)
                         break
         if was_away and not self._shard.ledger.last(name):
             slot.evict()
+
+    async def _add_file(
+        self, name: str, size_bytes: int, path: Path, start: Reach, goal: Reach
+    ) -> Reach | None:
+        try:
+            return await self.files.add([name], size_bytes, indexing.from_file, path, name, start, goal)
+        except Exception as error:
+            if is_cells_fault(error) and not isinstance(error, BadSegment):
+                self._refused[name] = _cause(error)
+            raise
+
+
+def _cause(error: Exception) -> str:
+    return str(error) if isinstance(error, _EXPECTED) else type(error).__name__
 
 
 async def _until(event: asyncio.Event, seconds: float | None) -> None:

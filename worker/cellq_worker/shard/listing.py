@@ -7,6 +7,7 @@ cell that is late or parked holds up no reader, and is never passed either.
 from collections.abc import Mapping
 
 from cellq_worker.cell import Outline
+from cellq_worker.containment import failing
 from cellq_worker.shard.slot import Slot
 from cellq_worker.storage.listings import Entry, Listings, changed_at
 
@@ -14,7 +15,8 @@ _COUNTER_BITS = 40
 
 
 class Listing:
-    def __init__(self, epoch: int) -> None:
+    def __init__(self, epoch: int, slots: Mapping[str, Slot]) -> None:
+        self._slots = slots
         self.last_stamp = epoch << _COUNTER_BITS
         # The cells that may have changed since they were stamped.
         self.marked: dict[str, Slot] = {}
@@ -38,12 +40,28 @@ class Listing:
     def current(self) -> Listings:
         """The catalog's listings, with every cell as it now is."""
         slots, self.marked = self.marked, {}
-        for slot in slots.values():
-            if outline := slot.outline():
-                self.entry(slot, outline)
-        self._listings.note({name: self._ahead[name] for name in self._unshown})
-        self._unshown = set()
+        self.show({name: self._slots.get(name) for name in self._unshown} | slots)
         return self._listings
+
+    def show(self, slots: Mapping[str, Slot | None]) -> None:
+        """Bring these cells' rows up to date. One for which that fails is parked, and keeps the catalog's."""
+        failed = failing(slots, self._show)
+        self._listings.caught_up(failed)
+        self._unshown -= slots.keys()
+        for name in failed:
+            self._ahead.pop(name, None)
+        for name, slot in slots.items():
+            if slot and name in failed:
+                # Readers of the feed may pass its stamp meanwhile, so it needs a new one.
+                slot.stamped = -1, 0
+            if slot and (slot.faults or name in failed):
+                slot.set_fault("listing", failed.get(name))
+
+    def _show(self, slots: Mapping[str, Slot | None]) -> None:
+        for slot in slots.values():
+            if slot and (outline := slot.outline()):
+                self.entry(slot, outline)
+        self._listings.note({name: self._ahead[name] for name in slots if name in self._unshown})
 
     def written(self, entries: Mapping[str, Entry]) -> None:
         """Go by the catalog's rows for these cells, unless they have changed again."""

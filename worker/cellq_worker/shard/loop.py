@@ -59,7 +59,7 @@ class Shard:
         self.parked: dict[str, Slot] = {}
         # The cells changed since the last round.
         self.changed: dict[str, Slot] = {}
-        self.listing = Listing(epoch)
+        self.listing = Listing(epoch, self.slots)
         self.unindexed = Unindexed(services.shards)
         self.queues = Queues(self.clock_ms, self._notify, self.parked)
         # What has been read since the last round took its watermark.
@@ -192,6 +192,10 @@ class Shard:
         """What a cell holds, in bytes, or 0 if that is not known without its file."""
         outline = slot.outline() if (slot := self.known_slot(name)) else None
         return outline.header.size_bytes if outline else 0
+
+    def describe(self, name: str) -> str:
+        """A cell, as a status names it."""
+        return f"{slot.id!r} in {slot.workspace!r}" if (slot := self.known_slot(name)) else name
 
     def _workspace_of(self, name: str) -> str:
         return slot.workspace if (slot := self.known_slot(name)) else ""

@@ -12,7 +12,7 @@ from itertools import islice
 from cellq_core.api.locks import freeing_of
 from cellq_core.api.queues import Offer, Offers, channel_of
 from cellq_core.redis.live import REREAD_SECONDS
-from cellq_worker.cell.duty import Duty
+from cellq_worker.cell.duty import NO_DUTY, Duty
 from cellq_worker.shard.slot import Slot
 from cellq_worker.storage.queued import QueuedCells
 
@@ -38,9 +38,13 @@ class Queues:
 
     def note(self, slot: Slot, duty: Duty | None) -> None:
         """The cell's duty as of its last answer."""
-        before, slot.duty = slot.duty, duty
-        if duty == before:
-            return
+        if duty == slot.duty:
+            slot.duty = duty
+        else:
+            slot.contain("queue", lambda _: self._change(slot, duty))
+
+    def _change(self, slot: Slot, duty: Duty | None) -> None:
+        slot.duty = NO_DUTY
         self.cells.put(slot.name, slot.workspace, slot.id, duty)
         self._reserved.pop(slot.name, None)
         if (channel := freeing_of(slot.name)) in self._timers:
@@ -48,6 +52,7 @@ class Queues:
         for each in duty.queued() if duty and self._watched else ():
             if each.due_ms is not None and (slot.workspace, each.queue) in self._watched:
                 self._notify_queue_at(slot.workspace, each.queue, each.due_ms)
+        slot.duty = duty
 
     def refused_lock(self, slot: Slot) -> None:
         if slot.duty and (lock := slot.duty.lock):

@@ -40,6 +40,14 @@ async def _settled(slot: Slot) -> bool:
     return await slot.ready()
 
 
+async def _next_round(owner: Owner) -> None:
+    confirmed = asyncio.ensure_future(owner.next_round())
+    while (await asyncio.wait([confirmed], timeout=0.05))[1]:
+        if not owner.has_catalog:
+            confirmed.cancel()
+            raise Unavailable("The shard has moved to another worker; try again.")
+
+
 def _give_up(owner: Owner, name: str, positions: set[int]) -> None:
     owner.shard.ledger.drop(name, positions)
     owner.catalogs.changes.dropped_commands |= positions
@@ -50,6 +58,9 @@ async def repair_cell(owner: Owner, name: str, accept_loss: bool) -> str:
         raise Unavailable("The cell's shard is not being served; see `cellq status`.")
     if (slot := owner.shard.known_slot(name)) is None:
         raise CellNotFound("There is no such cell.")
+    if slot.faults:
+        owner.shard.listing.current()
+        await _next_round(owner)
     if await _settled(slot):
         return "The cell is not parked."
     if not accept_loss:
@@ -66,11 +77,7 @@ async def repair_cell(owner: Owner, name: str, accept_loss: bool) -> str:
         else:
             raise Conflict(f"The cell is parked by nothing that could be given up ({slot.failure}).")
         # The loss is in the bucket before any later command builds on it.
-        confirmed = asyncio.ensure_future(owner.next_round())
-        while (await asyncio.wait([confirmed], timeout=0.05))[1]:
-            if not owner.has_catalog:
-                confirmed.cancel()
-                raise Unavailable("The shard has moved to another worker; try again.")
+        await _next_round(owner)
         # As after a new owner, streams read again before they take a live event, and so learn of the loss.
         services = owner.shard.services
         services.outbox.publish(owner.shard, services.channels.served, b"%d" % owner.shard.number)

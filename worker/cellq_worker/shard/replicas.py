@@ -12,6 +12,7 @@ from contextlib import nullcontext
 import apsw
 
 from cellq_worker.cell import BadCellFile
+from cellq_worker.containment import CellFault
 from cellq_worker.protocol.tenure import Setback
 from cellq_worker.shard.catalogs import Catalogs
 from cellq_worker.shard.loop import Shard
@@ -20,7 +21,7 @@ from cellq_worker.storage.restores import DamagedReplica
 
 log = logging.getLogger(__name__)
 
-_EXPECTED = OSError, apsw.Error, BadCellFile, DamagedReplica, Setback
+_EXPECTED = OSError, apsw.Error, BadCellFile, DamagedReplica, Setback, CellFault
 # More quiet cells are taken on only while fewer than this many syncs wait.
 _FEW_SYNCS = 64
 _FAILURE_SECONDS = 0.1
@@ -47,9 +48,8 @@ class Replicas:
     @property
     def failure(self) -> str:
         for name, (cause, _) in self.failed.items():
-            which = f" ({slot.id!r} in {slot.workspace!r})" if (slot := self._shard.slots.get(name)) else ""
             others = f", nor {len(self.failed) - 1} more" if len(self.failed) > 1 else ""
-            return f"a cell could not be synced{which}{others}: {cause}"
+            return f"a cell could not be synced ({self._shard.describe(name)}){others}: {cause}"
         return ""
 
     def start(self, name: str, hurry: bool = True, is_live: bool = True) -> "asyncio.Task[None]":

@@ -11,7 +11,7 @@ import logging
 import shutil
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import IO, NamedTuple
 
@@ -22,6 +22,7 @@ from cellq_core.redis.wire import Envelope, decode_envelope
 from cellq_worker.cell import Applied, BadCellFile, CellFile, Costly, Outline
 from cellq_worker.cell.duty import NO_DUTY, Duty
 from cellq_worker.cell.outline import LastAppend
+from cellq_worker.containment import CellFault, is_cells_fault
 from cellq_worker.protocol.ledger import Command
 from cellq_worker.protocol.slot import File, SlotState, Step, Work
 from cellq_worker.runners.pool import Deadly
@@ -42,7 +43,8 @@ _LONGEST_DEADLY_RETRY_SECONDS = 60
 # A cell whose commands have taken runners this long gets a replica, so that no takeover repeats much more.
 _SLOW_REPLAY_SECONDS = 2
 _SHORT_BYTES = 64 * 2**10
-_EXPECTED = OSError, apsw.Error, DamagedReplica, BadCellFile, UnknownCommand, Deadly
+_NO_FAULTS: Mapping[str, str] = {}
+_EXPECTED = OSError, apsw.Error, DamagedReplica, BadCellFile, UnknownCommand, Deadly, CellFault
 _DAMAGE = BadCellFile, apsw.CorruptError, apsw.NotADBError, apsw.CantOpenError
 
 
@@ -62,6 +64,8 @@ class Slot:
         self.state = SlotState(row.position if row else 0, outlined.position, outlined.outline is not None)
         self.local = LocalFile(host.services, self, self.state)
         self.failure: Exception | None = None
+        # The parts of the shard's work that fail for this cell, and why. They keep it parked.
+        self.faults: Mapping[str, str] = _NO_FAULTS
         # The last command that should not be left to a replay: it has a seed, or it is slow.
         self.hard_to_replay = 0
         # Every command since this one is known to have been a short, plain append.
@@ -172,6 +176,35 @@ class Slot:
         """Drop what is uncommitted, and apply it again."""
         self._fail(error, 0)
         self.wake()
+
+    def contain(self, part: str, step: Callable[["Slot"], object]) -> None:
+        """Take a step of a part of the shard's work. If it fails, only this cell suffers."""
+        try:
+            step(self)
+        except Exception as error:
+            if not is_cells_fault(error):
+                raise
+            self.set_fault(part, error)
+        else:
+            if self.faults:
+                self.set_fault(part, None)
+
+    def set_fault(self, part: str, error: Exception | None) -> None:
+        """Park the cell until that part works for it. Its writes still apply, as one may be the cure."""
+        if error is not None:
+            if part not in self.faults:
+                log.error(f"the {part} failed for a cell", extra={"cell": self.name}, exc_info=error)
+                self.faults = {**self.faults, part: f"the {part} fails for it with {type(error).__name__}"}
+                self.wake()
+            # Each part tries again with the changed cells.
+            self._host.mark_changed(self)
+        elif part in self.faults:
+            self.faults = {other: cause for other, cause in self.faults.items() if other != part}
+            self.retry()
+
+    def require_no_fault(self) -> None:
+        if self.faults:
+            raise CellFault(", and ".join(self.faults.values()))
 
     # For whoever has paused the slot, or is called by it.
 
@@ -371,10 +404,12 @@ class Slot:
             waiter = self._waiters[0] if self._waiters else None
             wants_file = waiter is not None and waiter.needs_file
             reached = (state.stored if state.is_open else -1) if wants_file else state.answered
+            step = state.next_step(self._host.ledger.last(self.name), wants_file)
+            if step is Step.NOTHING and (self.faults or self.failure):
+                self._require_recovery()
             if self._waiters and waiter and waiter.position <= reached:
                 self._waiters.popleft().then(None)
                 continue
-            step = state.next_step(self._host.ledger.last(self.name), wants_file)
             if step is Step.NOTHING:
                 # What they waited for has been given up.
                 while self._waiters:
@@ -391,6 +426,13 @@ class Slot:
                 if took_a_runner:
                     break
         return None
+
+    def _require_recovery(self) -> None:
+        """All commands have applied, but what failed may have been something else."""
+        self._commit()
+        if self.local.open:
+            self.local.open.outline()
+        self.require_no_fault()
 
     async def _feed_outline(self) -> None:
         assert self._outline

@@ -59,6 +59,7 @@ class Uploads:
             row, scrubbed = slot.row, local.scrubbed
             if row and (outline.position, scrubbed) == (row.position, row.scrubbed) and not afresh:
                 return
+            self._catalogs.require_storable(slot, outline)
             if not (was_open or watch):
                 local.close()
         try:

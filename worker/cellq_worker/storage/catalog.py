@@ -3,7 +3,8 @@
 `catalog.sql` has the tables.
 """
 
-from collections.abc import Iterator, Sequence
+import logging
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from importlib.resources import files
 from pathlib import Path
@@ -18,6 +19,8 @@ from cellq_worker.protocol.tenure import Restored, Round, Stopped
 from cellq_worker.storage import changes
 from cellq_worker.storage.changes import Changes, ReplicaRow
 from cellq_worker.storage.listings import Listings
+
+log = logging.getLogger(__name__)
 
 CATALOG_VERSION = 3
 # By its format, the scripts that bring a catalog up to date. An empty file has format 0.
@@ -55,6 +58,14 @@ def _make_tables(db: apsw.Connection, version: int = 0) -> None:
     for script in _SCRIPTS[version]:
         db.execute((files(__package__) / script).read_text())
     db.pragma("user_version", CATALOG_VERSION)
+
+
+def report_unlisted(failed: Mapping[str, Exception]) -> None:
+    """For what `Catalog.write` returns where there is no slot to park. These cells keep their replicas."""
+    for name, error in failed.items():
+        log.error(
+            "a cell is in no listing or queue until its next write", extra={"cell": name}, exc_info=error
+        )
 
 
 class Catalog:
@@ -149,7 +160,13 @@ class Catalog:
         ).get
         if found is None or name in self.forgetting:
             return None
-        return Outlined(found[0], found[1], found[2], found[3] and Outline.unpack(found[3]))
+        try:
+            outline = found[3] and Outline.unpack(found[3])
+        except Exception:
+            # It only saves opening the file.
+            log.exception("an outline cannot be read", extra={"cell": name})
+            outline = None
+        return Outlined(found[0], found[1], found[2], outline)
 
     def answered(self) -> dict[str, tuple[int, int | None]]:
         """The position of each cell that has an outline, and the time by which it must have a replica."""
@@ -211,7 +228,7 @@ class Catalog:
         cells, since_ms = self._db.execute("SELECT scrubbed_cells, scrubbed_ms FROM shard").get
         return cells, since_ms
 
-    def write(self, round: Round, changed: Changes, now_ms: int) -> None:
+    def write(self, round: Round, changed: Changes, now_ms: int) -> dict[str, Exception]:
         """It has its own connection, so it may run in a thread while the catalog is read."""
         with closing(self._connect()) as db:
-            changes.write(db, round, changed, now_ms)
+            return changes.write(db, round, changed, now_ms)

@@ -1,6 +1,6 @@
 """What a round changes in a catalog, and the transaction that does it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -8,8 +8,9 @@ from typing import NamedTuple
 import apsw
 import msgspec
 
+from cellq_worker.containment import failing
 from cellq_worker.protocol.tenure import Round
-from cellq_worker.storage.listings import Entry, write_listed
+from cellq_worker.storage.listings import Entry, Listings
 from cellq_worker.storage.queued import rows_of
 from cellq_worker.storage.tables import insert
 
@@ -65,7 +66,9 @@ class Changes:
         self.segments = earlier.segments if self.segments is None else self.segments
 
 
-def write(db: apsw.Connection, round: Round, changes: Changes, now_ms: int) -> None:
+def write(db: apsw.Connection, round: Round, changes: Changes, now_ms: int) -> dict[str, Exception]:
+    """Returns the cells whose outlines could not be written. They keep the ones that they had."""
+    listings = Listings(db)
     db.execute("BEGIN IMMEDIATE")
     try:
         db.execute(f"DELETE FROM garbage WHERE path IN {_NAMES}", _listed(changes.swept))
@@ -80,7 +83,12 @@ def write(db: apsw.Connection, round: Round, changes: Changes, now_ms: int) -> N
         _forget(db, changes)
         if changes.segments is not None:
             _write_segments(db, changes.segments)
-        _write_outlines(db, changes)
+
+        def write_outlines(cells: Mapping[str, tuple[Entry, int | None]]) -> None:
+            with db:
+                _write_outlines(db, listings, cells)
+
+        failed = failing(changes.outlines, write_outlines)
         for row, floor in changes.rows.values():
             _write_row(db, row, floor, now_ms)
         db.execute("UPDATE shard SET watermark = ?, highest = ?", (round.watermark, round.highest))
@@ -93,6 +101,7 @@ def write(db: apsw.Connection, round: Round, changes: Changes, now_ms: int) -> N
     # This ends the WAL on page 1, for the reason that `CellFile.end_on_first_page` gives.
     with suppress(apsw.BusyError):
         db.pragma("user_version", db.pragma("user_version"))
+    return failed
 
 
 def _listed(values: Iterable[str | int]) -> tuple[str]:
@@ -126,11 +135,13 @@ def _write_segments(db: apsw.Connection, paths: list[str]) -> None:
     insert(db, "INSERT OR IGNORE INTO segments", ((path,) for path in paths))
 
 
-def _write_outlines(db: apsw.Connection, changes: Changes) -> None:
-    outlines = {name: entry.outline for name, (entry, _) in changes.outlines.items()}
+def _write_outlines(
+    db: apsw.Connection, listings: Listings, cells: Mapping[str, tuple[Entry, int | None]]
+) -> None:
+    outlines = {name: entry.outline for name, (entry, _) in cells.items()}
     rows = (
         (name, outline.header.workspace, outline.header.cell_id, outline.position, due_ms, outline.pack())
-        for name, ((outline, _), due_ms) in changes.outlines.items()
+        for name, ((outline, _), due_ms) in cells.items()
     )
     insert(db, "REPLACE INTO outlines", rows)
     db.execute(f"DELETE FROM chores WHERE name IN {_NAMES}", _listed(outlines))
@@ -140,7 +151,7 @@ def _write_outlines(db: apsw.Connection, changes: Changes) -> None:
     insert(
         db, "INSERT INTO queued", (r for n, h in headers for r in rows_of(n, h.workspace, h.cell_id, h.duty))
     )
-    write_listed(db, {name: entry for name, (entry, _) in changes.outlines.items()})
+    listings.store({name: entry for name, (entry, _) in cells.items()})
 
 
 def _write_row(db: apsw.Connection, row: ReplicaRow, floor: int, now_ms: int) -> None:

@@ -56,6 +56,7 @@ CREATE TEMP TABLE recent_runs (name TEXT PRIMARY KEY, runs BLOB);
 CREATE TEMP TABLE recent_trash AS SELECT * FROM trash WHERE false;
 CREATE INDEX temp.recent_trash_names ON recent_trash (name);
 """
+_RECENT_TABLES = "recent", "recent_ancestors", "recent_runs", "recent_trash"
 # Most changes are appends, which leave the other indexes alone.
 _STORE_RECENT = f"""
 DELETE FROM listed WHERE name IN (
@@ -187,12 +188,6 @@ def _may_have_run(*given: "apsw.SQLiteValue") -> bool:
     return not isinstance(known, bytes) or (isinstance(run_key, bytes) and runs.may_have(known, run_key))
 
 
-def write_listed(db: apsw.Connection, entries: Mapping[str, Entry]) -> None:
-    """Store these cells' rows, inside the catalog's transaction, on a connection that lists nothing."""
-    Listings(db).note(entries)
-    db.execute(_STORE_RECENT)
-
-
 class Listings:
     def __init__(self, db: apsw.Connection) -> None:
         self._db = db
@@ -215,9 +210,15 @@ class Listings:
         )
         insert(self._db, "INSERT INTO recent_trash", trashed)
 
+    def store(self, entries: Mapping[str, Entry]) -> None:
+        """Write these cells' rows, inside the catalog's transaction, on a connection that lists nothing."""
+        self.note(entries)
+        self._db.execute(_STORE_RECENT)
+        self._db.execute("".join(f"DELETE FROM {table};" for table in _RECENT_TABLES))
+
     def caught_up(self, names: Collection[str]) -> None:
         listed = msgspec.json.encode(list(names)).decode()
-        for table in ("recent", "recent_ancestors", "recent_runs", "recent_trash") if names else ():
+        for table in _RECENT_TABLES if names else ():
             self._db.execute(f"DELETE FROM {table} WHERE name IN (SELECT value FROM json_each(?))", (listed,))
 
     def stamped(self, name: str) -> tuple[int, int]:

@@ -21,7 +21,7 @@ from cellq_worker.protocol.ledger import Command
 from cellq_worker.protocol.tenure import Round, Stopped
 from cellq_worker.storage import layout
 from cellq_worker.storage.bucket import Bucket
-from cellq_worker.storage.catalog import Catalog
+from cellq_worker.storage.catalog import Catalog, report_unlisted
 from cellq_worker.storage.changes import Changes, ReplicaRow
 from cellq_worker.storage.listings import Entry
 from cellq_worker.storage.litestream import last_txid
@@ -117,6 +117,7 @@ async def rebuild_catalog(
     highest = max([watermark, *(row.position for row in rows.values())])
     path.parent.mkdir(exist_ok=True)
     catalog = Catalog(path, shard)
-    await asyncio.to_thread(catalog.write, Round(0, watermark, highest, carried), changes, now_ms())
+    failed = await asyncio.to_thread(catalog.write, Round(0, watermark, highest, carried), changes, now_ms())
+    report_unlisted(failed)
     log.warning("catalog rebuilt", extra={"shard": shard, "replicas": len(rows), "carried": len(carried)})
     return catalog
