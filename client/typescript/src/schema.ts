@@ -51,7 +51,10 @@ export interface paths {
         get: operations["get_cell"];
         put?: never;
         post?: never;
-        /** Delete a cell into the trash, or with `now` for good. If it is gone, `now` empties its trash. */
+        /**
+         * Delete a cell into the trash, or with `now` for good. If it is gone, `now` empties its trash.
+         * @description With `deleted_at`, `now` erases that one copy from the trash, and leaves a live cell of the id alone.
+         */
         delete: operations["delete_cell"];
         options?: never;
         head?: never;
@@ -93,23 +96,6 @@ export interface paths {
         patch?: never;
         trace?: never;
     };
-    "/api/v1/cells/{id}/redact": {
-        parameters: {
-            query?: never;
-            header?: never;
-            path?: never;
-            cookie?: never;
-        };
-        get?: never;
-        put?: never;
-        /** Erase some events' payloads and some keys' values, on every branch. */
-        post: operations["redact_cell"];
-        delete?: never;
-        options?: never;
-        head?: never;
-        patch?: never;
-        trace?: never;
-    };
     "/api/v1/cells/{id}/lock/renew": {
         parameters: {
             query?: never;
@@ -122,40 +108,6 @@ export interface paths {
         /** Keep a lock for `ttl_seconds` from now, by default as many as it last got. */
         post: operations["renew_lock"];
         delete?: never;
-        options?: never;
-        head?: never;
-        patch?: never;
-        trace?: never;
-    };
-    "/api/v1/cells/{id}/lock/release": {
-        parameters: {
-            query?: never;
-            header?: never;
-            path?: never;
-            cookie?: never;
-        };
-        get?: never;
-        put?: never;
-        /** Give a lock up. The wake-ups that it was taken for are cleared if `done`, and else delivered again. */
-        post: operations["release_lock"];
-        delete?: never;
-        options?: never;
-        head?: never;
-        patch?: never;
-        trace?: never;
-    };
-    "/api/v1/cells/{id}/wakes/{wake_id}": {
-        parameters: {
-            query?: never;
-            header?: never;
-            path?: never;
-            cookie?: never;
-        };
-        get?: never;
-        put?: never;
-        post?: never;
-        /** Cancel a wake-up. */
-        delete: operations["cancel_wake"];
         options?: never;
         head?: never;
         patch?: never;
@@ -487,6 +439,23 @@ export interface paths {
         patch?: never;
         trace?: never;
     };
+    "/api/v1/cells/{id}/redact": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        get?: never;
+        put?: never;
+        /** Erase some events' payloads and some keys' values, on every branch, also of a cell in the trash. */
+        post: operations["redact_cell"];
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
     "/api/v1/retention": {
         parameters: {
             query?: never;
@@ -582,7 +551,10 @@ export interface paths {
         };
         get?: never;
         put?: never;
-        /** Bring a deleted or expired cell back from the trash. */
+        /**
+         * Bring a deleted or expired cell back from the trash: the id's latest, or that of `deleted_at`.
+         * @description With `replace`, a live cell of the id goes to the trash. It is refused if a cause in `unless` holds.
+         */
         post: operations["undelete_cell"];
         delete?: never;
         options?: never;
@@ -658,6 +630,23 @@ export interface paths {
         patch?: never;
         trace?: never;
     };
+    "/api/v1/cells/{id}/lock/release": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        get?: never;
+        put?: never;
+        /** Give a lock up. The wake-ups that it was taken for are cleared if `done`, and else delivered again. */
+        post: operations["release_lock"];
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
     "/api/v1/cells/{id}/wake": {
         parameters: {
             query?: never;
@@ -667,9 +656,26 @@ export interface paths {
         };
         get?: never;
         put?: never;
-        /** Make a cell due in a queue: now, at a time or after a delay. A missing cell is created. */
+        /** Make a cell due in a queue: now, at a time or after a delay. A missing cell is created, if `create`. */
         post: operations["wake_cell"];
         delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
+    "/api/v1/cells/{id}/wakes/{wake_id}": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        get?: never;
+        put?: never;
+        post?: never;
+        /** Cancel a wake-up. */
+        delete: operations["cancel_wake"];
         options?: never;
         head?: never;
         patch?: never;
@@ -1288,10 +1294,6 @@ export interface components {
             cell_id: string;
             sequence: number;
         };
-        /** Redacted */
-        Redacted: {
-            forks: string[];
-        };
         /** LockResult */
         LockResult: {
             lock: components["schemas"]["Lock"];
@@ -1500,6 +1502,19 @@ export interface components {
             deleted: boolean;
             cell: components["schemas"]["Cell"] | null;
         };
+        /**
+         * Redacted
+         * @description `forks` has a fork in the trash only if no later cell has taken its id. `trashed_forks` has all.
+         */
+        Redacted: {
+            forks: string[];
+            trashed_forks: components["schemas"]["TrashedFork"][];
+        };
+        /** TrashedFork */
+        TrashedFork: {
+            id: string;
+            deleted_at: string;
+        };
         /** Retention */
         Retention: {
             idle_seconds: number | null;
@@ -1546,6 +1561,8 @@ export interface components {
             idle_seconds?: number | null;
             deleted_at: string;
             undelete_until: string;
+            /** @enum {unknown} */
+            cause: "caller" | "deleted" | "idle" | "ttl";
         };
         /** WakeResult */
         WakeResult: {
@@ -1785,24 +1802,29 @@ export interface components {
         ClusterStatus: {
             shards: components["schemas"]["ShardStatus"][];
         };
-        /** ShardStatus */
+        /**
+         * ShardStatus
+         * @description A count is null while it is unknown: no owner answers, or the owner has not read its catalog yet.
+         *
+         *     An empty `parked`, `queues` or `possible_loss` then means unknown too.
+         */
         ShardStatus: {
             shard: number;
             /** @enum {unknown} */
             state: "leaving" | "serving" | "starting" | "stopped" | "unowned";
             owner?: string | null;
             epoch?: number;
-            cells?: number;
+            cells?: number | null;
             backlog_bytes?: number;
             replication_lag_seconds?: number;
-            carried_bytes?: number;
-            carried_cells?: number;
+            carried_bytes?: number | null;
+            carried_cells?: number | null;
             last_confirm_at?: string | null;
             parked?: components["schemas"]["ParkedCell"][];
-            pending_erasures?: number;
-            unindexed_cells?: number;
+            pending_erasures?: number | null;
+            unindexed_cells?: number | null;
             queues?: components["schemas"]["Counted"][];
-            dead_letters?: number;
+            dead_letters?: number | null;
             problems?: string[];
             possible_loss?: components["schemas"]["PossibleLoss"] | null;
             last_snapshot_at?: string | null;
@@ -1900,20 +1922,10 @@ export interface components {
         };
         /** Reopen */
         Reopen: Record<string, never>;
-        /** Redact */
-        Redact: {
-            sequences?: number[] | null;
-            keys?: string[] | null;
-        };
         /** Renew */
         Renew: {
             token: string;
             ttl_seconds?: number | null;
-        };
-        /** Release */
-        Release: {
-            token: string;
-            done?: boolean | null;
         };
         /** WriteDocuments */
         WriteDocuments: {
@@ -2027,6 +2039,12 @@ export interface components {
             id?: string | null;
             name?: string | null;
         };
+        /** RedactCell */
+        RedactCell: {
+            sequences?: number[] | null;
+            keys?: string[] | null;
+            deleted_at?: string | null;
+        };
         /** PutRetention */
         PutRetention: {
             idle_seconds: number | null;
@@ -2036,7 +2054,11 @@ export interface components {
             parts: string[];
         };
         /** UndeleteCell */
-        UndeleteCell: Record<string, never>;
+        UndeleteCell: {
+            deleted_at?: string | null;
+            replace?: boolean | null;
+            unless?: ("caller" | "deleted" | "idle" | "ttl")[] | null;
+        };
         /** ClearCell */
         ClearCell: {
             preempt?: boolean | null;
@@ -2045,11 +2067,17 @@ export interface components {
         BackUpCell: Record<string, never>;
         /** EvictCell */
         EvictCell: Record<string, never>;
+        /** ReleaseLock */
+        ReleaseLock: {
+            token: string;
+            done?: boolean | null;
+        };
         /** WakeCell */
         WakeCell: {
             queue: string;
             at?: string | null;
             delay_seconds?: number | null;
+            create?: boolean | null;
         };
         /** CheckpointCell */
         CheckpointCell: {
@@ -2416,6 +2444,8 @@ export interface operations {
         parameters: {
             query?: {
                 now?: boolean;
+                deleted_at?: string;
+                expected_event_id?: string;
             };
             header?: {
                 /** @description For 24 hours, a repeat with the same key gets the first result. */
@@ -2564,46 +2594,6 @@ export interface operations {
             };
         };
     };
-    redact_cell: {
-        parameters: {
-            query?: never;
-            header?: {
-                /** @description For 24 hours, a repeat with the same key gets the first result. */
-                "Idempotency-Key"?: string;
-                /** @description A lock's token. The write gets 409 `lock_lost` unless that lock is held. */
-                "Cellq-Lock"?: string;
-            };
-            path: {
-                id: string;
-            };
-            cookie?: never;
-        };
-        requestBody?: {
-            content: {
-                "application/json": components["schemas"]["Redact"];
-            };
-        };
-        responses: {
-            /** @description OK */
-            200: {
-                headers: {
-                    [name: string]: unknown;
-                };
-                content: {
-                    "application/json": components["schemas"]["Redacted"];
-                };
-            };
-            /** @description An error */
-            default: {
-                headers: {
-                    [name: string]: unknown;
-                };
-                content: {
-                    "application/json": components["schemas"]["Error"];
-                };
-            };
-        };
-    };
     renew_lock: {
         parameters: {
             query?: never;
@@ -2632,81 +2622,6 @@ export interface operations {
                 content: {
                     "application/json": components["schemas"]["LockResult"];
                 };
-            };
-            /** @description An error */
-            default: {
-                headers: {
-                    [name: string]: unknown;
-                };
-                content: {
-                    "application/json": components["schemas"]["Error"];
-                };
-            };
-        };
-    };
-    release_lock: {
-        parameters: {
-            query?: never;
-            header?: {
-                /** @description For 24 hours, a repeat with the same key gets the first result. */
-                "Idempotency-Key"?: string;
-                /** @description A lock's token. The write gets 409 `lock_lost` unless that lock is held. */
-                "Cellq-Lock"?: string;
-            };
-            path: {
-                id: string;
-            };
-            cookie?: never;
-        };
-        requestBody: {
-            content: {
-                "application/json": components["schemas"]["Release"];
-            };
-        };
-        responses: {
-            /** @description OK */
-            200: {
-                headers: {
-                    [name: string]: unknown;
-                };
-                content: {
-                    "application/json": components["schemas"]["Done"];
-                };
-            };
-            /** @description An error */
-            default: {
-                headers: {
-                    [name: string]: unknown;
-                };
-                content: {
-                    "application/json": components["schemas"]["Error"];
-                };
-            };
-        };
-    };
-    cancel_wake: {
-        parameters: {
-            query?: never;
-            header?: {
-                /** @description For 24 hours, a repeat with the same key gets the first result. */
-                "Idempotency-Key"?: string;
-                /** @description A lock's token. The write gets 409 `lock_lost` unless that lock is held. */
-                "Cellq-Lock"?: string;
-            };
-            path: {
-                id: string;
-                wake_id: string;
-            };
-            cookie?: never;
-        };
-        requestBody?: never;
-        responses: {
-            /** @description No Content */
-            204: {
-                headers: {
-                    [name: string]: unknown;
-                };
-                content?: never;
             };
             /** @description An error */
             default: {
@@ -3503,6 +3418,46 @@ export interface operations {
             };
         };
     };
+    redact_cell: {
+        parameters: {
+            query?: never;
+            header?: {
+                /** @description For 24 hours, a repeat with the same key gets the first result. */
+                "Idempotency-Key"?: string;
+                /** @description A lock's token. The write gets 409 `lock_lost` unless that lock is held. */
+                "Cellq-Lock"?: string;
+            };
+            path: {
+                id: string;
+            };
+            cookie?: never;
+        };
+        requestBody?: {
+            content: {
+                "application/json": components["schemas"]["RedactCell"];
+            };
+        };
+        responses: {
+            /** @description OK */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Redacted"];
+                };
+            };
+            /** @description An error */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Error"];
+                };
+            };
+        };
+    };
     get_retention: {
         parameters: {
             query?: {
@@ -3744,7 +3699,11 @@ export interface operations {
             };
             cookie?: never;
         };
-        requestBody?: never;
+        requestBody?: {
+            content: {
+                "application/json": components["schemas"]["UndeleteCell"];
+            };
+        };
         responses: {
             /** @description OK */
             200: {
@@ -3902,6 +3861,46 @@ export interface operations {
             };
         };
     };
+    release_lock: {
+        parameters: {
+            query?: never;
+            header?: {
+                /** @description For 24 hours, a repeat with the same key gets the first result. */
+                "Idempotency-Key"?: string;
+                /** @description A lock's token. The write gets 409 `lock_lost` unless that lock is held. */
+                "Cellq-Lock"?: string;
+            };
+            path: {
+                id: string;
+            };
+            cookie?: never;
+        };
+        requestBody: {
+            content: {
+                "application/json": components["schemas"]["ReleaseLock"];
+            };
+        };
+        responses: {
+            /** @description OK */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Done"];
+                };
+            };
+            /** @description An error */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Error"];
+                };
+            };
+        };
+    };
     wake_cell: {
         parameters: {
             query?: never;
@@ -3930,6 +3929,41 @@ export interface operations {
                 content: {
                     "application/json": components["schemas"]["WakeResult"];
                 };
+            };
+            /** @description An error */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Error"];
+                };
+            };
+        };
+    };
+    cancel_wake: {
+        parameters: {
+            query?: never;
+            header?: {
+                /** @description For 24 hours, a repeat with the same key gets the first result. */
+                "Idempotency-Key"?: string;
+                /** @description A lock's token. The write gets 409 `lock_lost` unless that lock is held. */
+                "Cellq-Lock"?: string;
+            };
+            path: {
+                id: string;
+                wake_id: string;
+            };
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            /** @description No Content */
+            204: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content?: never;
             };
             /** @description An error */
             default: {
