@@ -3,7 +3,7 @@
  * last refusal is the answer. Once one may have, only the cell's own result is; else it is `outcome_unknown`.
  */
 
-import { newKey, segment, toJson } from "./encoding.js";
+import { fromJson, newKey, segment, toJson } from "./encoding.js";
 import { CellqError } from "./errors.js";
 import type { paths } from "./schema.js";
 import type { Answer, CallOptions, Input, Method, PathFor } from "./types.js";
@@ -65,7 +65,7 @@ export class Connection {
   call<M extends Method, P extends PathFor<M>>(method: M, route: P, input: Input<paths[P][M]> = {}) {
     const read = async (response: Response) => (response.status === 204 ? undefined : await response.text());
     return this.send(method, route, input as Sent, read).then(
-      (text) => (text === undefined ? text : JSON.parse(text)) as Answer<paths[P][M]>,
+      (text) => (text === undefined ? text : fromJson(text)) as Answer<paths[P][M]>,
     );
   }
 
@@ -82,7 +82,6 @@ export class Connection {
     const body = sent.body === undefined ? undefined : toJson(sent.body);
     const headers = new Headers(sent.headers);
     if (body) headers.set("content-type", "application/json");
-    if (api_key?.trim()) headers.set("authorization", `Bearer ${api_key.trim()}`);
     if (key !== undefined) headers.set("idempotency-key", key);
     const { wait_seconds = 0 } = { ...sent.query, ...(sent.body as object) } as { wait_seconds?: number };
     const deadline = performance.now() + 1000 * (timeout_seconds + wait_seconds);
@@ -90,6 +89,8 @@ export class Connection {
 
     for (;;) {
       this.#token ??= typeof token === "function" ? await token() : token;
+      const secret = api_key?.trim() || this.#token;
+      if (secret) headers.set("authorization", `Bearer ${secret}`);
       const url = this.#address(route, sent);
       const alarm = new Alarm(sent.signal).set(Math.max(deadline - performance.now(), LEAST_ATTEMPT_MS));
       let error: CellqError, response: Response | undefined;
@@ -144,7 +145,7 @@ export class Connection {
   #address(route: string, { path, query }: Sent): string {
     const parts = (path ?? {}) as Record<string, string>;
     const search = new URLSearchParams();
-    for (const [name, value] of Object.entries<unknown>({ ...query, token: this.#token })) {
+    for (const [name, value] of Object.entries<unknown>({ ...query })) {
       for (const each of [value ?? []].flat() as string[]) search.append(name, each);
     }
     const filled = route.replace(/\{(\w+)\}/g, (_, name: string) => segment(parts[name]!));

@@ -1,6 +1,7 @@
 /** A cell's events as they happen, with no hole and no repeat. */
 
 import type { Connection } from "./connection.js";
+import { fromJson } from "./encoding.js";
 import { CellqError } from "./errors.js";
 import type { CellEvent } from "./types.js";
 import { Alarm, sleep, throughOutages } from "./waiting.js";
@@ -95,7 +96,7 @@ export class Stream implements AsyncIterable<CellEvent> {
           if (line.startsWith("id: ")) {
             id = line.slice(4);
           } else if (line.startsWith("data: ")) {
-            const event = JSON.parse(line.slice(6)) as CellEvent;
+            const event = fromJson(line.slice(6)) as CellEvent;
             this.position = { ...this.position, since: event.sequence, since_id: event.id };
             id = "";
             yield event;

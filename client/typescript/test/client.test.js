@@ -42,6 +42,33 @@ test("a cell's history, KV and description make the round trip, under any id", a
   }
 });
 
+test("a whole number that a double would change comes back as a bigint, and can be stored", async () => {
+  const cell = newCell();
+  const payload = {
+    ids: [2n ** 63n + 1n, -(10n ** 400n)],
+    numbers: [2 ** 53, 2 ** 64, 1e20, 0.12345678901234566, -0.5e-30],
+    text: '\\" 9007199254740993 \\',
+  };
+  await cell.append("note", payload);
+  await cell.set("key", payload);
+  const streamed = await take(await cell.stream({ since: 0 }), 1);
+  assert.deepEqual([await cell.get("key"), ...payloads(streamed)], [payload, payload]);
+});
+
+test("a token stays out of the URL, and shows only its event types", async () => {
+  const [cell, addresses] = [newCell(), []];
+  await cell.appendBatch(["secret", "note"].map((type) => ({ event_type: type, payload: type })));
+  const token = await cell.token({ event_types: ["note"] });
+  const noting = (address, request) => (addresses.push(address), fetch(address, request));
+  const page = new Client(url, { token, fetch: noting }).cell(cell.id);
+  assert.deepEqual(payloads(await take(await page.stream({ since: 0 }), 1)), ["note"]);
+  await assert.rejects(page.kv(), { code: "forbidden" });
+  assert.deepEqual(
+    addresses.map((address) => address.includes("token")),
+    [false, false],
+  );
+});
+
 test("mistakes are named, and store nothing", async () => {
   const cell = newCell();
   for (const payload of [NaN, new Map([[1, 2]]), { data: new Uint8Array(1) }, undefined]) {
