@@ -295,3 +295,11 @@ def test_what_the_clients_of_cellz_and_axonio_send_is_taken(caller, stack):
         assert ok(agent.get("/memories/search", q="", top_k=5, semantic="false")) == []
         ok(agent.get(f"/branches/{branch}/diff", target=""))
         ok(agent.post(f"/branches/{branch}/merge", target=""))
+
+
+def test_a_repeated_action_on_a_websocket_is_refused(cell):
+    with cell.socket() as socket:
+        socket.send('{"action":"append_event","event_type":"note","payload":1,"action":"ping"}')
+        assert "'action' comes more than once" in receive(socket)["error"]
+        socket.send('{"action": "ping", "id": "a:\\u003a"}')
+        assert receive(socket) == {"type": "pong"}
