@@ -21,6 +21,7 @@ from cellq.models import (
     Change,
     ChangeList,
     HitList,
+    HitPage,
     RawCellInfo,
     RawChange,
     RawTrashedCell,
@@ -44,7 +45,7 @@ from cellq_core.api.memory.names import TRUNK_NAME, agent_id
 from cellq_core.api.queues import GetQueue, GetQueues
 from cellq_core.api.retention import GetRetention, PutRetention, Retention
 from cellq_core.api.search import MOST_HITS, Search
-from cellq_core.api.shapes import HitPage, Queue, QueueDetail, QueuePage
+from cellq_core.api.shapes import Queue, QueueDetail, QueuePage
 from cellq_core.api.trash import GetTrash
 from cellq_core.errors import SetupError
 from cellq_core.identity import DEFAULT_WORKSPACE, check_workspace, default_cell_id

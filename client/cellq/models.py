@@ -89,6 +89,12 @@ class Hit(shapes.HitFields[datetime]):
     pass
 
 
+class HitPage(Struct):
+    hits: list[Hit]
+    next_cursor: str | None
+    unread_cells: list[str] = []
+
+
 class KvEntry(Struct):
     key: str
     value: Any

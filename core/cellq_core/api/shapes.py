@@ -189,7 +189,7 @@ class Hit(HitFields[str]):
 class HitPage(Struct):
     hits: list[Hit]
     next_cursor: str | None
-    # Parked cells, which may have hits too. Left out if there are none.
+    # Cells that could not be read, and may have hits too. Left out if there are none.
     unread_cells: list[str] = []
 
 
