@@ -167,7 +167,7 @@ class Delete(Write, tag="delete"):
         return bound_ms("deleted_at", self.deleted_at)
 
     def check(self) -> None:
-        check_text("expected_event_id", self.expected_event_id or "", limits.ID_BYTES)
+        check_filter("expected_event_id", self.expected_event_id)
         if self.deleted_ms is not None and not self.now:
             raise InvalidRequest("A `deleted_at` names a cell that is in the trash; erasing it takes `now`.")
 
