@@ -13,6 +13,8 @@ from cellq_core.errors import SetupError
 # long and the time that its bytes take at the slowest rate.
 STALL_SECONDS = 60
 _SLOWEST_BYTES_A_SECOND = 64 * 2**10
+# The pause between tries while a store refuses, which only an operator can change.
+REFUSAL_SECONDS = 15
 # One name for each process, so that a check that an outage cut short is cleared away by the next.
 _PROBE = f"probe-{secrets.token_hex(8)}"
 # S3 gives these with 400, though the same request may succeed later.
