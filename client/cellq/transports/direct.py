@@ -24,10 +24,8 @@ async def _joined(pieces: AsyncIterator[bytes]) -> bytes:
 def _is_plain_append(request: Request) -> bool:
     if not isinstance(request, _APPENDS):
         return False
-    return (
-        request.expected_sequence is request.parent_sequence is request.wake is request.defaults is None
-        and request.preempt is False
-    )
+    options = request.expected_sequence, request.parent_sequence, request.wake, request.defaults
+    return options == (None, None, None, None) and request.preempt is False
 
 
 class DirectTransport:
