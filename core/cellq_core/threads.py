@@ -10,8 +10,12 @@
 | SHELF, another record's key, version | that record as it is on another branch, or was earlier |
 
 A digest stands as its checkpoint's parent, with the channels' last stored values and the writes since.
+
+A user's records may stand among these and start with the same letters, as `contract.pdf` does. So only the
+whole form of a key says that a record is the thread's.
 """
 
+import re
 from hashlib import blake2b
 
 import msgspec
@@ -28,8 +32,19 @@ CHECKPOINT, WRITE, DIGEST, TRANSCRIPT, PIECE, SHELF = b"c", b"w", b"d", b"t", b"
 # whose items is an `ENTRY`: a message's id, and a link to the message.
 BYTES, VALUE, ITEMS, CHUNKS, DICT, POINTER, ENTRY = b"b", b"v", b"i", b"c", b"d", b"t", b"e"
 
+PIECE_KEY_BYTES = 17
+_PART = rb"(?:[^\0]|\0\x01)*+\0\0"
+_TRACKED = re.compile(rb"c%b%b|wc%b%b.*|t%b%b.{8}" % ((_PART,) * 6), re.DOTALL)
+_DIGEST = re.compile(rb"w?dc%b%b" % (_PART, _PART))
+_OWN_PREFIX = re.compile(rb"(?:\xfes)?w?d?[ct]%b|\xfesw\Z" % _PART)
+
 # A text of this many characters is cut out.
 LONG_TEXT = 200
+
+# The channel that usually has the conversation, and the id that removes every message from one.
+USUAL_CHANNEL, REMOVE_ALL = "messages", "__remove_all__"
+# A message may be a pair of one of these and a text, which a serializer makes a list.
+PAIR_ROLES = "user", "human", "assistant", "ai"
 
 # What a serializer makes of a value.
 Typed = tuple[str, bytes]
@@ -86,8 +101,28 @@ def shelved_in(key: bytes) -> bytes:
     return key[len(SHELF) : -8]
 
 
+def is_tracked(key: bytes) -> bool:
+    """Whether it is the key of a checkpoint, a write or a transcript's segment. These follow the history."""
+    return bool(_TRACKED.fullmatch(key))
+
+
+def is_shelved(key: bytes) -> bool:
+    """Whether it is the key of a tracked record on the shelf."""
+    return key.startswith(SHELF) and is_tracked(shelved_in(key))
+
+
+def is_digest(key: bytes) -> bool:
+    """Whether it is the key of a digest, or of one of its writes."""
+    return bool(_DIGEST.match(key))
+
+
+def is_own_prefix(prefix: bytes) -> bool:
+    """Whether it can only be meant for the thread's records: it names a namespace, or the shelved writes."""
+    return bool(_OWN_PREFIX.match(prefix))
+
+
 def piece_key(node: bytes) -> bytes:
-    return PIECE + blake2b(node, digest_size=16).digest()
+    return PIECE + blake2b(node, digest_size=PIECE_KEY_BYTES - 1).digest()
 
 
 def run_mark(run_id: object) -> bytes:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from cellq_core.errors import Unavailable
 from cellq_worker.cell import CellFile
+from cellq_worker.cell.round_trip import check_round_trip
 from cellq_worker.settings import WorkerSettings
 from cellq_worker.storage.restores import DamagedReplica
 from cellq_worker.stored import (
@@ -38,6 +39,13 @@ def _exists(cell: StoredCell, file: CellFile) -> bool:
     return bool(header.incarnation)
 
 
+def _check(cell: StoredCell, file: CellFile) -> bool:
+    """Returns whether the cell exists."""
+    exists = _exists(cell, file)
+    check_round_trip(file)
+    return exists
+
+
 async def verify(settings: WorkerSettings, progress: Progress) -> Report:
     report = Report()
 
@@ -48,7 +56,7 @@ async def verify(settings: WorkerSettings, progress: Progress) -> Report:
     async def check(each: tuple[StoredShard, str]) -> None:
         shard, name = each
         try:
-            exists = await shard.rebuild(name, _answered, _exists)
+            exists = await shard.rebuild(name, _answered, _check)
         except DAMAGE as cause:
             exists = True
             if cell := shard.find(name):

@@ -235,8 +235,9 @@ class History(Handle):
         preempt: bool = False,
         idempotency_key: str | None = None,
     ) -> Call[Restored]:
-        """Move the head, and KV with it, to a point on any branch.
+        """Move the head, and KV with it, to a point on any branch, and return the sequence that it went to.
 
+        In a LangGraph thread that is before `sequence`, if one checkpoint added that message and later ones.
         While another holds the cell's lock this raises `CellLocked`; `preempt` ends that lock instead.
         """
         request = RestoreCell(checkpoint_id, sequence, expected_sequence, branch_id, preempt)

@@ -41,20 +41,24 @@ class Records(Handle):
         expected_sequence: int | None = None,
         expected_event_id: str | None = None,
         expected_updated_at: datetime | None = None,
+        expected_records: Iterable[bytes] = (),
         create: Create | None = None,
         thread: bool = False,
         defaults: Defaults | None = None,
+        preempt: bool = False,
+        maintenance: bool = False,
         idempotency_key: str | None = None,
     ) -> Call[CommitResult]:
         """Apply all of the ops, which `cellq.ops` makes, or none.
 
         `expected_event_id` must be the id of the cell's newest event, and `expected_updated_at` its
-        `updated_at`. `create` describes a missing cell. `thread` is for LangGraph's saver.
+        `updated_at`. `expected_records` are keys that must exist. `create` describes a missing cell. `thread`
+        is for LangGraph's saver. `preempt` is as for `append`. A `maintenance` commit only changes records,
+        and leaves `updated_at` and the idle time as they are.
         """
         updated_at = rfc3339(round(expected_updated_at.timestamp() * 1000)) if expected_updated_at else None
-        request = CommitOps(
-            list(ops), expected_sequence, expected_event_id, create, updated_at, thread, defaults
-        )
+        options = thread, defaults, preempt, list(expected_records), maintenance
+        request = CommitOps(list(ops), expected_sequence, expected_event_id, create, updated_at, *options)
         return self._call(request, _COMMITTED, idempotency_key)
 
     @operation

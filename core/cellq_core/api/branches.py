@@ -12,7 +12,7 @@ from cellq_core.api.preemption import IfLocked, as_asked, if_locked
 from cellq_core.api.seeds import NO_SEED, SeededWrite, SeedRead, copy
 from cellq_core.api.shapes import BranchesResult, CellResult, CheckpointResult, CheckpointsResult, Restored
 from cellq_core.errors import InvalidRequest
-from cellq_core.identity import check_text
+from cellq_core.identity import beside, check_text
 
 
 class Point(Struct, omit_defaults=True):
@@ -75,9 +75,10 @@ class Restore(Write, tag="restore"):
     expected_sequence: int | None = None
     adopt: bool = False
     if_locked: IfLocked = None
+    revised: bool = False
 
     def request(self) -> object:
-        return replace(self, adopt=False, if_locked=as_asked(self.if_locked))
+        return replace(self, adopt=False, revised=False, if_locked=as_asked(self.if_locked))
 
     def check(self) -> None:
         self.point.check()
@@ -97,8 +98,8 @@ class RestoreCell(Request):
     preempt: bool = False
 
     def command(self) -> Restore:
-        point = recast(self, Point)
-        return Restore(point, self.expected_sequence, adopt=True, if_locked=if_locked(self.preempt))
+        point, guard = recast(self, Point), if_locked(self.preempt)
+        return Restore(point, self.expected_sequence, adopt=True, if_locked=guard, revised=True)
 
 
 class ReadForkSeed(SeedRead, tag="read_fork_seed"):
@@ -132,6 +133,8 @@ class ForkCell(Point, Steps):
 
     async def run(self, asked: Asked) -> AsyncIterator[bytes]:
         (child, key), point = new_cell(self.id, asked.key), recast(self, Point)
+        if self.id is None:
+            child = beside(asked.cell, child)
         if asked.fence is not None:
             # The lock is this cell's, and a fork writes only to another.
             await asked.write(Expire(), None)

@@ -14,6 +14,7 @@ from cellq_core.api.base import CELL, Read, Request, Write, check_count, check_i
 from cellq_core.api.cells import Create, Defaults, Patch, Redact
 from cellq_core.api.events import Append, Entry
 from cellq_core.api.kv import DeleteKv, SetKv
+from cellq_core.api.preemption import if_locked
 from cellq_core.errors import InvalidRequest, TooLarge
 from cellq_core.identity import check_text
 
@@ -120,6 +121,10 @@ class CollectRecords(Struct, tag_field="op", tag="collect_records", forbid_unkno
 class AppendOp(Entry, tag_field="op", tag="append"):
     parent_sequence: int | None = None
 
+    def command(self, preempt: bool) -> Append:
+        guard = if_locked(preempt) if preempt or self.parent_sequence is not None else None
+        return Append([self.event()], parent_sequence=self.parent_sequence, if_locked=guard)
+
 
 CommitOp = Append | SetKv | DeleteKv | Patch | Redact | PutRecord | DeleteRecords | CollectRecords
 AskedOp = AppendOp | SetKv | DeleteKv | Patch | Redact | PutRecord | DeleteRecords | CollectRecords
@@ -134,13 +139,24 @@ class Commit(Write, tag="commit"):
     expected_event_id: str | None = None
     # How to create the cell if it is missing.
     create: Create | None = None
-    # The cell's `updated_at`, as it shows it. Every change moves it, also a patch or a redaction.
+    # The cell's `updated_at`, as it shows it. Every change but `maintenance` moves it, also a redaction.
     expected_updated_at: str | None = None
     # The records are a LangGraph thread's. See `adoption`.
     thread: bool = False
     defaults: Defaults | None = None
+    # The keys of records that must exist.
+    expected_records: list[bytes] = []
+    # It tidies records. A closed cell takes it, and unless it adds an event it is no activity of the cell's.
+    maintenance: bool = False
+    # See `adoption`.
+    revised: bool = False
 
     def check(self) -> None:
+        if self.maintenance and any(isinstance(op, Write) for op in self.ops):
+            raise InvalidRequest("A maintenance commit only puts, deletes and collects records.")
+        check_items("expected_records", len(self.expected_records))
+        for key in self.expected_records:
+            check_record_key(key)
         if sum(max(len(op.events), 1) if isinstance(op, Append) else 1 for op in self.ops) > MOST_OPS:
             raise TooLarge(f"A commit holds at most {MOST_OPS} ops.")
         # Each of these may cost as much as the cell is large, and one of each is enough.
@@ -160,6 +176,8 @@ class Commit(Write, tag="commit"):
         request = "commit", ops, self.expected_sequence, self.expected_event_id, create
         # Stored receipts hold the digest of these five.
         later = self.expected_updated_at, self.defaults
+        if self.expected_records or self.maintenance:
+            return *request, *later, self.expected_records, self.maintenance
         return request if later == (None, None) else (*request, *later)
 
     @property
@@ -180,13 +198,15 @@ class CommitOps(Request):
     expected_updated_at: str | None = None
     thread: bool = False
     defaults: Defaults | None = None
+    preempt: bool = False
+    expected_records: list[bytes] = []
+    maintenance: bool = False
 
     def command(self) -> Commit:
-        ops = [
-            Append([op.event()], parent_sequence=op.parent_sequence) if isinstance(op, AppendOp) else op
-            for op in self.ops
-        ]
-        return recast(self, Commit, ops=ops)
+        if self.preempt and not any(isinstance(op, AppendOp) for op in self.ops):
+            raise InvalidRequest("Only a commit with an append can preempt a lock.")
+        ops = [op.command(self.preempt) if isinstance(op, AppendOp) else op for op in self.ops]
+        return recast(self, Commit, ops=ops, revised=True)
 
 
 class RecordQuery(Keys):

@@ -58,6 +58,8 @@ class Import(SeededWrite, tag="import"):
     digest: bytes
     # Whether a cell that had only its id for a name gets its new id for one.
     renames: bool = False
+    # See `adoption`. It also takes the exports that 0.2.0 wrote and refused.
+    revised: bool = False
 
     def request(self) -> object:
         return "import", self.digest
@@ -76,7 +78,8 @@ async def finish(asked: Asked, parts: list[str]) -> bytes:
     # A piece's name ends in the hash of its bytes, so the same document staged again is the same request.
     digest = blake2b(jsontext.dumps([piece.rpartition("-")[2] for piece in pieces]), digest_size=16).digest()
     sender, workspace, cell, key, *_ = asked
-    write, seal = Import(digest, True, seed=NO_SEED).under(asked.fence), SealSeed(cell, pieces)
+    write = Import(digest, renames=True, revised=True, seed=NO_SEED).under(asked.fence)
+    seal = SealSeed(cell, pieces)
     return await send_seeded(sender, workspace, cell, write, key, lambda: asked.ask_owner(seal))
 
 

@@ -40,6 +40,16 @@ def chat(saver, reply=count_messages, state="list"):
     return graph.add_edge(START, "reply").compile(checkpointer=saver)
 
 
+def agent(saver, answer, state="list", remembers=None):
+    """A subgraph that looks something up and then answers. The root graph stores both messages at once."""
+    inner = StateGraph(MessagesState)
+    inner.add_node("look", lambda state: {"messages": [AIMessage("looking")]})
+    inner.add_node("answer", lambda state: {"messages": answer(state)})
+    inner.add_edge(START, "look").add_edge("look", "answer")
+    outer = StateGraph(STATES[state]).add_node("agent", inner.compile(checkpointer=remembers))
+    return outer.add_edge(START, "agent").compile(checkpointer=saver)
+
+
 def extend(state, writes):
     return [*state, *(item for write in writes for item in write)]
 

@@ -38,7 +38,7 @@ def before(monkeypatch):
 async def way_back(client, cell_id):
     """A function that makes the cell as it is now."""
     cell = client.cell(cell_id)
-    copy = await cell.fork()
+    copy = await cell.fork(f"copy/{cell_id}")
 
     async def go_back():
         await cell.delete()
@@ -69,8 +69,6 @@ async def test_a_closed_thread_can_be_pruned(client, name):
     saver = CellqSaver(client, prefix=name)
     graph = deltas(saver)
     await graph.ainvoke({"log": [0]}, on("t"))
-    # The first pruning writes the digest, which a closed cell would refuse.
-    await saver.aprune(["t"])
     latest = await saver.aget_tuple(on("t"))
     await saver.aput(on("t"), latest.checkpoint | {"id": "0"}, {}, {})
     await client.cell(saver.cell_id("t")).close("success")

@@ -4,6 +4,8 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from functools import partial
 from uuid import uuid4
 
 import pytest
@@ -13,7 +15,7 @@ from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
 from langgraph.types import Command
 
-from cellq import CellExists
+from cellq import CellExists, CheckpointNotFound
 from cellq.adapters.langgraph import CellqSaver
 from cellq_core.api.records import RecordQuery
 from tests.integration.adapters import graphs
@@ -111,13 +113,17 @@ def test_what_another_process_did_to_the_thread_is_never_missed(url, name, saver
             other.copy_thread("u", "t")
         return [AIMessage("meddled")]
 
-    if mid_run:
-        chat(saver, lambda state: meddle()).invoke({"messages": ["next"]}, on("t"), durability="sync")
+    left = {"delete": [], "replace": ["elsewhere", "reply 1"]}.get(meddling, ["reply 1"])
+    run = partial(
+        chat(saver, lambda state: meddle()).invoke, {"messages": ["next"]}, on("t"), durability="sync"
+    )
+    if mid_run and meddling == "write":
+        run()
         expected = [text, "reply 1", "next", "meddled"]
     else:
-        meddle()
-        left = {"delete": [], "replace": ["elsewhere", "reply 1"]}.get(meddling, ["reply 1"])
-        expected = [*left, text]
+        with pytest.raises(CheckpointNotFound) if mid_run else nullcontext():
+            run() if mid_run else meddle()
+        expected = [*left, *["next"] * (mid_run and meddling == "prune"), text]
         assert say(ours, text)[:-1] == expected
     fresh = chat(CellqSaver(url, prefix=name)).get_state(on("t"))
     assert [message.content for message in fresh.values["messages"]][: len(expected)] == expected

@@ -2,7 +2,7 @@
 
 import pytest
 
-from cellq import CellLocked, Client, LockLost
+from cellq import CellLocked, Client, LockLost, ops
 
 REWINDS = {
     "restore": lambda cell, **options: cell.restore(sequence=1, **options),
@@ -10,6 +10,9 @@ REWINDS = {
     "append": lambda cell, **options: cell.append("note", "edited", parent_sequence=1, **options),
     "batch": lambda cell, **options: cell.append_batch(
         [{"event_type": "note", "payload": "edited"}], parent_sequence=1, **options
+    ),
+    "commit": lambda cell, **options: cell.commit(
+        [ops.append("note", "edited", parent_sequence=1)], **options
     ),
 }
 

@@ -184,7 +184,7 @@ class Driver:
 
     def load(self, document):
         text = document if isinstance(document, bytes) else jsontext.dumps({"export": document})
-        self.write(Import(b"digest", seed=FOREVER), seed=text)
+        self.write(Import(b"digest", revised=True, seed=FOREVER), seed=text)
         return self
 
 

@@ -19,7 +19,7 @@ from cellq_core.api.cells import Create, Redact
 from cellq_core.api.records import CollectRecords, Commit, DeleteRecords, Node, PutRecord
 from cellq_core.errors import Conflict
 from cellq_core.threads import CHUNKS, ITEMS, Saved, Written, pack
-from cellq_worker.cell import content_digest
+from cellq_worker.cell import BadCellFile, content_digest
 from cellq_worker.cell.thread import runs
 from tests.unit.cell.harness import Driver
 
@@ -57,7 +57,7 @@ def chat(count):
 
 
 def commit(cell, ops):
-    return cell.apply(Commit(ops, create=Create(kind=threads.KIND), thread=True))
+    return cell.apply(Commit(ops, create=Create(kind=threads.KIND), thread=True, revised=True))
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -243,14 +243,41 @@ def test_pruning_packs_a_message_and_it_comes_back_whole_on_any_branch(world, ce
     assert b"word" not in cell.vacuumed().read_bytes()
 
 
-def test_a_message_that_a_released_worker_packed_reads_the_same(cell):
-    """The dictionary that it was deflated against is a part of the format."""
+def test_a_message_that_a_released_worker_packed_reads_the_same(cell, monkeypatch):
+    """The dictionary that it was deflated against is a part of the format, whatever a saver cuts out."""
     commit(cell, checkpoint(1, value := encode([HumanMessage(long("word")[:900], id="1")])))
     before, (piece,) = records_of(cell), value.links
     loan = '[180,1,"m3JkNrL1NidY4ljJcsMt5mtHAsh3yEJDXKGDnlgaDgAA"]'
     cell.file.commit()
     cell.file._db.execute("UPDATE records SET value = ? WHERE key = ?", (loan, piece.key))
+    monkeypatch.setattr(threads, "LONG_TEXT", 10_000)
     assert records_of(cell) == before
+
+
+@pytest.mark.parametrize("text", ["pay 100 euros to Ada", "pay 100 euros to Ada" + "." * 300])
+def test_a_message_whose_event_is_damaged_is_not_given_out_as_another(cell, text):
+    commit(cell, checkpoint(1, encode([HumanMessage(text, id="1")])))
+    prune(cell)
+    cell.file.commit()
+    cell.file._db.execute("UPDATE events SET payload = CAST(replace(payload, '100', '900') AS BLOB)")
+    with pytest.raises(BadCellFile, match="checksum"):
+        records_of(cell)
+
+
+def test_commands_that_0_2_0_logged_keep_their_results(cell):
+    ops = [*checkpoint(1, encode(chat(2))), PutRecord(b"pdf/0", b"")]
+    cell.write(Commit(ops, create=Create(kind=threads.KIND), thread=True))
+    assert cell.write(Commit([CollectRecords(threads.PIECE)]))["results"] == [{"deleted": 1}]
+    assert cell.write(Restore(Point(1)))["target_sequence"] == 1
+    assert cell.write(Restore(Point(1), revised=True))["target_sequence"] == 0
+
+
+@pytest.mark.parametrize("revised", [False, True])
+def test_a_thread_whose_item_has_a_line_break_in_its_type_is_imported(world, cell, revised):
+    ops = checkpoint(1, encode([{"type": "a\n_call", "arguments": "x" * 99}]))
+    cell.write(Commit(ops, create=Create(kind=threads.KIND), thread=True, revised=revised))
+    assert (cell.events()[0]["event_type"] == "thread_item") == revised
+    assert world.cell().load(cell.export()).events()[0]["event_type"] == "thread_item"
 
 
 def marks_in(cell):

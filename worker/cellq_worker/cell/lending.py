@@ -6,12 +6,15 @@ Nothing outside the file can tell, and a cell's size counts the value. There are
 - A long text's is `[length, sequence, start, end]`: where the event has it, as a JSON string.
 - A message's is `[length, sequence, rest]`: the value in base64, deflated against the event. That slows a
   write, so only pruning does it. The event cannot be redacted for as long as the piece is there.
+
+A piece's key is the hash of its value, and so the checksum of whatever a loan gives back.
 """
 
 import re
 import zlib
 from base64 import b64decode, b64encode
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import NamedTuple
 
 import msgspec
@@ -19,11 +22,14 @@ import msgspec
 from cellq_core import threads
 from cellq_core.api.records import Node
 from cellq_worker.cell import costs
+from cellq_worker.cell.schema import BadCellFile
 from cellq_worker.cell.state import CellState
 
 # The rowid for a new text. Among other rows, each that is lent would leave a hole that nothing fills.
 APART = f"(SELECT ifnull(max(rowid), {-(2**62)}) + 1 FROM records WHERE rowid < 0)"
 
+# An event lends its JSON strings of more bytes than this. Stored loans depend on it, so it never changes.
+_LENT_BYTES = 200
 _STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"')
 _TEXT = msgspec.json.Decoder(str)
 
@@ -61,7 +67,7 @@ def _pieces(cell: CellState, sequence: int, payload: bytes) -> Iterator[tuple[by
     """The key, the value and the loan of each piece that the payload has the text of."""
     cell.spend(costs.of_json(payload))
     for string in _STRING.finditer(payload):
-        if string.end() - string.start() > threads.LONG_TEXT:
+        if string.end() - string.start() > _LENT_BYTES:
             cell.spend(costs.ROW_WRITTEN)
             try:
                 value = _piece(string[0])
@@ -98,7 +104,7 @@ def lend_message(cell: CellState, sequence: int, key: bytes) -> None:
         " AND typeof(value) = 'blob' AND max(length(value), length(payload)) <= ?",
         (key, sequence, _MESSAGE_BYTES),
     ).get
-    if value:
+    if value and threads.piece_key(value) == key:
         cell.spend(4 * costs.ROW_WRITTEN)
         deflate = zlib.compressobj(wbits=-zlib.MAX_WBITS, zdict=_dictionary(cell, sequence))
         rest = b64encode(deflate.compress(value) + deflate.flush()).decode()
@@ -111,9 +117,16 @@ def is_text(stored: bytes | str) -> bool:
     return isinstance(stored, str) and not stored.endswith('"]')
 
 
-def value_of(cell: CellState, stored: bytes | str) -> bytes:
+def value_of(cell: CellState, key: bytes, stored: bytes | str) -> bytes:
     if isinstance(stored, bytes):
         return stored
+    with suppress(ValueError, zlib.error):
+        if threads.piece_key(value := _lent(cell, stored)) == key:
+            return value
+    raise BadCellFile("The cell's file is damaged: a message of its thread does not match its checksum.")
+
+
+def _lent(cell: CellState, stored: str) -> bytes:
     if not is_text(stored):
         _, sequence, rest = _MESSAGE_LOAN.decode(stored)
         return zlib.decompressobj(-zlib.MAX_WBITS, _dictionary(cell, sequence)).decompress(b64decode(rest))
@@ -128,8 +141,8 @@ def value_of(cell: CellState, stored: bytes | str) -> bytes:
 def settle_seed(cell: CellState) -> None:
     """A fork's seed has one path's events, so its records cannot borrow from any other."""
     loans = cell.run(
-        "SELECT rowid, value FROM seed.records WHERE typeof(value) = 'text'"
+        "SELECT rowid, key, value FROM seed.records WHERE typeof(value) = 'text'"
         " AND value ->> 1 NOT IN (SELECT sequence FROM seed.events)"
     )
-    for rowid, loan in loans.fetchall():
-        cell.run("UPDATE seed.records SET value = ? WHERE rowid = ?", (value_of(cell, str(loan)), rowid))
+    for rowid, key, loan in list(loans):
+        cell.run("UPDATE seed.records SET value = ? WHERE rowid = ?", (value_of(cell, key, loan), rowid))

@@ -1,6 +1,6 @@
 """Rows of `records`. Versions are counted over the whole cell, so none comes twice."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 
 import msgspec
@@ -43,7 +43,7 @@ def get(cell: CellState, key: bytes) -> RecordRow | None:
 
 
 def _read(cell: CellState, key: bytes, version: int, stored: bytes | str) -> RecordRow:
-    value = lending.value_of(cell, stored)
+    value = lending.value_of(cell, key, stored)
     cell.spend(len(value))
     return key, version, value
 
@@ -133,35 +133,48 @@ def links_in(value: bytes) -> Iterator[bytes]:
     return links_of(node) if node else iter(())
 
 
-def collect(cell: CellState, prefix: bytes) -> int:
-    """Delete the records with this prefix that no other leads to. Returns how many there were."""
+def collect(cell: CellState, prefix: bytes, spares: Callable[[bytes], bool] = lambda _: False) -> int:
+    """Delete the records with this prefix that no other leads to, but for those whose keys it `spares`.
+
+    Returns how many there were.
+    """
     cell.spend_on_file()
     start, end = span = with_prefix(prefix)
     # The keys reached may be as many as the cell's, so they wait in a table, in the order of their finding.
     cell.run("CREATE TEMP TABLE reached (key BLOB UNIQUE)")
     roots = chain(scan(cell, (b"", start)), scan(cell, (end, None)) if end else ())
-    for value in chain((row[2] for row in roots), _reached_values(cell)):
-        cell.db.executemany(
-            "INSERT OR IGNORE INTO reached SELECT key FROM records WHERE key = ?",
-            ((key,) for key in links_in(value) if key.startswith(prefix)),
-        )
+    _note_links(cell, prefix, chain((row[2] for row in roots), _reached_values(cell, 0)))
     where, bounds = _where(span)
-    count = _delete_where(cell, f"{where} AND key NOT IN reached", bounds, erase=True)
+    unreached, followed = f"{where} AND key NOT IN reached", cell.run("SELECT count(*) FROM reached").get
+    spared = [
+        row for row in cell.db.execute(f"SELECT key FROM records WHERE {unreached}", bounds) if spares(*row)
+    ]
+    cell.db.executemany("INSERT INTO reached VALUES (?)", spared)
+    _note_links(cell, prefix, _reached_values(cell, followed))
+    count = _delete_where(cell, unreached, bounds, erase=True)
     cell.run("DROP TABLE temp.reached")
     return count
 
 
-def _reached_values(cell: CellState) -> Iterator[bytes]:
-    number = 0
+def _note_links(cell: CellState, prefix: bytes, values: Iterable[bytes]) -> None:
+    for value in values:
+        cell.db.executemany(
+            "INSERT OR IGNORE INTO reached SELECT key FROM records WHERE key = ?",
+            ((key,) for key in links_in(value) if key.startswith(prefix)),
+        )
+
+
+def _reached_values(cell: CellState, number: int) -> Iterator[bytes]:
+    """Those found after the first `number`, including those that are found meanwhile."""
     while row := cell.run(
-        "SELECT reached.rowid, value FROM reached CROSS JOIN records USING (key)"
+        "SELECT reached.rowid, key, value FROM reached CROSS JOIN records USING (key)"
         " WHERE reached.rowid > ? ORDER BY 1 LIMIT 1",
         (number,),
     ).get:
-        number = row[0]
+        number, key, stored = row
         # A text that an event lends has no links.
-        if not lending.is_text(row[1]):
-            yield lending.value_of(cell, row[1])
+        if not lending.is_text(stored):
+            yield lending.value_of(cell, key, stored)
 
 
 def reach(cell: CellState, keys: list[bytes], seen: set[bytes]) -> Iterator[RecordRow]:

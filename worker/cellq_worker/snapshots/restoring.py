@@ -12,13 +12,13 @@ from typing import NamedTuple
 import msgspec
 
 from cellq_core.api.keys import ApiKey
-from cellq_core.api.transfer import Export
 from cellq_core.errors import CellNotFound, SetupError
 from cellq_core.identity import cell_name, shard_of
 from cellq_core.positions import now_ms
 from cellq_worker import cluster
-from cellq_worker.cell import BadCellFile, CellFile, check_file, read_identity, read_view
+from cellq_worker.cell import BadCellFile, CellFile, check_file, read_identity
 from cellq_worker.cell.handlers import deletion
+from cellq_worker.cell.round_trip import check_round_trip, write_export
 from cellq_worker.protocol.tenure import Round
 from cellq_worker.scratch import scratch_folder
 from cellq_worker.snapshots.archive import Archive, DamagedFile, Snapshot, cell_in
@@ -62,10 +62,19 @@ async def check(archive: Archive, snapshot: Snapshot, progress: Progress) -> lis
     """What is wrong with its files. A damaged one is removed, so that the next snapshot copies its cell."""
     problems: list[str] = []
 
+    def check_cell(path: Path, workspace: str, cell_id: str) -> None:
+        try:
+            with closing(CellFile(path, workspace, cell_id, shared=False)) as file:
+                check_round_trip(file)
+        except BadCellFile as error:
+            problems.append(
+                f"The cell {cell_id!r} of the workspace {workspace!r} cannot be restored. {error}"
+            )
+
     async def check_one(stored: str) -> None:
         try:
-            async with _fetched(archive, stored, scratch):
-                pass
+            async with _fetched(archive, stored, scratch) as fetched:
+                await asyncio.to_thread(check_cell, *fetched)
         except (DamagedFile, BadCellFile) as error:
             problems.append(str(error))
             await asyncio.to_thread(archive.holds, stored)
@@ -91,9 +100,7 @@ async def exported(archive: Archive, snapshot: Snapshot, workspace: str, cell_id
     with scratch_folder() as scratch:
         async with _fetched(archive, stored, scratch) as (path, _, _):
             with closing(CellFile(path, workspace, cell_id)) as file:
-                file.amend(deletion.revive, now_ms())
-                with (document := scratch / "export.json").open("wb") as target:
-                    target.writelines(read_view(path, workspace, cell_id, Export(), now_ms()))
+                write_export(file, document := scratch / "export.json", now_ms())
             yield document
 
 

@@ -1,6 +1,7 @@
 """A thread's checkpoints and writes, from and to records. `cellq_core.threads` has their keys."""
 
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 from cellq.adapters.langgraph.pieces import unpack_node
 from cellq_core import threads
@@ -45,6 +46,13 @@ def put_write(owner: bytes, write: Write) -> PutRecord:
     """A task's errors and interrupts, numbered below 0, replace its earlier ones. Its results never do."""
     node = Node(pack(Written(*write[:4])), named={write.channel: write.piece_key})
     return PutRecord(write_key(owner, write), pack(node), if_absent=write.number >= 0, linked=True)
+
+
+def enclosing(metadata: Mapping[str, Any]) -> dict[str, str]:
+    """By namespace, the id of the checkpoint that each graph around a subgraph's checkpoint was at."""
+    parents = metadata.get("parents")
+    pairs = parents.items() if isinstance(parents, dict) else ()
+    return {name: each for name, each in pairs if isinstance(name, str) and isinstance(each, str)}
 
 
 def gather(records: list[Record]) -> list[Stored]:

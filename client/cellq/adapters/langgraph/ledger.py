@@ -1,8 +1,11 @@
 """The checkpoints and writes that a saver has seen stored, and that a run may still build on.
 
-A checkpoint holds the whole value of an ordinary channel, so it can be stored whatever became of the thread.
-A delta channel's value is only the writes of the checkpoint's ancestors. If those have been lost or deleted
-under a run, its next checkpoint would read back as another state, and so has to be refused.
+A run has its thread's state in memory. If the thread is deleted, cleared or pruned under it, its next write
+would store again what was erased. So each write names a *ground*: a checkpoint that the saver has seen, and
+that the cell must still have. Writes can overtake their checkpoint, and then share its ground.
+
+A delta channel's value is only the writes of a checkpoint's ancestors. If one of those has been lost or
+deleted, the next checkpoint would read back as another state, and so has to be refused too.
 
 This stands apart from the memos, which a large or busy fleet evicts in the middle of a run.
 """
@@ -10,9 +13,13 @@ This stands apart from the memos, which a large or busy fleet evicts in the midd
 import threading
 from collections import OrderedDict
 from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
+from cellq_core import threads
+
 _MOST_KEYS = 100_000
+_ROOT = threads.namespace_key("")
 
 
 def delta_channels(metadata: Mapping[str, Any], stored: Collection[str]) -> list[str]:
@@ -21,44 +28,114 @@ def delta_channels(metadata: Mapping[str, Any], stored: Collection[str]) -> list
     return [name for name in metadata.get("counters_since_delta_snapshot") or () if name not in stored]
 
 
+@dataclass(slots=True)
+class _Checkpoint:
+    # The key of each write, and its channel.
+    writes: dict[bytes, str] = field(default_factory=dict)
+    is_stored: bool = False
+    # Its put has begun, and has not succeeded. It builds on the checkpoint `builds_on`, if any.
+    is_pending: bool = False
+    builds_on: bytes | None = None
+
+
+@dataclass(slots=True)
+class _Thread:
+    checkpoints: dict[bytes, _Checkpoint] = field(default_factory=dict)
+    # The root graph's checkpoint that was last seen stored, unless the thread was found empty since.
+    latest: bytes | None = None
+
+
 class Ledger:
     """Forgets the threads that were used longest ago. Threads can share it."""
 
     def __init__(self) -> None:
-        # By cell and checkpoint: the key of each write, and its channel.
-        self._cells: OrderedDict[str, dict[bytes, dict[bytes, str]]] = OrderedDict()
+        self._cells: OrderedDict[str, _Thread] = OrderedDict()
         self._keys = 0
         self._lock = threading.Lock()
 
     def note(self, cell: str, checkpoint: bytes, writes: Mapping[bytes, str]) -> None:
         with self._lock:
-            checkpoints = self._cells.setdefault(cell, {})
-            self._cells.move_to_end(cell)
-            if checkpoint in checkpoints:
-                self._keys -= 1 + len(checkpoints[checkpoint])
-            checkpoints.setdefault(checkpoint, {}).update(writes)
-            self._keys += 1 + len(checkpoints[checkpoint])
-            while self._keys > _MOST_KEYS:
-                self._drop(next(iter(self._cells)))
+            known = self._known(cell, checkpoint)
+            self._keys += len(writes.keys() - known.writes.keys())
+            known.writes.update(writes)
+            self._make_room()
+
+    def note_pending(self, cell: str, checkpoint: bytes, builds_on: bytes | None) -> None:
+        with self._lock:
+            known = self._known(cell, checkpoint)
+            known.is_pending, known.is_stored, known.builds_on = True, False, builds_on
+            self._make_room()
+
+    def note_stored(self, cell: str, checkpoint: bytes, *, is_latest: bool) -> None:
+        with self._lock:
+            known = self._known(cell, checkpoint)
+            known.is_pending, known.is_stored = False, True
+            if is_latest and checkpoint.startswith(_ROOT):
+                self._cells[cell].latest = checkpoint
+            self._make_room()
+
+    def note_empty(self, cell: str) -> None:
+        """A run that starts now builds on nothing."""
+        with self._lock:
+            if thread := self._cells.get(cell):
+                thread.latest = None
+
+    def ground(self, cell: str, checkpoint: bytes) -> bytes | None:
+        """What the cell must have to take this checkpoint, or a write to it."""
+        with self._lock:
+            return next(reversed(self._lineage(cell, checkpoint)), None)
+
+    def grounds(self, cell: str, checkpoint: bytes) -> list[bytes]:
+        """All that can stand for the ground. Pruning may have left only a checkpoint that builds on it."""
+        with self._lock:
+            found = self._lineage(cell, checkpoint)
+            checkpoints = self._cells[cell].checkpoints if found else {}
+            pending = (
+                key for key, each in checkpoints.items() if each.is_pending and each.builds_on in found
+            )
+            return [*found, *pending]
 
     def relied_on(self, cell: str, checkpoint: bytes, channels: Collection[str]) -> list[bytes]:
         """The keys of the checkpoint and of its writes to these channels, as far as they were seen."""
         with self._lock:
-            writes = self._cells.get(cell, {}).get(checkpoint)
-            if writes is None or not channels:
+            known = self._cells.get(cell, _Thread()).checkpoints.get(checkpoint)
+            if known is None or not channels:
                 return []
-            return [checkpoint, *(key for key, channel in writes.items() if channel in channels)]
+            return [checkpoint, *(key for key, channel in known.writes.items() if channel in channels)]
+
+    def forget_writes(self, cell: str, checkpoint: bytes) -> None:
+        with self._lock:
+            if known := self._cells.get(cell, _Thread()).checkpoints.get(checkpoint):
+                self._keys -= len(known.writes)
+                known.writes = {}
 
     def forget_checkpoint(self, cell: str, checkpoint: bytes) -> None:
         with self._lock:
-            if checkpoint in (checkpoints := self._cells.get(cell, {})):
-                self._keys -= 1 + len(checkpoints.pop(checkpoint))
-                if not checkpoints:
+            if (thread := self._cells.get(cell)) and checkpoint in thread.checkpoints:
+                self._keys -= 1 + len(thread.checkpoints.pop(checkpoint).writes)
+                if not thread.checkpoints:
                     del self._cells[cell]
 
-    def forget(self, cell: str) -> None:
-        with self._lock:
-            self._drop(cell)
+    def _lineage(self, cell: str, checkpoint: bytes) -> list[bytes]:
+        """From the checkpoint back to one that was seen stored. Empty if it builds on none."""
+        thread, found = self._cells.get(cell, _Thread()), [checkpoint]
+        while (known := thread.checkpoints.get(found[-1])) and known.is_pending:
+            if known.builds_on is None or known.builds_on in found:
+                return []
+            found.append(known.builds_on)
+        if known and known.is_stored:
+            return found
+        return [*found, thread.latest] if thread.latest else []
 
-    def _drop(self, cell: str) -> None:
-        self._keys -= sum(1 + len(writes) for writes in self._cells.pop(cell, {}).values())
+    def _known(self, cell: str, checkpoint: bytes) -> _Checkpoint:
+        thread = self._cells.get(cell) or self._cells.setdefault(cell, _Thread())
+        self._cells.move_to_end(cell)
+        if checkpoint not in thread.checkpoints:
+            thread.checkpoints[checkpoint] = _Checkpoint()
+            self._keys += 1
+        return thread.checkpoints[checkpoint]
+
+    def _make_room(self) -> None:
+        while self._keys > _MOST_KEYS:
+            _, thread = self._cells.popitem(last=False)
+            self._keys -= sum(1 + len(known.writes) for known in thread.checkpoints.values())

@@ -63,6 +63,10 @@ class CheckpointPut:
             Saved(parent_id, thread.serde.dumps_typed(rest), thread.serde.dumps_typed(metadata))
         )
         self._parent_id = parent_id
+        # A subgraph's first checkpoint has its input, which comes from the root graph's.
+        root_id = layout.enclosing(metadata).get("") if namespace else None
+        in_root = threads.checkpoint_key("", root_id) if root_id else None
+        thread.ledger.note_pending(thread.cell.id, self._key, self._parent_key or in_root)
         self._places = (thread.cell.id, self._key), (thread.cell.id, self._parent_key)
         # LangGraph answers a transcript's conflict only if the put itself raises it.
         self._may_pass = not self._transcripts.channels
@@ -78,14 +82,25 @@ class CheckpointPut:
     async def _commit(self) -> None:
         thread, parent_id = self._thread, self._parent_id
         parent = thread.memo.heads.get((self._namespace, parent_id)) if parent_id else _NO_PARENT
-        if await self._transcripts.check(self._key, self._parent_key, parent):
-            if parent is None and self._old:
-                # What the cell holds is known only by name, and cannot be sent again if it has gone.
-                with suppress(KeyNotFound):
-                    await self._store(await self._read_parent())
-                    return
-            channels = await self._store(parent or _NO_PARENT)
-            thread.memo.note_head(self._namespace, self._id, Head(self._versions, channels))
+        try:
+            is_new = await self._transcripts.check(self._key, self._parent_key, parent)
+        except ValueError:
+            # The transcript may have gone with its thread.
+            await thread.require_ground(self._key)
+            raise
+        if is_new:
+            await self._store_on(parent)
+        thread.ledger.note_stored(thread.cell.id, self._key, is_latest=True)
+        thread.ledger.forget_checkpoint(thread.cell.id, self._parent_key or b"")
+
+    async def _store_on(self, parent: Head | None) -> None:
+        if parent is None and self._old:
+            # What the cell holds is known only by name, and cannot be sent again if it has gone.
+            with suppress(KeyNotFound):
+                await self._store(await self._read_parent())
+                return
+        channels = await self._store(parent or _NO_PARENT)
+        self._thread.memo.note_head(self._namespace, self._id, Head(self._versions, channels))
 
     def _encode(self, but: Sequence[str]) -> dict[str, Piece]:
         skipped = {*but, *self._transcripts.channels}
@@ -110,16 +125,12 @@ class CheckpointPut:
         relied_on = thread.ledger.relied_on(
             thread.cell.id, parent_key, delta_channels(self._metadata, channels)
         )
-        # The cell refuses a link to nothing. So the checkpoint first links to these, and is then replaced.
-        proof = [PutRecord(self._key, pack(Node(b"", relied_on)), linked=True)] if relied_on else []
-        records = [*self._transcripts.records, *proof, PutRecord(self._key, pack(node), linked=True)]
-        # Noted first, so that a run which goes on after a failed put is refused too.
-        thread.ledger.note(thread.cell.id, self._key, {})
+        roots = [*channels.values(), *self._transcripts.lists, *marks]
+        records = [*self._transcripts.records, PutRecord(self._key, pack(node), linked=True)]
         try:
-            await thread.store([*channels.values(), *self._transcripts.lists, *marks], records, relied_on)
+            await thread.store(roots, records, self._key, relied_on)
         except VersionConflict:
             raise TranscriptConflictError("Another run has appended to the transcript meanwhile.") from None
-        thread.ledger.forget_checkpoint(thread.cell.id, parent_key)
         return channels
 
 
@@ -149,6 +160,6 @@ class WritesPut:
 
     async def _commit(self) -> None:
         thread, records = self._thread, [layout.put_write(self._owner, write) for write in self._writes]
-        await thread.store(self._roots, records)
+        await thread.store(self._roots, records, self._owner)
         channels = {record.key: write.channel for record, write in zip(records, self._writes, strict=True)}
         thread.ledger.note(thread.cell.id, self._owner, channels)

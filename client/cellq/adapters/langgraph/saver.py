@@ -2,6 +2,7 @@
 
 import asyncio
 import builtins
+import copy
 import secrets
 from collections.abc import (
     AsyncGenerator,
@@ -184,24 +185,23 @@ class CellqSaver(BaseCheckpointSaver[Any]):
     async def acopy_from(
         self, source: BaseCheckpointSaver[Any], thread_ids: Iterable[str] | None = None
     ) -> int:
-        return await copying.copy_threads(source, self, thread_ids and _several(thread_ids))
+        return await copying.copy_threads(source, _for_copy(self), thread_ids and _several(thread_ids))
 
     async def acopy_to(
         self, target: BaseCheckpointSaver[Any], thread_ids: Iterable[str] | None = None
     ) -> int:
         wanted = await self.athread_ids() if thread_ids is None else _several(thread_ids)
-        return await copying.copy_threads(self, target, wanted)
+        return await copying.copy_threads(self, _for_copy(target), wanted)
 
     def copy_from(self, source: BaseCheckpointSaver[Any], thread_ids: Iterable[str] | None = None) -> int:
         """Copy these threads, or all, from another saver, and count the checkpoints. It can be run again."""
-        return copying.finish(
-            copying.copy_threads(Blocking(source), Blocking(self), thread_ids and _several(thread_ids))
-        )
+        wanted = thread_ids and _several(thread_ids)
+        return copying.finish(copying.copy_threads(Blocking(source), Blocking(_for_copy(self)), wanted))
 
     def copy_to(self, target: BaseCheckpointSaver[Any], thread_ids: Iterable[str] | None = None) -> int:
         """The other way."""
         wanted = self.thread_ids() if thread_ids is None else _several(thread_ids)
-        return copying.finish(copying.copy_threads(Blocking(self), Blocking(target), wanted))
+        return copying.finish(copying.copy_threads(Blocking(self), Blocking(_for_copy(target)), wanted))
 
     def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         return background.run(self.aget_tuple(config))
@@ -334,6 +334,14 @@ class CellqSaver(BaseCheckpointSaver[Any]):
             yield self._thread(each), [key for _, _, key in run]
 
 
+def _for_copy(target: BaseCheckpointSaver[Any]) -> BaseCheckpointSaver[Any]:
+    """A copy builds on nothing that its target has seen, and may bring back what was deleted there."""
+    if isinstance(target, CellqSaver):
+        target = copy.copy(target)
+        target._ledger = Ledger()
+    return target
+
+
 def _several(ids: Iterable[str]) -> Iterable[str]:
     """One id must not be taken for its letters, which could be the ids of other threads."""
     return [ids] if isinstance(ids, str) else ids
@@ -345,7 +353,6 @@ async def _delete(thread: Thread) -> None:
         if (await thread.cell.info(raw=True)).kind == threads.KIND or await thread.has_checkpoints():
             await thread.cell.delete()
     thread.forget()
-    thread.ledger.forget(thread.cell.id)
 
 
 async def _next(tuples: AsyncIterator[CheckpointTuple]) -> CheckpointTuple | None:

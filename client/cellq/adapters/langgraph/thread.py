@@ -65,14 +65,20 @@ class Thread:
         self._memos.forget(self.cell.id)
 
     async def has_checkpoints(self) -> bool:
-        return any(await self.read([RecordQuery(prefix=CHECKPOINT, limit=1, values=False)]))
+        async for page in self.scan(values=False, first=1):
+            if page:
+                return True
+        return False
 
     async def get(self, namespace: str, checkpoint_id: str | None) -> CheckpointTuple | None:
         (found,), fetched = await self._fetch(namespace, [self._query(namespace, checkpoint_id)])
         if not found:
+            if not (namespace or checkpoint_id):
+                self.ledger.note_empty(self.cell.id)
             is_digest = checkpoint_id and checkpoint_id.startswith(_DIGEST_ID)
             return await self._digest(namespace, checkpoint_id) if checkpoint_id and is_digest else None
         head = found[0]
+        self.ledger.note_stored(self.cell.id, head.key, is_latest=not checkpoint_id)
         self.ledger.note(
             self.cell.id, head.key, {layout.write_key(head.key, w): w.channel for w in head.writes}
         )
@@ -90,12 +96,11 @@ class Thread:
     async def history(
         self, namespace: str, checkpoint_id: str | None, channels: Sequence[str]
     ) -> Mapping[str, DeltaChannelHistory]:
-        query = self._query(namespace, checkpoint_id)
-        query.lineage = list(channels)
-        (found,), fetched = await self._fetch(namespace, [query])
-        if not found and query.key and self.ledger.relied_on(self.cell.id, query.key, channels):
-            raise self._gone(query.key)
-        seeds, writes = layout.history_in(found[1:], query.lineage)
+        found, fetched = await self.lineage(namespace, checkpoint_id, channels)
+        key = threads.checkpoint_key(namespace, checkpoint_id or "")
+        if not found and self.ledger.relied_on(self.cell.id, key, channels):
+            raise self._gone()
+        seeds, writes = layout.history_in(found[1:], list(channels))
         histories: dict[str, DeltaChannelHistory] = {channel: {"writes": []} for channel in channels}
         for channel, key in seeds.items():
             histories[channel]["seed"] = self.codec.decode(fetched[key])
@@ -103,6 +108,15 @@ class Thread:
             histories[write.channel]["writes"] += self._pending([write], fetched)
         self._memos.settle(self.cell.id)
         return histories
+
+    async def lineage(
+        self, namespace: str, checkpoint_id: str | None, channels: Sequence[str]
+    ) -> tuple[list[Stored], Fetched]:
+        """The checkpoint, and then the ancestors that these delta channels need."""
+        query = self._query(namespace, checkpoint_id)
+        query.lineage = list(channels)
+        (found,), fetched = await self._fetch(namespace, [query])
+        return found, fetched
 
     async def read(self, queries: list[RecordQuery]) -> list[list[Record]]:
         """A missing cell has no records."""
@@ -124,12 +138,12 @@ class Thread:
     async def scan(
         self, prefix: bytes = CHECKPOINT, end: bytes | None = None, *, values: bool = True, first: int = 0
     ) -> AsyncIterator[list[Record]]:
-        """Pages of records, from the highest key down. `first` is how many the first page needs."""
+        """Pages of the thread's records, from the highest key down. `first` is how many the first needs."""
         limit = min(first or _PAGE_RECORDS, _PAGE_RECORDS)
         while True:
             query = RecordQuery(prefix=prefix, end=end, descending=True, limit=limit, values=values)
             (records,) = await self.read([query])
-            yield records
+            yield [each for each in records if threads.is_tracked(each.key) or threads.is_shelved(each.key)]
             if len(records) < limit:
                 return
             end, limit = records[-1].key, _PAGE_RECORDS
@@ -139,10 +153,10 @@ class Thread:
         return metadata
 
     async def store(
-        self, roots: list[Piece], records: list[PutRecord], relied_on: Sequence[bytes] = ()
+        self, roots: list[Piece], records: list[PutRecord], checkpoint: bytes, relied_on: Sequence[bytes] = ()
     ) -> None:
-        """Put the records all at once, with the pieces under `roots` that the cell lacks."""
-        create = description_of(self.id)
+        """Put a checkpoint's records all at once, with the pieces under `roots` that the cell lacks."""
+        create, ground = description_of(self.id), self.ledger.ground(self.cell.id, checkpoint)
         for attempt in range(1, _ATTEMPTS + 1):
             new = pieces.unsent(roots, self.memo.stored if attempt == 1 else {})
             puts = [piece.put() for piece in new]
@@ -150,19 +164,33 @@ class Thread:
             if len(commits) > 1:
                 # The pieces go ahead, so that the records still apply all at once.
                 commits = [*batches(puts, _size_of), records]
+            expected = dict.fromkeys([ground, *relied_on] if ground else relied_on)
             try:
                 for commit in commits:
-                    await self.cell.commit(commit, create=create, thread=True, defaults=self._defaults)
+                    await self.cell.commit(
+                        commit, expected_records=expected, create=create, thread=True, defaults=self._defaults
+                    )
                 break
             except KeyNotFound:
                 # Since the memo was made, the thread was pruned, deleted or replaced, or writes were lost.
-                if not await self._has_all(relied_on):
-                    raise self._gone(relied_on[0]) from None
+                ground = await self.require_ground(checkpoint)
+                if len(await self._present(relied_on)) < len(relied_on):
+                    # The next run starts from what is there, and so relies on none of them.
+                    self.ledger.forget_writes(self.cell.id, relied_on[0])
+                    raise self._gone() from None
                 if attempt == _ATTEMPTS:
                     raise
                 self.memo.stored = {}
         self.memo.note_stored(new)
         self._memos.settle(self.cell.id)
+
+    async def require_ground(self, checkpoint: bytes) -> bytes | None:
+        """A ground of the checkpoint that the cell has, or None if it needs none. See `ledger`."""
+        grounds = self.ledger.grounds(self.cell.id, checkpoint)
+        present = await self._present(grounds)
+        if grounds and not present:
+            raise self._gone() from None
+        return present[0] if present else None
 
     def _query(self, namespace: str, checkpoint_id: str | None) -> RecordQuery:
         if checkpoint_id:
@@ -223,17 +251,16 @@ class Thread:
         writes = self._pending(found[0].writes, fetched)
         return CheckpointTuple(self.config(namespace, digest_id), checkpoint, metadata, None, writes)
 
-    def _gone(self, checkpoint: bytes) -> CheckpointNotFound:
-        """The run that gets this ends. The next starts from what is there, and so relies on none of it."""
-        self.ledger.forget_checkpoint(self.cell.id, checkpoint)
+    def _gone(self) -> CheckpointNotFound:
+        self.forget()
         return CheckpointNotFound(
-            "The checkpoint that this run builds on, or a write to it, has been lost or deleted, and its "
-            "delta channels need it. Run the graph again from the thread's present state."
+            "The checkpoint that this run builds on, or a write to it, has been deleted, pruned, rewound or "
+            "lost, so the run stores nothing more. Run the graph again from the thread's present state."
         )
 
-    async def _has_all(self, keys: Sequence[bytes]) -> bool:
+    async def _present(self, keys: Sequence[bytes]) -> list[bytes]:
         requests = batches((RecordQuery(key=key, values=False) for key in keys), lambda _: 0, MOST_QUERIES)
-        return all([all(await self.read(some)) for some in requests])
+        return [record.key for some in requests for page in await self.read(some) for record in page]
 
 
 def _size_of(put: PutRecord) -> int:

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from cellq_core.api.branches import MakeCheckpoint, ReadBranches, ReadCheckpoints, Restore, undo_id
 from cellq_core.api.events import REWOUND, NewEvent
 from cellq_core.api.shapes import Branch, Checkpoint, CheckpointResult, Restored
-from cellq_worker.cell import events, tree
+from cellq_worker.cell import events, points, tree
 from cellq_worker.cell.chunks import encode, joined
 from cellq_worker.cell.registry import Answer, reads, writes
 from cellq_worker.cell.state import ROW_BYTES, CellState
@@ -53,7 +53,9 @@ def restore(cell: CellState, op: Restore) -> Answer:
     cell.preempt(op.if_locked)
     if op.adopt and cell.awaits_adoption:
         keeping.adopt(cell)
-    place = tree.locate(cell, op.point)
+    if op.revised and cell.header.thread:
+        keeping.revise(cell)
+    place = (points.locate if op.revised else tree.locate)(cell, op.point)
     payload = encode({"checkpoint_id": op.point.checkpoint_id, "target_sequence": place.sequence})
     rewound = NewEvent(REWOUND, payload)
     size_bytes = events.size_of(rewound)

@@ -13,7 +13,7 @@ from cellq_worker.cell import costs, events, records, registry
 from cellq_worker.cell.handlers.lifecycle import DONE, bring_to_life, give_defaults
 from cellq_worker.cell.registry import REPEATERS, Answer, repeats, writes
 from cellq_worker.cell.state import CellState
-from cellq_worker.cell.thread import conversation, keeping, marks
+from cellq_worker.cell.thread import conversation, keeping, marks, ownership
 
 # What became of an op: a record's version; or `~count` of those deleted; or a result; or a form and its memo,
 # to render a result from.
@@ -32,8 +32,16 @@ def _require_version(found: int, expected: int | None) -> None:
 class _Ops:
     """One commit's ops. In a thread, it notes what they do to the records that follow the history."""
 
-    def __init__(self, cell: CellState, is_thread: bool) -> None:
-        self._cell, self._is_thread = cell, is_thread
+    def __init__(self, cell: CellState, op: Commit) -> None:
+        thread = cell.header.thread
+        if thread and op.revised:
+            keeping.revise(cell)
+        self._cell, self._is_thread = cell, op.thread or thread is not None
+        # Whether the cell has a thread's records, adopted or not, and they are told from a user's.
+        self._is_revised = bool(thread and thread.revised) or (
+            op.revised and (self._is_thread or cell.awaits_adoption)
+        )
+        self._is_maintenance = op.maintenance
         self._marked = cell.header.record_version
         self._tracked: dict[bytes, bytes] = {}
         self._has_deleted = self._has_collected = False
@@ -53,7 +61,8 @@ class _Ops:
                 return DONE, DONE
             return answer.body, (answer.form, answer.memo) if answer.form else answer.body
         self._has_collected |= isinstance(op, CollectRecords)
-        count = records.collect(cell, op.prefix) if isinstance(op, CollectRecords) else self._delete(op)
+        collect = ownership.collect if self._is_revised else records.collect
+        count = collect(cell, op.prefix) if isinstance(op, CollectRecords) else self._delete(op)
         return _DELETED % count, ~count
 
     def finish(self) -> None:
@@ -61,6 +70,8 @@ class _Ops:
         if not self._is_thread or not cell.header.incarnation:
             return
         if not cell.header.thread:
+            if self._is_revised:
+                keeping.revise(cell)
             keeping.adopt(cell)
         elif self._tracked or self._has_deleted:
             keeping.after_commit(cell, self._marked, self._tracked)
@@ -72,7 +83,10 @@ class _Ops:
 
     def _put(self, op: PutRecord) -> int:
         cell = self._cell
-        cell.require_open()
+        if not self._is_maintenance:
+            cell.require_open()
+        if self._is_revised:
+            ownership.check_key(op.key)
         version = records.version_of(cell, op.key)
         _require_version(version, op.expected_version)
         if version and op.if_absent:
@@ -87,7 +101,7 @@ class _Ops:
                 raise KeyNotFound("The record links to one that the cell does not have.")
         if not cell.header.incarnation:
             bring_to_life(cell)
-        if cell.header.thread and op.key.startswith(marks.TRACKED):
+        if cell.header.thread and marks.is_tracked(cell, op.key):
             self._tracked[op.key] = op.value
             if version:
                 return marks.replace(cell, op.key, op.value, self._marked, op.erase)
@@ -97,6 +111,8 @@ class _Ops:
         cell, span = self._cell, records.span_of(op)
         if op.key is not None:
             _require_version(records.version_of(cell, op.key), op.expected_version)
+        if self._is_revised and not ownership.is_for_thread(op):
+            return ownership.delete_users(cell, op)
         if cell.header.thread and (op.key is None or op.key.startswith(marks.TRACKED)):
             self._has_deleted = True
             records.delete(cell, marks.shelf_span(span))
@@ -115,10 +131,15 @@ def commit(cell: CellState, op: Commit) -> Answer:
         raise SequenceConflict("The cell's newest event is not the one that expected_event_id names.")
     if op.expected_updated_at not in (None, cell.header.updated_at):
         raise SequenceConflict("The cell has changed since the time that expected_updated_at names.")
+    if not all(records.version_of(cell, key) for key in op.expected_records):
+        raise KeyNotFound("The cell does not have a record that expected_records names.")
     if op.create and not cell.header.incarnation:
         registry.write(cell, op.create)
     cell.spend(costs.ROW_WRITTEN * len(op.ops))
-    answers, ops = [], _Ops(cell, op.thread or cell.header.thread is not None)
+    header = cell.header
+    last_sequence, times = header.event_sequence, (header.updated_at, header.written_ms)
+    is_quiet = op.maintenance and header.incarnation
+    answers, ops = [], _Ops(cell, op)
     for index, each in enumerate(op.ops):
         try:
             answers.append(ops.apply(each))
@@ -127,6 +148,8 @@ def commit(cell: CellState, op: Commit) -> Answer:
                 f"{refusal} The commit stopped at ops[{index}] and changed nothing."
             ) from None
     ops.finish()
+    if is_quiet and header.event_sequence == last_sequence:
+        header.updated_at, header.written_ms = times
     if op.defaults:
         give_defaults(cell, op.defaults)
     sequence = cell.header.event_sequence

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from cellq_core.api.branches import Fork, ReadForkSeed
 from cellq_core.api.shapes import ForkOrigin
 from cellq_core.identity import cell_name
-from cellq_worker.cell import lending, schema, tree
+from cellq_worker.cell import lending, points, schema, tree
 from cellq_worker.cell.handlers.lifecycle import bring_to_life
 from cellq_worker.cell.registry import Answer, reads, writes
 from cellq_worker.cell.schema import BadCellFile
@@ -46,13 +46,13 @@ CREATE TABLE seed.records AS SELECT * FROM main.records ORDER BY key;
 
 @reads(ReadForkSeed, shows_thread=True)
 def read_fork_seed(cell: CellState, op: ReadForkSeed) -> Iterator[bytes]:
-    place, about = tree.locate(cell, op.point), cell.description
+    place, about = points.locate(cell, op.point), cell.description
     counters = Header(
         cell.header.workspace,
         cell.id,
         event_sequence=place.sequence,
         record_version=cell.header.record_version,
-        thread=cell.header.thread and Thread(),
+        thread=cell.header.thread and Thread(revised=True),
     )
     parent = (cell_name(cell.header.workspace, about.forked_from.cell_id),) if about.forked_from else ()
     ancestors = (*parent, *about.ancestors)[:_MOST_ANCESTORS]
@@ -61,6 +61,7 @@ def read_fork_seed(cell: CellState, op: ReadForkSeed) -> Iterator[bytes]:
         kind=about.kind,
         caller_id=about.caller_id,
         ancestors=ancestors,
+        births=(about.born_ms, *about.births)[: _MOST_ANCESTORS + 1],
         idle_seconds=about.idle_seconds,
     )
     with seed_file(cell) as file:
@@ -92,6 +93,7 @@ def fork(cell: CellState, op: Fork) -> Answer:
         caller_id=inherited.caller_id,
         forked_from=ForkOrigin(op.source, counters.event_sequence),
         ancestors=inherited.ancestors,
+        births=inherited.births,
         idle_seconds=inherited.idle_seconds,
     )
     for table in ("events", "changes", "checkpoints", "records"):
@@ -101,5 +103,7 @@ def fork(cell: CellState, op: Fork) -> Answer:
     cell.header.record_version = counters.record_version
     cell.measure()
     if counters.thread:
+        if counters.thread.revised:
+            keeping.revise(cell)
         keeping.follow_head(cell, is_fork=True)
     return answer_with_cell(cell)

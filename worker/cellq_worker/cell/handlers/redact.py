@@ -7,7 +7,7 @@ show the cell. So does a summary that a model wrote.
 
 from cellq_core.api.cells import Redact
 from cellq_core.errors import Conflict, EntryNotFound, KeyNotFound
-from cellq_worker.cell import costs, lending
+from cellq_worker.cell import compactions, costs, lending
 from cellq_worker.cell.changes import KV
 from cellq_worker.cell.handlers.lifecycle import DONE
 from cellq_worker.cell.registry import Answer, writes
@@ -31,6 +31,8 @@ def redact(cell: CellState, op: Redact) -> Answer:
             )
         if cell.header.thread:
             lending.call_in(cell, sequence)
+        _blank(cell, "events", "payload", "sequence = ?2", (sequence,))
+    for sequence in compactions.made_from(cell, op.sequences):
         _blank(cell, "events", "payload", "sequence = ?2", (sequence,))
     if op.keys:
         # Numbering these parameters would make the statement take quadratic time to prepare.

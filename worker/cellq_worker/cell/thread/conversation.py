@@ -15,10 +15,12 @@ from zlib import crc32
 
 from msgspec.structs import replace
 
+from cellq_core import limits
 from cellq_core.api.events import NewEvent
-from cellq_core.errors import Conflict
+from cellq_core.errors import Conflict, InvalidRequest
+from cellq_core.identity import check_label
 from cellq_core.json.values import Value
-from cellq_core.threads import PIECE
+from cellq_core.threads import PIECE, PIECE_KEY_BYTES
 from cellq_core.transcript import event_type_for
 from cellq_core.transcript.reading import REMOVED
 from cellq_worker.cell import costs, events, lending, records
@@ -32,7 +34,7 @@ from cellq_worker.cell.thread.values import Pieces, Unreadable
 # An event's key is this, its message's digest, its piece and its sequence.
 _KEY = "thread/"
 _IS_OURS = f"key >= '{_KEY}' AND key < 'thread0'"
-_PIECE_KEY_BYTES = 17
+_OTHER_TYPE = "thread_item"
 _LIVE_EVENTS, _LIVE_BYTES = 64, 64 * 2**10
 _SCHEMA = """
 CREATE TABLE IF NOT EXISTS conversation (
@@ -91,13 +93,24 @@ def _row(message: Message, sequence: int) -> _Row:
     return _Row(sequence, message.digest, message.piece if message.is_own else None, id_hash)
 
 
+def mend_type(event: NewEvent) -> None:
+    """An item's type goes into that of its event, and may hold what no append would take."""
+    if (event.key or "").startswith(_KEY):
+        try:
+            check_label("event_type", event.event_type, limits.ID_BYTES)
+        except InvalidRequest:
+            event.event_type = _OTHER_TYPE
+
+
 def _add(cell: CellState, message: Message) -> _Row:
-    piece = message.piece[:_PIECE_KEY_BYTES].hex()
+    piece = message.piece[:PIECE_KEY_BYTES].hex()
     key = f"{_KEY}{message.digest.hex()}/{piece}/{cell.header.event_sequence + 1}"
     if events.by_key(cell, key):
         raise Conflict(f"An event has a key that starts with {_KEY!r}, which the thread needs for its own.")
-    event_type = event_type_for(Value(message.payload)) or "thread_item"
-    event = NewEvent(event_type if len(event_type) < 100 else "thread_item", message.payload, None, key)
+    event_type = event_type_for(Value(message.payload)) or _OTHER_TYPE
+    event = NewEvent(event_type if len(event_type) < 100 else _OTHER_TYPE, message.payload, None, key)
+    if cell.header.thread and cell.header.thread.revised:
+        mend_type(event)
     sequence = _append(cell, event)
     lending.lend(cell, sequence, message.payload)
     return _row(message, sequence)
@@ -154,7 +167,7 @@ def show(cell: CellState, key: bytes, version: int) -> None:
         elif piece := checkpoint.named.get(now.channel):
             if piece != last.piece:
                 _show_value(cell, pieces, piece, last.piece)
-            now = replace(now, piece=piece if len(piece) == _PIECE_KEY_BYTES else b"")
+            now = replace(now, piece=piece if len(piece) == PIECE_KEY_BYTES else b"")
         else:
             now, parent = replace(now, is_delta=True), checkpoint.parent or b""
             follows = last.channel == now.channel and 0 < last.checkpoint_version == records.version_of(
@@ -203,6 +216,16 @@ def lend_messages(cell: CellState) -> None:
 def has_messages(cell: CellState) -> bool:
     """Whether the cell's messages are a thread's, which its other events then are no part of."""
     return bool(cell.header.thread and cell.run(f"SELECT 1 FROM events WHERE {_IS_OURS} LIMIT 1").get)
+
+
+def next_type(cell: CellState, sequence: int) -> str | None:
+    """The type of the cell's next event, if that follows this one and was made from a checkpoint."""
+    parent, event_type, is_ours = cell.run(
+        f"SELECT ifnull(parent_sequence, 0), event_type, {_IS_OURS} FROM events"
+        " WHERE sequence > ? ORDER BY sequence LIMIT 1",
+        (sequence,),
+    ).get or (None, None, False)
+    return event_type if parent == sequence and (is_ours or event_type == REMOVED) else None
 
 
 def scan(cell: CellState, columns: str, where: str, descending: bool = False) -> Iterator[Any]:

@@ -12,7 +12,7 @@ from cellq_core.positions import rfc3339
 from cellq_core.threads import CHECKPOINT, PIECE, SHELF, WRITE
 from cellq_worker.cell import records, schema, tree
 from cellq_worker.cell.state import CellState, Thread
-from cellq_worker.cell.thread import conversation, marks, runs
+from cellq_worker.cell.thread import conversation, marks, ownership, runs
 from cellq_worker.cell.thread.marks import ROOT, Mark
 
 # A version 6 UUID counts tenths of a microsecond from the year 1582.
@@ -27,8 +27,9 @@ def _run_keys(checkpoints: Iterable[bytes]) -> Iterable[bytes]:
 def _begin(cell: CellState) -> None:
     spans = map(records.with_prefix, (CHECKPOINT, SHELF + CHECKPOINT))
     checkpoints = (value for span in spans for _, _, value in records.scan(cell, span))
-    cell.header.thread = Thread(runs=runs.with_runs(b"", _run_keys(checkpoints)))
-    cell.run(f"PRAGMA main.user_version = {schema.LATEST_FORMAT_VERSION}")
+    revised = (cell.header.thread or Thread()).revised
+    cell.header.thread = Thread(runs=runs.with_runs(b"", _run_keys(checkpoints)), revised=revised)
+    cell.run(f"PRAGMA main.user_version = {schema.SECOND_FORMAT_VERSION}")
     conversation.start(cell)
 
 
@@ -45,7 +46,17 @@ def _show_new(cell: CellState, key: bytes, version: int) -> None:
     sequence = cell.header.event_sequence
     conversation.show(cell, key, version)
     if cell.header.event_sequence > sequence:
-        marks.mark_early_writes(cell, key, version)
+        marks.mark_early_records(cell, key, version)
+
+
+def revise(cell: CellState) -> None:
+    """From now on the thread's records are told from a user's by the whole form of their keys, and those that
+    overtake a checkpoint are marked after it. See `cellq_core.api.adoption`.
+    """
+    thread = cell.header.thread or Thread()
+    if not thread.revised:
+        marks.return_users_records(cell)
+        cell.header.thread = replace(thread, revised=True)
 
 
 def adopt(cell: CellState) -> None:
@@ -94,6 +105,8 @@ def after_commit(cell: CellState, marked: int, put: dict[bytes, bytes]) -> None:
     marks.add(cell, Mark(marked, cell.header.record_version, version))
     checkpoints = (value for name, value in put.items() if name.startswith(CHECKPOINT))
     thread = replace(thread, runs=runs.with_runs(thread.runs, _run_keys(checkpoints)))
+    if thread.revised:
+        thread = replace(thread, newest_id=max([thread.newest_id, *map(marks.checkpoint_id_in, put)]))
     # A delta channel's value changes with a write that comes after the checkpoint which has used it.
     if thread.is_delta and any(n.startswith(WRITE + ROOT) and not n.startswith(WRITE + key) for n in put):
         thread = replace(thread, checkpoint_version=0)
@@ -111,6 +124,7 @@ def follow_head(cell: CellState, *, is_fork: bool = False, may_be_pruned: bool =
             "The thread's checkpoint at that point has been pruned, or deleted with its run."
         )
     if is_fork and cell.header.size_bytes < size_bytes:
-        records.collect(cell, PIECE)
+        thread = cell.header.thread
+        (ownership.collect if thread and thread.revised else records.collect)(cell, PIECE)
     _begin(cell)
     conversation.show(cell, *marks.latest_checkpoint(cell))

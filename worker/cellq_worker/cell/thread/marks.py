@@ -4,7 +4,8 @@ A commit that changes them leaves a *mark*: an entry of the history that names t
 record belongs to the active branch if a mark on that branch has its version. Those that do are under their
 own keys, so reading a thread needs no knowledge of branches. All others wait on the *shelf*.
 
-Pieces and digests belong to every branch. Neither can be reached except from a checkpoint.
+Pieces and digests belong to every branch. Neither can be reached except from a checkpoint. A user's records
+stand beside the history, as in any cell.
 """
 
 from bisect import bisect_left, bisect_right
@@ -24,6 +25,7 @@ from cellq_worker.cell.state import CellState
 MARK = "mark"
 TRACKED = CHECKPOINT, WRITE + CHECKPOINT, TRANSCRIPT
 ROOT = threads.namespace_key("")
+_ID_BYTES = 48
 
 
 class Mark(NamedTuple):
@@ -35,6 +37,19 @@ class Mark(NamedTuple):
 
 
 _MARK = msgspec.json.Decoder(Mark)
+
+
+def _is_revised(cell: CellState) -> bool:
+    return bool(cell.header.thread and cell.header.thread.revised)
+
+
+def is_tracked(cell: CellState, key: bytes) -> bool:
+    return threads.is_tracked(key) if _is_revised(cell) else key.startswith(TRACKED)
+
+
+def checkpoint_id_in(key: bytes) -> bytes:
+    """The start of the id in the key of a checkpoint or of a write. Later checkpoints have higher ids."""
+    return b"" if key.startswith(TRANSCRIPT) else key.split(b"\0\0", 2)[1][:_ID_BYTES]
 
 
 def latest_checkpoint(cell: CellState) -> tuple[bytes, int]:
@@ -50,12 +65,48 @@ def add(cell: CellState, mark: Mark) -> None:
     changes.put(cell, MARK, "", encode(mark))
 
 
-def mark_early_writes(cell: CellState, checkpoint: bytes, version: int) -> None:
-    """A quick task's writes can overtake their checkpoint. They belong after its events, so that a restore to
-    one of those runs the task again.
+def first_after(cell: CellState, sequence: int) -> int | None:
+    """The version of the first mark that directly follows this event."""
+    version: int | None = cell.run(
+        "SELECT min(version) FROM changes WHERE sequence = ? AND kind = ?", (sequence, MARK)
+    ).get
+    return version
+
+
+def event_before(cell: CellState, version: int) -> int | None:
+    """The sequence that this change follows, if it is the mark of a checkpoint that is still there."""
+    row = cell.run("SELECT sequence, value FROM changes WHERE version = ? AND kind = ?", (version, MARK)).get
+    with suppress(ValueError):
+        if row and _MARK.decode(row[1] or b"").latest in {0, *(each for _, _, each in _tracked(cell))}:
+            return int(row[0])
+    return None
+
+
+def _made_after(cell: CellState, checkpoint: bytes) -> list[tuple[bytes, int]]:
+    """The records in place that come of later checkpoints, in any namespace, each with its version."""
+    own_id, thread = checkpoint_id_in(checkpoint), cell.header.thread
+    if not (thread and thread.newest_id > own_id):
+        return []
+    found = {key: version for place, key, version in _tracked(cell) if place == key}
+    later = [key for key in found if checkpoint_id_in(key) > own_id]
+    # A segment is stored with a checkpoint of its namespace, and just before it.
+    settled = {threads.address_in(key)[0]: 0 for key in later if key.startswith(CHECKPOINT)}
+    for key, version in found.items():
+        if key.startswith(CHECKPOINT) and checkpoint_id_in(key) <= own_id:
+            if (namespace := threads.address_in(key)[0]) in settled:
+                settled[namespace] = max(settled[namespace], version)
+        elif key.startswith(TRANSCRIPT) and version > settled.get(threads.address_in(key)[0], version):
+            later.append(key)
+    return [(key, found[key]) for key in later]
+
+
+def mark_early_records(cell: CellState, checkpoint: bytes, version: int) -> None:
+    """A quick task's writes, and a subgraph's checkpoints, can overtake the checkpoint that starts them. They
+    belong after its events, so that a restore to one of those runs the task again.
     """
     header, after = cell.header, cell.header.record_version
-    for key, written, _ in list(records.scan(cell, records.with_prefix(WRITE + checkpoint), values=False)):
+    writes = [row[:2] for row in records.scan(cell, records.with_prefix(WRITE + checkpoint), values=False)]
+    for key, written in (*writes, *_made_after(cell, checkpoint)):
         if written < version:
             header.record_version += 1
             cell.run("UPDATE records SET version = ? WHERE key = ?", (header.record_version, key))
@@ -82,6 +133,22 @@ def _shelved(cell: CellState, key: bytes = b"") -> Iterator[RecordRow]:
     return records.scan(cell, records.with_prefix(SHELF + key), values=False)
 
 
+def return_users_records(cell: CellState) -> None:
+    """0.2.0 took a user's record for the thread's if its key started so, and may have shelved it.
+
+    The last value of a missing one comes back. A later value from another branch stays on the shelf, and one
+    that has been overwritten goes.
+    """
+    for shelved, version, _ in reversed(list(_shelved(cell))):
+        key = threads.shelved_in(shelved)
+        if shelved == threads.shelf_key(key, version) and not threads.is_tracked(key):
+            if not (in_place := records.version_of(cell, key)):
+                cell.run("UPDATE records SET key = ? WHERE key = ?", (key, shelved))
+                cell.grow(len(key) - len(shelved))
+            elif version < in_place:
+                records.delete_key(cell, shelved)
+
+
 def shelf_span(span: Span) -> Span:
     """Where the shelf has these keys. No tracked key is the start of another."""
     start, end = span
@@ -100,9 +167,11 @@ def _tracked(cell: CellState) -> Iterator[tuple[bytes, bytes, int]]:
     """Where each is, its own key, and its version. Those in place come first."""
     for prefix in TRACKED:
         for key, version, _ in records.scan(cell, records.with_prefix(prefix), values=False):
-            yield key, key, version
+            if is_tracked(cell, key):
+                yield key, key, version
     for key, version, _ in _shelved(cell):
-        yield key, threads.shelved_in(key), version
+        if threads.is_shelved(key) or not _is_revised(cell):
+            yield key, threads.shelved_in(key), version
 
 
 def drop_unused(cell: CellState) -> None:

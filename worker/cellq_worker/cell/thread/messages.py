@@ -8,14 +8,13 @@ from typing import Any, NamedTuple
 from cellq_core import threads
 from cellq_core.api.records import Node
 from cellq_core.json.values import Value
-from cellq_core.threads import WRITE
+from cellq_core.threads import PAIR_ROLES, REMOVE_ALL, USUAL_CHANNEL, WRITE
 from cellq_core.transcript import event_type_for
 from cellq_worker.cell import costs, records
 from cellq_worker.cell.chunks import encode
 from cellq_worker.cell.state import CellState
 from cellq_worker.cell.thread.values import Pieces, Unreadable, loads, payload_of
 
-USUAL_CHANNEL = "messages"
 _NO_CONVERSATION = "__start__", "__end__", "__pregel_tasks"
 _CHANNEL_CHARACTERS = 200
 
@@ -107,15 +106,12 @@ def _changes(pieces: Pieces, key: bytes) -> Iterator[Change]:
         ):
             yield Change(None, None)
             value = value.get("__overwrite__", value.get("value"))
-        # A pair of a role and a text has become a list on its way here.
-        is_pair = (
-            isinstance(value, list) and len(value) == 2 and value[0] in ("user", "human", "assistant", "ai")
-        )
+        is_pair = isinstance(value, list) and len(value) == 2 and value[0] in PAIR_ROLES
         written = [(each, key) for each in (value if isinstance(value, list) and not is_pair else [value])]
     for value, piece in written:
         message = _message(value, piece, is_own=bool(root))
         if isinstance(value, dict) and value.get("type") == "remove":
-            yield Change(None if message.id == "__remove_all__" else message.id or "", None)
+            yield Change(None if message.id == REMOVE_ALL else message.id or "", None)
         else:
             yield Change(message.id, message)
 

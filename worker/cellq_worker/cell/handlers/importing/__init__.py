@@ -28,15 +28,22 @@ def import_cell(cell: CellState, op: Import) -> Answer:
     bring_to_life(cell)
     cell.run(_SCRATCH)
     with cell.seed.open("rb") as file:
-        loader = Loader(cell, JsonStream(file), op.renames)
+        loader = Loader(cell, JsonStream(file), op)
         loader.load()
     if "record_marks" in loader.seen and "kv_history" not in loader.seen:
         raise InvalidRequest("The export cannot be imported: a thread's needs its kv_history.")
-    linking.link(cell, has_kv_history="kv_history" in loader.seen, event_sequence=loader.event_sequence)
+    linking.link(
+        cell,
+        has_kv_history="kv_history" in loader.seen,
+        event_sequence=loader.event_sequence,
+        may_lack_marks=op.revised and "record_marks" in loader.seen,
+    )
     cell.run("DROP TABLE temp.shown_kv; DROP TABLE temp.shown_branches")
     cell.measure()
     if "record_marks" in loader.seen:
+        if op.revised:
+            keeping.revise(cell)
         keeping.follow_head(cell, may_be_pruned=True)
         conversation.lend_all(cell)
-    cell.require_room(0)
+    loader.require_room(0)
     return answer_with_cell(cell)

@@ -18,7 +18,9 @@ from cellq_core.api.branches import MakeCheckpoint
 from cellq_core.api.cells import Create, Patch
 from cellq_core.api.events import REWOUND, NewEvent
 from cellq_core.api.kv import GetKv
+from cellq_core.api.records import KEY_BYTES
 from cellq_core.api.shapes import Branch
+from cellq_core.api.transfer import Import
 from cellq_core.errors import InvalidRequest, Refused, TooLarge
 from cellq_core.exports import ExportedChange, ExportedCheckpoint, ExportedEvent, ExportedMeta, ExportedRecord
 from cellq_core.identity import check_id, check_label
@@ -26,6 +28,7 @@ from cellq_core.json import jsontext
 from cellq_core.json.jsonstream import JsonStream, minify
 from cellq_worker.cell import changes, events
 from cellq_worker.cell.state import ROW_BYTES, CellState, Description
+from cellq_worker.cell.thread import conversation
 from cellq_worker.cell.thread.marks import MARK
 
 # The cell goes on counting from these, and JavaScript's numbers are exact no further.
@@ -79,8 +82,8 @@ def _naming(where: Callable[[], str]) -> Iterator[None]:
 
 
 class Loader:
-    def __init__(self, cell: CellState, stream: JsonStream, renames: bool) -> None:
-        self._renames = renames
+    def __init__(self, cell: CellState, stream: JsonStream, op: Import) -> None:
+        self._renames, self._is_revised = op.renames, op.revised
         self._cell = cell
         self._stream = stream
         self._where = "its start"
@@ -143,8 +146,12 @@ class Loader:
             raise TooLarge(f"The value is over {limits.REQUEST_BYTES // 2**20} MiB.")
         return text
 
+    def require_room(self, size_bytes: int) -> None:
+        """A full cell still takes redactions and deletions, which can make it up to a sixth larger."""
+        self._cell.require_room(size_bytes - (limits.CELL_BYTES // 4 if self._is_revised else 0))
+
     def _count(self, size_bytes: int) -> None:
-        self._cell.require_room(size_bytes)
+        self.require_room(size_bytes)
         self._cell.header.size_bytes += size_bytes
 
     def _format_version(self) -> None:
@@ -197,6 +204,8 @@ class Loader:
         check_label("event id", event.id, limits.ID_BYTES)
         key = None if event.key is UNSET else event.key
         new = NewEvent(event.event_type, self._json(event.payload), event.turn_id, key)
+        if self._is_revised:
+            conversation.mend_type(new)
         # A history may hold the one type that no client can append.
         NewEvent("restore" if new.event_type == REWOUND else new.event_type, b"", new.turn_id, key).check()
         self._count(events.size_of(new))
@@ -243,7 +252,7 @@ class Loader:
             # Not added to the cell's size, since `kv_history` may hold the same values.
             size_bytes += changes.size_of(key, value)
             if size_bytes > limits.CELL_BYTES:
-                self._cell.require_room(size_bytes)
+                self.require_room(size_bytes)
             self._cell.run("INSERT INTO shown_kv VALUES (?, ?)", (key, value))
 
     def _mark(self, mark: ExportedChange) -> None:
@@ -264,7 +273,8 @@ class Loader:
     def _record(self, record: ExportedRecord) -> None:
         _check_number("version", record.version, 1)
         size_bytes = len(record.key) + len(record.value)
-        if size_bytes > limits.REQUEST_BYTES:
+        # The cell adds some bytes of its own to a document, and to the key of a record that it shelves.
+        if size_bytes > limits.REQUEST_BYTES + (KEY_BYTES if self._is_revised else 0):
             raise TooLarge(f"The record is over {limits.REQUEST_BYTES // 2**20} MiB.")
         self._count(ROW_BYTES + size_bytes)
         self._count_record(record.version)

@@ -53,14 +53,14 @@ def _refuse(problem: str) -> InvalidRequest:
     return InvalidRequest(f"The export cannot be imported: {problem}.")
 
 
-def link(cell: CellState, *, has_kv_history: bool, event_sequence: int | None) -> None:
+def link(cell: CellState, *, has_kv_history: bool, event_sequence: int | None, may_lack_marks: bool) -> None:
     if not has_kv_history:
         _adopt_bare_export(cell)
     for query, problem in _FAULTS.items():
         for row in cell.run(f"{query} LIMIT 1").fetchall():
             raise _refuse(problem.format(*row))
     cell.run(_FIND_RUNS)
-    _hang_runs(cell)
+    _hang_runs(cell, may_lack_marks)
     tree.activate(cell)
     if event_sequence not in (None, cell.header.event_sequence):
         raise _refuse(
@@ -70,7 +70,7 @@ def link(cell: CellState, *, has_kv_history: bool, event_sequence: int | None) -
     for checkpoint_id, number, sequence, version in _rows(
         cell, "checkpoints", "id, number, sequence, version", ""
     ):
-        version = _version_at(cell, sequence, version, f"checkpoint number {number}")
+        version = _version_at(cell, sequence, version, f"checkpoint number {number}", may_lack_marks)
         cell.run("UPDATE checkpoints SET version = ? WHERE id = ?", (version, checkpoint_id))
     _compare_kv(cell)
 
@@ -102,23 +102,31 @@ def _rows(cell: CellState, table: str, columns: str, after: object) -> Iterator[
         after = rows[-1][0]
 
 
-def _version_at(cell: CellState, sequence: int, claimed: int | None, what: str) -> int:
+def _version_at(cell: CellState, sequence: int, claimed: int | None, what: str, may_lack_marks: bool) -> int:
     """Check the version of a place after the event `sequence`. By default it has every change made there."""
     if claimed is None:
         return tree.place_at(cell, sequence, later_changes=True).version
     follows = cell.run("SELECT 1 FROM changes WHERE version = ? AND sequence = ?", (claimed, sequence)).get
-    if not follows and claimed != tree.place_at(cell, sequence).version:
+    if follows or claimed == (first := tree.place_at(cell, sequence).version):
+        return claimed
+    # Pruning drops a thread's marks, and the places that were at one keep its version.
+    version, at = cell.run(
+        "SELECT version, sequence FROM changes WHERE version <= ? ORDER BY version DESC LIMIT 1", (claimed,)
+    ).get or (0, 0)
+    if not (may_lack_marks and max(first, version) < claimed and at <= sequence):
         raise _refuse(f"{what} has the kv_version {claimed}, which is not on its branch")
-    return claimed
+    # Versions go on from the highest that is left, and this place must have none of the new ones.
+    is_passed = cell.run("SELECT 1 FROM changes WHERE version > ? LIMIT 1", (claimed,)).get
+    return claimed if is_passed else tree.place_at(cell, sequence, later_changes=True).version
 
 
-def _hang_runs(cell: CellState) -> None:
+def _hang_runs(cell: CellState, may_lack_marks: bool) -> None:
     # In order, since a run's parent lies in an earlier run.
     for first, parent, version in _rows(cell, "runs", "first, parent_sequence, parent_version", 0):
         cell.run(
             "UPDATE runs SET parent_version = ?, base_version = ? WHERE first = ?",
             (
-                _version_at(cell, parent, version, f"event {first}"),
+                _version_at(cell, parent, version, f"event {first}", may_lack_marks),
                 tree.last_version_before(cell, first),
                 first,
             ),
