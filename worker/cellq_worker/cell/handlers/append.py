@@ -10,10 +10,11 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+from cellq_core.api.branches import Point
 from cellq_core.api.events import Append, NewEvent
 from cellq_core.errors import CellNotFound
 from cellq_core.positions import ms_of, rfc3339
-from cellq_worker.cell import costs, events, tree
+from cellq_worker.cell import costs, events, points, tree
 from cellq_worker.cell.handlers import wakes
 from cellq_worker.cell.handlers.lifecycle import bring_to_life, give_defaults
 from cellq_worker.cell.registry import Answer, repeats, writes
@@ -54,6 +55,8 @@ def append(cell: CellState, op: Append) -> Answer:
     if op.parent_sequence is None or not cell.header.thread:
         return _append(cell, op)
     with cell.all_or_none():
+        if op.if_locked:
+            keeping.revise(cell)
         answer = _append(cell, op)
         keeping.follow_head(cell)
     return answer
@@ -81,6 +84,8 @@ def _append(cell: CellState, op: Append) -> Answer:
     if op.wake:
         wakes.require_room(cell, op.wake)
     place = None if op.parent_sequence is None else tree.place_at(cell, op.parent_sequence)
+    if place and op.if_locked and cell.header.thread:
+        place = points.locate(cell, Point(place.sequence))
     if place and fresh and place != tree.head(cell):
         cell.require_no_rival(op.if_locked)
 
