@@ -53,6 +53,11 @@ export class Client {
     return this.call("get", "/api/v1/cells", asQuery(options));
   }
 
+  /** A page of the cells that can be undeleted, from the one that was deleted last. */
+  trash(options: Query<"get_trash"> & CallOptions = {}) {
+    return this.call("get", "/api/v1/trash", asQuery(options));
+  }
+
   /** Deletes an end user's cells, store items and memories. */
   deleteCaller(caller_id: string, options: Query<"delete_caller"> & CallOptions = {}) {
     return this.call("delete", "/api/v1/callers/{caller_id}", { ...asQuery(options), path: { caller_id } });

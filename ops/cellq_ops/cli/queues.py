@@ -61,6 +61,7 @@ def wake(
         datetime | None, typer.Option(parser=parse_time, metavar="TIME", help="Then (UTC).")
     ] = None,
     delay: Annotated[float | None, typer.Option(metavar="SECONDS", help="So long from now.")] = None,
+    create: Annotated[bool, typer.Option(help="Create the cell if it is missing.")] = True,
     cancel: Annotated[
         bool, typer.Option("--cancel", help="Cancel its wake-ups in the queue instead.")
     ] = False,
@@ -74,7 +75,7 @@ def wake(
     with connect(url, workspace) as client:
         cell = client.cell(cell_id)
         if not cancel:
-            made = cell.wake(queue, at=at, delay_seconds=delay)
+            made = cell.wake(queue, at=at, delay_seconds=delay, create=create)
             print_json({"wake": made}) if json else print(f"Due in {queue} at {rendering.when(made.at)}.")
             return
         ids = [each.id for each in cell.wakes() if each.queue == queue]
