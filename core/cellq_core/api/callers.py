@@ -3,21 +3,20 @@
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import suppress
-from datetime import datetime
 
 import msgspec
 from msgspec import Struct
 
 from cellq_core import limits
-from cellq_core.api.base import Asked, Steps, Write, check_filter, declare
+from cellq_core.api.base import Asked, Read, Steps, Write, check_filter, declare
 from cellq_core.api.delivery import FindReceipt
 from cellq_core.api.documents import KIND
+from cellq_core.api.erasures import record_caller
 from cellq_core.api.listing import CellFilter, all_of, forks_of
 from cellq_core.api.memory.directory import ListBranches
 from cellq_core.api.memory.errors import BranchNotFound
 from cellq_core.api.memory.names import DIRECTORY, branch_cell
 from cellq_core.api.memory.shapes import MemoryBranch
-from cellq_core.api.shapes import ForkOrigin
 from cellq_core.errors import BacklogFull, OutcomeUnknown, Unavailable
 from cellq_core.identity import WORKSPACE_CELL, check_key, new_key
 
@@ -46,49 +45,43 @@ class ForgetCaller(Write, tag="forget_caller"):
     trashed_stores: bool = False
 
 
-class GiveCaller(Write, tag="give_caller"):
-    """Gives the cell that was created at that time an owner, unless it has one. Answers `Done`.
+class Life(Struct, array_like=True):
+    """One of the cells that have had an id."""
 
-    That cell may be in the trash.
+    cell_id: str
+    born_ms: int
+    deleted_ms: int | None
+
+
+class ReadLives(Read, tag="read_lives"):
+    """Answers a `Life` for each of the id's cells, live or in the trash, that is the caller's."""
+
+    caller_id: str
+
+
+class GiveCaller(Write, tag="give_caller"):
+    """Gives the caller those of the id's cells that have no owner, and descend from one of `lives`.
+
+    Answers whether there were any.
     """
 
     caller_id: str
-    created_at: str
+    lives: list[Life]
 
 
-class _Found(Struct):
+class _Found(Struct, frozen=True):
     """A cell in a listing, live or in the trash."""
 
     id: str
     caller_id: str | None
-    created_at: str
-    forked_from: ForkOrigin | None
-    deleted_at: datetime | None = None
-
-    def was_live_at(self, time: str) -> bool:
-        moment = datetime.fromisoformat(time.upper())
-        return datetime.fromisoformat(self.created_at.upper()) <= moment <= (self.deleted_at or moment)
+    deleted_at: str | None = None
 
 
 async def _everywhere(asked: Asked, wanted: CellFilter) -> list[_Found]:
     """The trash is listed twice, so that no cell is missed by going into it, or out of it, meanwhile."""
     where = asked.sender, asked.workspace, wanted, _Found
     found = [each for deleted in (True, False, True) for each in await all_of(*where, deleted=deleted)]
-    return list({(each.id, each.deleted_at): each for each in found}.values())
-
-
-async def _unowned_forks(asked: Asked, parents: list[_Found]) -> list[_Found]:
-    """Ids are used again, so a fork is a cell's only if it was made in that cell's life."""
-    lives: dict[str, list[_Found]] = {}
-    for parent in parents:
-        lives.setdefault(parent.id, []).append(parent)
-    return [
-        fork
-        for wanted in forks_of(list(lives))
-        for fork in await _everywhere(asked, wanted)
-        if fork.forked_from and not fork.caller_id
-        if any(each.was_live_at(fork.created_at) for each in lives.get(fork.forked_from.cell_id, ()))
-    ]
+    return list(dict.fromkeys(found))
 
 
 class CallerForgotten(Write, tag="caller_forgotten"):
@@ -122,6 +115,7 @@ class DeleteCaller(Steps):
             for _ in range(_MOST_PASSES):
                 if not await self._pass(asked, done.report):
                     break
+            await record_caller(asked, self.caller_id, done.report.cells, key)
             result = await send(workspace, WORKSPACE_CELL, done, key)
         except (BacklogFull, OutcomeUnknown, Unavailable) as error:
             raise OutcomeUnknown(f"Some of the caller's data may be left; ask again. {error}", key) from None
@@ -132,24 +126,38 @@ class DeleteCaller(Steps):
         sender, workspace, turns = asked.sender, asked.workspace, asyncio.Semaphore(_AT_ONCE)
         before = len(report.cells), report.store_items, report.memories
 
-        async def give(fork: _Found) -> None:
+        async def send(cell: str, op: Read | Write) -> bytes:
             async with turns:
-                await sender.send(workspace, fork.id, GiveCaller(self.caller_id, fork.created_at))
+                return await sender.send(workspace, cell, op)
+
+        async def give_forks(wanted: CellFilter) -> bool:
+            if not (forks := {each.id for each in await _everywhere(asked, wanted) if not each.caller_id}):
+                return False
+            read = await asyncio.gather(
+                *(send(each, ReadLives(self.caller_id)) for each in wanted.descends_from)
+            )
+            lives = [life for answer in read for life in msgspec.json.decode(answer, type=list[Life])]
+            return b"true" in await asyncio.gather(
+                *(send(fork, GiveCaller(self.caller_id, lives)) for fork in forks)
+            )
 
         async def forget(cell: str, sessions: list[str]) -> None:
-            async with turns:
-                with suppress(BranchNotFound):
-                    op = ForgetCaller(self.caller_id, self.now, sessions, trashed_stores=True)
-                    found = msgspec.json.decode(await sender.send(workspace, cell, op), type=DeletedCaller)
-                    report.cells += found.cells
-                    report.store_items += found.store_items
-                    report.memories += found.memories
+            with suppress(BranchNotFound):
+                answer = await send(
+                    cell, ForgetCaller(self.caller_id, self.now, sessions, trashed_stores=True)
+                )
+                found = msgspec.json.decode(answer, type=DeletedCaller)
+                report.cells += found.cells
+                report.store_items += found.store_items
+                report.memories += found.memories
 
-        theirs = parents = await _everywhere(asked, CellFilter("*", caller_id=self.caller_id))
         # Forks get their owner before anything goes, so a call that is cut short finds them again.
-        while parents := await _unowned_forks(asked, parents):
-            await asyncio.gather(*map(give, parents))
-            theirs = [*theirs, *parents]
+        while True:
+            theirs = await _everywhere(asked, CellFilter("*", caller_id=self.caller_id))
+            if not any(
+                [await give_forks(wanted) for wanted in forks_of(sorted({each.id for each in theirs}))]
+            ):
+                break
         # The id of a cell in the trash may be another user's by now, and so may the summary under it.
         sessions, most = [each.id for each in theirs if not each.deleted_at], limits.BATCH_EVENTS
         parts = [sessions[at : at + most] for at in range(0, len(sessions) or 1, most)]

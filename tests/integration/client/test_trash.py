@@ -172,3 +172,22 @@ def test_deleting_a_user_finds_the_forks_from_before_their_cell_had_an_owner(cli
     client.delete_caller(ada, now=now)
     assert {each.id for each in client.list_cells(id_prefix=name)} == {f"{name}unrelated", f"{name}bobs"}
     assert causes(client, name) == [(each, "caller") for each in ("", "far", "near", "trashed") if not now]
+
+
+def test_a_fork_is_a_users_by_the_very_cell_that_it_descends_from(client, cell, name):
+    between = write(cell, "hers").fork(f"{name}between")
+    between.fork(f"{name}far")
+    between.delete(now=True)
+    exported = cell.fork(f"{name}imported")
+    document = exported.export()
+    exported.delete(now=True)
+    client.import_cell(document, id=exported.id)
+    time.sleep(0.002)
+    cell.clear()
+    cell.update(caller_id=name)
+    cell.delete()
+    write(cell, "another's").fork(f"{name}unrelated")
+    cell.undelete(replace=True)
+
+    assert sorted(client.delete_caller(name, now=True).cells) == [name, f"{name}far", f"{name}imported"]
+    assert [each.id for each in client.list_cells(id_prefix=name)] == [f"{name}unrelated"]

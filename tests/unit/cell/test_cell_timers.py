@@ -2,6 +2,7 @@
 
 import pytest
 
+from cellq_core import limits
 from cellq_core.api import locks, queues
 from cellq_core.api.cells import Create, Expire, Patch
 from cellq_core.api.events import AppendEvent
@@ -135,3 +136,29 @@ def test_a_cell_that_has_a_wake_up_at_the_end_of_the_calendar_works(cell, world)
     assert cell.write(Patch(name="n"))["cell"]["expires_at"].startswith("9999-12-31T23:59:59")
     assert world.cell().load(cell.export()).meta()["name"] == "n"
     assert len(cell.read(ReadWakes())["wakes"]) == 1
+
+
+@pytest.mark.parametrize("field", ["created_at", "updated_at", "expires_at"])
+@pytest.mark.parametrize(
+    "time",
+    [
+        "9999-12-31T23:59:59.999999Z",
+        "9999-12-31T23:59:59.9999999Z",
+        "9999-12-31T23:59:59-23:00",
+        "0001-01-01T00:00:00Z",
+        "0001-01-01T00:00:00+23:00",
+    ],
+)
+def test_an_import_with_an_extreme_time_is_refused_or_works(cell, world, field, time):
+    cell.write(Create(idle_seconds=limits.TTL_SECONDS))
+    document = cell.export()
+    document["meta"][field] = time
+    copy = world.cell()
+    try:
+        copy.load(document)
+    except InvalidRequest:
+        assert not exists(copy)
+    else:
+        assert copy.file.outline().header.updated_ms >= 0
+        assert copy.meta()["expires_at"] == cell.meta()["expires_at"]
+        assert world.cell().load(copy.export()).meta()[field] == copy.meta()[field]

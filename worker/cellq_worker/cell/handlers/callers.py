@@ -3,16 +3,17 @@
 from msgspec.structs import replace
 
 from cellq_core.api import documents
-from cellq_core.api.callers import DeletedCaller, ForgetCaller, GiveCaller
+from cellq_core.api.callers import DeletedCaller, ForgetCaller, GiveCaller, Life, ReadLives
 from cellq_core.api.cells import Defaults
 from cellq_core.api.memory.names import BRANCH_PREFIX
+from cellq_core.identity import cell_name
 from cellq_worker.cell import trash
 from cellq_worker.cell.chunks import encode
 from cellq_worker.cell.handlers import deletion
 from cellq_worker.cell.handlers.documents.writing import remove_callers
-from cellq_worker.cell.handlers.lifecycle import DONE, give_defaults
+from cellq_worker.cell.handlers.lifecycle import give_defaults
 from cellq_worker.cell.handlers.memory.owners import forget_callers
-from cellq_worker.cell.registry import Answer, writes
+from cellq_worker.cell.registry import Answer, reads, writes
 from cellq_worker.cell.state import CellState, Description, Trashed
 
 
@@ -48,16 +49,42 @@ def _mark_copies(cell: CellState, caller_id: str) -> None:
         trash.amend(cell, mark)
 
 
+@reads(ReadLives, needs_cell=False)
+def read_lives(cell: CellState, op: ReadLives) -> bytes:
+    cells = [
+        (cell.description, None),
+        *((each.description, each.deleted_ms) for each in cell.description.trash),
+    ]
+    return encode(
+        [Life(cell.id, about.born_ms, ms) for about, ms in cells if about.caller_id == op.caller_id]
+    )
+
+
+def _descends_from(workspace: str, fork: Description, life: Life) -> bool:
+    if fork.forked_from is None:
+        return False
+    if fork.births:
+        names = cell_name(workspace, fork.forked_from.cell_id), *fork.ancestors
+        return (cell_name(workspace, life.cell_id), life.born_ms) in zip(names, fork.births, strict=False)
+    # An imported fork, for one, knows only its parent's id.
+    is_in_time = life.born_ms <= fork.created_ms <= (life.deleted_ms or fork.created_ms)
+    return fork.forked_from.cell_id == life.cell_id and is_in_time
+
+
 @writes(GiveCaller, checks_first=True, metered=True)
 def give_caller(cell: CellState, op: GiveCaller) -> Answer:
+    before = cell.description
+
     def is_meant(about: Description) -> bool:
-        return not about.caller_id and about.created_at == op.created_at
+        return not about.caller_id and any(
+            _descends_from(cell.header.workspace, about, each) for each in op.lives
+        )
 
     def give(each: Trashed) -> Trashed:
         owned = replace(each.description, caller_id=op.caller_id)
         return replace(each, description=owned) if is_meant(each.description) else each
 
-    if is_meant(cell.description):
+    if is_meant(before):
         give_defaults(cell, Defaults(op.caller_id))
     trash.amend(cell, give)
-    return Answer(DONE)
+    return Answer(encode(cell.description is not before))

@@ -3,12 +3,13 @@
 from msgspec.structs import replace
 
 from cellq_core.api.cells import Clear, Delete, Expire
-from cellq_core.api.redaction import RedactCopy
+from cellq_core.api.redaction import RedactCopy, RedactedCopy
 from cellq_core.api.shapes import Cause
 from cellq_core.api.trash import Purge, Undelete
 from cellq_core.errors import CellExists, CellNotFound, Conflict, SequenceConflict
 from cellq_core.identity import INTERNAL_PREFIX
 from cellq_worker.cell import events, receipts, registry, schema, trash
+from cellq_worker.cell.chunks import encode
 from cellq_worker.cell.handlers.lifecycle import DONE, bring_to_life
 from cellq_worker.cell.registry import Answer, chore, writes
 from cellq_worker.cell.shown import answer_with_cell, without_derived
@@ -68,7 +69,8 @@ def redact_copy(cell: CellState, op: RedactCopy) -> Answer:
     if op.deleted_ms is None and (cell.exists or not cell.description.trash):
         return registry.write(cell, op.redact)
     with trash.opened(cell, trash.find(cell, op.deleted_ms)):
-        return registry.write(cell, op.redact)
+        registry.write(cell, op.redact)
+        return Answer(encode(RedactedCopy(cell.description.created_ms)))
 
 
 @writes(Undelete, checks_first=True)

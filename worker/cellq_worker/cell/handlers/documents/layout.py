@@ -17,7 +17,6 @@ A *stamp* sorts by the last put: a byte 1, its time and its ordinal. Format 1 ha
 """
 
 from collections.abc import Iterator, Sequence
-from hashlib import blake2b
 from heapq import merge
 from itertools import chain, islice, repeat
 from typing import Annotated, TypeVar
@@ -26,6 +25,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from cellq_core.api.documents import LATEST_MS
+from cellq_core.api.erasures import hash_of
 from cellq_worker.cell import records
 from cellq_worker.cell.state import CellState
 
@@ -86,7 +86,7 @@ def order_keys(name: bytes, stored: Stored) -> tuple[bytes, bytes]:
 
 def caller_mark(caller_id: str | None) -> bytes:
     """Of one length, and so never the start of another."""
-    return blake2b(caller_id.encode(), digest_size=16).digest() if caller_id else b""
+    return hash_of(caller_id) if caller_id else b""
 
 
 def expiry_key(name: bytes, ms: int) -> bytes:

@@ -43,7 +43,12 @@ def _give(cell: CellState, name: bytes, stored: Stored, caller: bytes) -> None:
 
 def remove_callers(cell: CellState, caller_id: str) -> int:
     """Erase this caller's documents, and count them."""
-    prefix, count = CALLER + layout.caller_mark(caller_id), 0
+    return remove_marked(cell, layout.caller_mark(caller_id))
+
+
+def remove_marked(cell: CellState, mark: bytes) -> int:
+    """Takes a `caller_mark`."""
+    prefix, count = CALLER + mark, 0
     while key := records.first_key(cell, records.with_prefix(prefix)):
         if stored := layout.load(cell, name := key.removeprefix(prefix)):
             count += stored.is_live(cell.ms)
