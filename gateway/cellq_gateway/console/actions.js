@@ -4,16 +4,17 @@
 
 import { cellAddress, go } from "./address.js";
 import { cellPath, request, requestJson } from "./api.js";
-import { ask } from "./dialog.js";
+import { ask, AskAgain, subject } from "./dialog.js";
 import { h } from "./dom.js";
-import { button, field, input, toast } from "./widgets.js";
+import { button, cellLabel, field, input, toast } from "./widgets.js";
 
 const DOWNLOAD_MS = 60_000;
 
-function bodyOf(point, branch_id) {
+/** A point stays where it is while an agent writes. A branch's head would move, so it is never sent. */
+function bodyOf(point, withLaterKv) {
   if (point?.undo) return { checkpoint_id: `undo-${point.undo.sequence}-${point.undo.id}` };
   if (point?.checkpoint) return { checkpoint_id: point.checkpoint.id };
-  return branch_id ? { branch_id } : point && { sequence: point.sequence };
+  return withLaterKv ? { checkpoint_id: `after-${point.sequence}` } : point && { sequence: point.sequence };
 }
 
 function nameOf(point) {
@@ -22,6 +23,14 @@ function nameOf(point) {
   return point.checkpoint
     ? `checkpoint “${point.checkpoint.label.slice(0, 80)}”`
     : `event #${point.sequence}`;
+}
+
+/** The point that the server took. In a LangGraph thread, that may lie before the one that was chosen. */
+function nameTaken(point, sequence) {
+  const chosen = point?.checkpoint?.sequence ?? point?.sequence;
+  if (chosen === sequence || point?.undo) return nameOf(point);
+  const taken = sequence ? nameOf({ sequence }) : "the start";
+  return point ? `${taken}, the nearest point to ${nameOf(point)} that the agent can go on from` : taken;
 }
 
 function cutResults(point) {
@@ -43,25 +52,23 @@ export function pointButtons(actions, point) {
 }
 
 export const undoButton = (actions, undo) =>
-  actions.restore &&
+  actions.canUndo?.(undo) &&
   button("Undo", () => actions.restore({ undo }), "quiet.restore", {
     "aria-label": `Undo restore #${undo.sequence}`,
     "data-key": `undo ${undo.sequence}`,
   });
 
-export function cellActions({ id, kind, identity, signal, newest, onChange }) {
+/** `current()` is the cell as it was last read, and `newest()` the last sequence that the page has seen. */
+export function cellActions({ current, identity, signal, newest, onChange }) {
+  const { id, forked_from } = current();
   const path = cellPath(id);
 
   async function download() {
     toast("Preparing the export…");
-    try {
-      const href = URL.createObjectURL(await (await request(`${path}/export`)).blob());
-      h("a", { href, download: `${id.replace(/[^\p{L}\p{N}_-]+/gu, "_").slice(0, 60)}.json` }).click();
-      setTimeout(() => URL.revokeObjectURL(href), DOWNLOAD_MS);
-      toast("Exported");
-    } catch (error) {
-      toast(`The export failed. ${error.message}`);
-    }
+    const href = URL.createObjectURL(await (await request(`${path}/export`)).blob());
+    h("a", { href, download: `${id.replace(/[^\p{L}\p{N}_-]+/gu, "_").slice(0, 60)}.json` }).click();
+    setTimeout(() => URL.revokeObjectURL(href), DOWNLOAD_MS);
+    toast("Exported");
   }
 
   const checkpoint = () =>
@@ -71,86 +78,93 @@ export function cellActions({ id, kind, identity, signal, newest, onChange }) {
       fields: [field("Label", input("label", { placeholder: "manual" }))],
       confirm: "Make checkpoint",
       submit: (values, post) => post(`${path}/checkpoints`, values),
-      onDone({ checkpoint }) {
-        toast(`Made ${nameOf({ checkpoint })}`);
-        onChange();
-      },
+      report: ({ checkpoint }) => `Made ${nameOf({ checkpoint })}`,
+      onDone: onChange,
       signal,
     });
 
   /** KV may have been written after a branch's last event, so there the user chooses. */
   async function laterWrites(point) {
     if (!point?.sequence) return [];
-    const { branches } = await requestJson(`${path}/branches`, { signal }).catch((error) => {
-      toast(`Could not load the branches. ${error.message}`);
-      throw error;
-    });
-    const value = branches.find((branch) => branch.head_sequence === point.sequence)?.id;
-    const box = input("branch_id", { type: "checkbox", checked: true, value });
-    return value
+    const { branches } = await requestJson(`${path}/branches`, { signal });
+    const box = input("withLaterKv", { type: "checkbox", checked: true });
+    return branches.some((branch) => branch.head_sequence === point.sequence)
       ? h("label.choice", {}, box, "Include what was written to KV after this event")
       : h("p.muted.small", {}, "What was written to KV after this event is left out.");
   }
 
-  // A saver finds a thread by the start of its cell's id, so a generated id would be no thread's.
-  const forkId = kind === "langgraph" && `${id}-fork`;
+  // An adapter finds its sessions by the start of their cells' ids, which a generated id keeps.
+  const folder = id.slice(0, id.lastIndexOf("/") + 1);
+  const folderAdvice = () => ["For a framework to find it, leave it empty or start it with ", h("code", {}, folder)];
 
-  const fork = async (point) =>
+  const fork = (point) =>
     ask({
       title: `Fork from ${nameOf(point)}`,
       text: "The new cell gets a copy of the history and KV up to there. This cell does not change.",
       fields: [
-        field("Id of the new cell", input("id", { placeholder: "Generated if left empty", value: forkId })),
+        field("Id of the new cell", input("id", { placeholder: "Generated if left empty" })),
+        folder && h("p.muted.small", {}, folderAdvice()),
         field("Name", input("name", { placeholder: "Optional" })),
         cutResults(point),
-        await laterWrites(point),
+        laterWrites(point),
       ],
       confirm: "Fork",
-      submit: ({ branch_id, ...values }, post) =>
-        post(`${path}/fork`, { ...values, ...bodyOf(point, branch_id) }),
-      onDone({ cell }) {
-        toast(`Forked from ${nameOf(point)}`);
-        go(cellAddress(cell.id));
-      },
+      submit: ({ withLaterKv, ...values }, post) => post(`${path}/fork`, { ...values, ...bodyOf(point, withLaterKv) }),
+      report: ({ cell }) => `Forked from ${nameTaken(point, cell.forked_from.sequence)}`,
+      onDone: ({ cell }) => go(cellAddress(cell.id)),
       signal,
     });
 
-  async function restore(point) {
+  function restore(point) {
     // The user agrees to leave behind what they have seen. If the agent writes more, they are asked again.
-    let expected_sequence = newest();
+    let terms = { expected_sequence: newest() };
+
+    async function askAgain(error) {
+      if (error.code === "sequence_conflict") {
+        terms = {};
+        const message =
+          "The cell got new events while you were deciding. Press Restore again to leave those behind too.";
+        throw new AskAgain(message, "Restore");
+      }
+      if (error.code !== "cell_locked") throw error;
+      const { lock } = await requestJson(`${path}/lock`);
+      if (!lock) throw new AskAgain("The cell was locked, and is now free. Press Restore again.", "Restore");
+      terms = { preempt: true };
+      const message =
+        `The cell is locked by ${lock.holder ?? "an unnamed holder"}, which may be answering right now. ` +
+        "If you end the lock, the rest of its writes are refused.";
+      throw new AskAgain(message, "End the lock and restore");
+    }
+
     ask({
       title: `Restore to ${nameOf(point)}?`,
       text:
         "Messages and KV go back to that point, for any agent that is using this cell too. " +
         "Nothing is deleted: what came later stays on a branch, and Undo brings it back.",
-      fields: [cutResults(point), await laterWrites(point)],
+      fields: [cutResults(point), laterWrites(point)],
       confirm: "Restore",
-      submit: ({ branch_id }, post) =>
-        post(`${path}/restore`, { ...bodyOf(point, branch_id), expected_sequence }).catch((error) => {
-          if (error.code !== "sequence_conflict") throw error;
-          expected_sequence = undefined;
-          throw new Error(
-            "The cell got new events while you were deciding. Press Restore again to go ahead.",
-          );
-        }),
-      onDone() {
-        toast(`Restored to ${nameOf(point)}`);
-        go(cellAddress(id));
-      },
+      submit: ({ withLaterKv }, post) =>
+        post(`${path}/restore`, { ...bodyOf(point, withLaterKv), ...terms }).catch(askAgain),
+      report: ({ target_sequence }) => `Restored to ${nameTaken(point, target_sequence)}`,
+      onDone: () => go(cellAddress(id)),
       signal,
     });
   }
+
+  // A fork has the restores on its path, but not what they left behind.
+  const canUndo = ({ sequence }) => sequence > (forked_from?.sequence ?? 0);
 
   // The page's stream then tells of the deletion.
   const remove = () =>
     ask({
       title: "Delete this cell?",
       text: "It goes to the trash, from where it can be undeleted for a while. After that it is erased.",
+      fields: [subject(cellLabel(current()))],
       confirm: "Delete",
       submit: (_, post) => post(path, undefined, { method: "DELETE" }),
-      onDone: () => toast("Deleted"),
+      report: () => "Deleted",
       signal,
     });
 
-  return identity.canWrite ? { download, checkpoint, fork, restore, remove } : { download };
+  return identity.canWrite ? { download, checkpoint, fork, restore, canUndo, remove } : { download };
 }

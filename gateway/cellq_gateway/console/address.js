@@ -17,6 +17,19 @@ export function go(hash, { replace = false } = {}) {
   dispatchEvent(new Event("hashchange"));
 }
 
+/** A signal that aborts when the address next changes. */
+export function untilNavigation() {
+  const controller = new AbortController();
+  addEventListener("hashchange", () => controller.abort(), { once: true });
+  return controller.signal;
+}
+
+/** What to draw for a later page of a list that has lost its last row: nothing, as an earlier page opens. */
+export function leaveEmptyPage(earlier) {
+  queueMicrotask(() => go(earlier, { replace: true }));
+  return null;
+}
+
 export function setTitle(text) {
   document.title = `${text} · cellq`;
 }
@@ -25,7 +38,8 @@ export function setTitle(text) {
 export function keepPlace(list) {
   list.addEventListener("click", ({ target }) => {
     const key = target.closest(".row-link")?.dataset.key;
-    if (key) history.replaceState({ key, top: target.closest("main").scrollTop }, "");
+    const rows = list.querySelectorAll(".row-link").length;
+    if (key) history.replaceState({ key, rows, top: target.closest("main").scrollTop }, "");
   });
 }
 

@@ -11,6 +11,11 @@ export class ApiError extends Error {
     this.status = status;
     this.code = code;
   }
+
+  /** Whether the same request may succeed later. */
+  get isTemporary() {
+    return this.status === 0 || this.status === 429 || this.status >= 500;
+  }
 }
 
 /** Dispatches `refused` when the gateway does not take the key, or wants one. */
@@ -44,6 +49,10 @@ async function refusal(response) {
   );
 }
 
+const unreachable = (signal) => (error) => {
+  throw signal?.aborted ? error : new ApiError("The gateway cannot be reached.");
+};
+
 /** The response to a request, by default a POST if it has a body. Any failure is an `ApiError`. */
 export async function request(path, { method, query, body, headers, signal } = {}) {
   const response = await fetch(path + queryOf(query), {
@@ -56,9 +65,7 @@ export async function request(path, { method, query, body, headers, signal } = {
     },
     cache: "no-store",
     signal,
-  }).catch((error) => {
-    throw signal?.aborted ? error : new ApiError("The gateway cannot be reached.");
-  });
+  }).catch(unreachable(signal));
   if (response.ok) return response;
   const error = await refusal(response);
   // On the memory routes a 401 may be about the session instead, which their caller renews.
@@ -68,8 +75,9 @@ export async function request(path, { method, query, body, headers, signal } = {
   throw error;
 }
 
-export const requestJson = async (path, options) => (await request(path, options)).json();
-export const requestSource = async (path, options) => (await request(path, options)).text();
+export const requestSource = async (path, options) =>
+  (await request(path, options)).text().catch(unreachable(options?.signal));
+export const requestJson = async (path, options) => JSON.parse(await requestSource(path, options));
 
 /** An event, whose `payload` is source text. */
 export const parseEvent = (source) => parseKeeping(source, "payload");

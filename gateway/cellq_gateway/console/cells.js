@@ -1,11 +1,23 @@
 // The list of cells, with its filters and pages.
 
-import { address, cellAddress, go, goBack, keepPlace, setTitle } from "./address.js";
+import { address, cellAddress, go, goBack, keepPlace, leaveEmptyPage, setTitle } from "./address.js";
 import { requestJson } from "./api.js";
 import { h } from "./dom.js";
 import { ago, count, size } from "./format.js";
 import { searchBox } from "./search.js";
-import { badge, empty, field, heading, input, option, outcomeBadge, panel, table } from "./widgets.js";
+import {
+  badge,
+  cellLabel,
+  empty,
+  field,
+  heading,
+  input,
+  nameOfCell,
+  option,
+  outcomeBadge,
+  panel,
+  table,
+} from "./widgets.js";
 
 const PAGE_CELLS = 50;
 const TYPING_MS = 200;
@@ -23,18 +35,14 @@ function queryFor(params) {
 }
 
 function title(cell) {
-  const detail = [cell.name !== cell.id && cell.id, cell.summary].filter(Boolean).join(" · ").slice(0, 300);
-  const link = h(
-    "a.row-link",
-    { href: cellAddress(cell.id), "data-key": `cell ${cell.id}` },
-    cell.name || cell.id,
-  );
-  return [h("div.line", {}, link, cell.forked_from && badge("fork")), detail && h("div.detail", {}, detail)];
+  const link = h("a.row-link", { href: cellAddress(cell.id), "data-key": `cell ${cell.id}` }, nameOfCell(cell));
+  const summary = cell.summary && h("div.excerpt", {}, cell.summary.slice(0, 300));
+  return [cellLabel(cell, [link, cell.forked_from && badge("fork")]), summary];
 }
 
 const COLUMNS = [
   ["Cell", "grow", title],
-  ["Outcome", "", (cell) => outcomeBadge(cell.outcome)],
+  ["Outcome", "unlabelled", (cell) => outcomeBadge(cell.outcome)],
   ["Kind", "wide-only muted short", (cell) => cell.kind],
   ["Caller", "wide-only muted short", (cell) => cell.caller_id ?? "–"],
   ["Last event", "figure wide-only", (cell) => (cell.event_sequence ? `#${cell.event_sequence}` : "–")],
@@ -43,7 +51,7 @@ const COLUMNS = [
 ];
 
 function nothing(params) {
-  if (params.cursor || FILTERS.some((name) => params[name])) {
+  if (FILTERS.some((name) => params[name])) {
     return empty(
       "No cells match",
       h("p", {}, "Filters are exact, and letter case counts."),
@@ -61,12 +69,15 @@ function nothing(params) {
 }
 
 /** A cursor leads only to older cells, so the address keeps those of the pages between as its `trail`. */
-function pager(params, page) {
+function neighbours(params, page) {
   const cursors = [...(params.trail?.split(" ") ?? []), params.cursor].filter(Boolean);
   const pageAt = (all) =>
     address("cells", { ...fieldsOf(params), cursor: all.at(-1), trail: all.slice(0, -1).join(" ") });
   const older = page.next_cursor && pageAt([...cursors, page.next_cursor]);
-  const newer = params.cursor && pageAt(cursors.slice(0, -1));
+  return { older, newer: params.cursor && pageAt(cursors.slice(0, -1)) };
+}
+
+function pager(params, page, { older, newer }) {
   const link = (text, href) => h("a.button", href ? { href } : { "aria-disabled": "true" }, text);
   return h(
     "nav.pager",
@@ -127,7 +138,9 @@ export function cellsView({ params, signal }) {
     const draw = (page) => {
       if (place) requestAnimationFrame(goBack.bind(null, list.element, place));
       place = null;
-      return page.cells.length ? [table("Cells", COLUMNS, page.cells), pager(params, page)] : nothing(params);
+      const pages = neighbours(params, page);
+      if (page.cells.length || pages.older) return [table("Cells", COLUMNS, page.cells), pager(params, page, pages)];
+      return pages.newer ? leaveEmptyPage(pages.newer) : nothing(params);
     };
     list.show((signal) => requestJson("api/v1/cells", { query: queryFor(params), signal }), draw);
   }

@@ -8,17 +8,28 @@ import { badge, empty, heading, panel, table, tiles } from "./widgets.js";
 
 const TONES = { serving: "good", starting: "warn", leaving: "warn", stopped: "bad", unowned: "bad" };
 const seconds = (value) => `${number(value)} s`;
+// A figure is null if the shard's owner did not give it.
+const orUnknown = (value, format) => (value === null ? h("span.muted", {}, "unknown") : format(value));
+const parkedIn = (shard) => (shard.cells === null ? null : shard.parked.length);
+
+/** The sum of a figure over the shards. */
+function total(shards, figureOf) {
+  const known = shards.map(figureOf).filter((figure) => figure !== null);
+  const sum = known.reduce((sum, figure) => sum + figure, 0);
+  if (known.length === shards.length) return number(sum);
+  return orUnknown(sum || null, () => `at least ${number(sum)}`);
+}
 
 const SHARD_COLUMNS = [
   ["Shard", "", (shard) => shard.shard],
-  ["State", "", (shard) => badge(shard.state, TONES[shard.state])],
-  ["Owner", "mono", (shard) => shard.owner ?? "–"],
+  ["State", "unlabelled", (shard) => badge(shard.state, TONES[shard.state])],
+  ["Owner", "mono short", (shard) => shard.owner ?? "–"],
   ["Epoch", "figure wide-only", (shard) => shard.epoch],
-  ["Cells", "figure", (shard) => number(shard.cells)],
+  ["Cells", "figure", (shard) => orUnknown(shard.cells, number)],
   ["Backlog", "figure", (shard) => size(shard.backlog_bytes)],
-  ["Carried", "figure wide-only", (shard) => size(shard.carried_bytes)],
+  ["Carried", "figure wide-only", (shard) => orUnknown(shard.carried_bytes, size)],
   ["Replication lag", "figure", (shard) => seconds(shard.replication_lag_seconds)],
-  ["Erasures due", "figure wide-only", (shard) => number(shard.pending_erasures)],
+  ["Erasures due", "figure wide-only", (shard) => orUnknown(shard.pending_erasures, number)],
   [
     "Last confirmed",
     "figure muted wide-only",
@@ -27,7 +38,7 @@ const SHARD_COLUMNS = [
 ];
 const PARKED_COLUMNS = [
   ["Shard", "", (cell) => cell.shard],
-  ["Workspace", "", (cell) => cell.workspace],
+  ["Workspace", "short", (cell) => cell.workspace],
   ["Cell", "mono wrap", (cell) => cell.id],
   ["Waiting commands", "figure", (cell) => number(cell.commands)],
   ["Reason", "wrap", (cell) => cell.reason],
@@ -64,7 +75,6 @@ function drawLoss(shards) {
 }
 
 function draw({ shards }) {
-  const sum = (name) => shards.reduce((total, shard) => total + shard[name], 0);
   const serving = shards.filter((shard) => shard.state === "serving").length;
   const parked = shards.flatMap(({ shard, parked }) => parked.map((cell) => ({ shard, ...cell })));
   return [
@@ -72,10 +82,10 @@ function draw({ shards }) {
     tiles([
       ["Shards serving", `${serving} of ${shards.length}`, serving < shards.length],
       ["Owners", new Set(shards.map((shard) => shard.owner).filter(Boolean)).size],
-      ["Cells", number(sum("cells"))],
-      ["Backlog", size(sum("backlog_bytes"))],
+      ["Cells", total(shards, (shard) => shard.cells)],
+      ["Backlog", size(shards.reduce((sum, shard) => sum + shard.backlog_bytes, 0))],
       ["Longest lag", seconds(Math.max(...shards.map((shard) => shard.replication_lag_seconds)))],
-      ["Parked cells", parked.length, parked.length > 0],
+      ["Parked cells", total(shards, parkedIn), parked.length > 0],
     ]),
     drawProblems(shards),
     parked.length > 0 && [

@@ -1,37 +1,44 @@
-// A modal form that makes one write.
+// A modal form that makes one write. It belongs to the address at which it was asked for, and closes with it.
 
-import { ApiError, requestSource } from "./api.js";
-import { h } from "./dom.js";
+import { untilNavigation } from "./address.js";
+import { fill, h } from "./dom.js";
 import { button, toast } from "./widgets.js";
+import { isRepeatClick, poster } from "./writes.js";
 
-// `crypto.randomUUID` is missing on a page that is served over plain HTTP.
-const newKey = () => `console-${crypto.getRandomValues(new Uint32Array(4)).join("-")}`;
-
-/** A function that writes. After an unknown outcome, the same request keeps its key, so it applies only once. */
-function poster() {
-  let unsettled = null;
-  return async (path, body, { send = requestSource, ...options } = {}) => {
-    const request = JSON.stringify([path, body]);
-    const key = unsettled?.request === request ? unsettled.key : newKey();
-    unsettled = { request, key };
-    try {
-      return JSON.parse((await send(path, { ...options, body, headers: { "Idempotency-Key": key } })) || "null");
-    } catch (error) {
-      if (error instanceof ApiError && error.status >= 400 && error.status < 500) unsettled = null;
-      throw error;
-    }
-  };
+/** Thrown by `submit` when the write needs more consent. The button then says `confirm`. */
+export class AskAgain extends Error {
+  constructor(message, confirm, detail) {
+    super(message);
+    Object.assign(this, { confirm, detail });
+  }
 }
 
-/** `submit(values, post)` makes the write. If it throws, the dialog stays open and shows why. */
-export function ask({ title, text, fields = [], confirm, submit, onDone, signal }) {
+/** Shows in a dialog what it acts on. */
+export const subject = (...children) => h("div.subject", {}, children);
+
+/**
+ * `fields` may hold promises. `submit(values, post)` makes the write; if it throws, the dialog stays open and
+ * shows why. `report(result)` is what the toast says, and `onDone(result)` runs unless the view was left.
+ */
+export async function ask({ fields = [], ...question }) {
+  const place = AbortSignal.any([question.signal, untilNavigation()]);
+  try {
+    fields = await Promise.all(fields);
+  } catch (error) {
+    if (!place.aborted) toast(`Could not open the dialog. ${error.message}`);
+    return;
+  }
   // A button can be pressed again while its dialog's fields are loading.
-  if (document.querySelector("dialog[open]")) return;
+  if (!place.aborted && !document.querySelector("dialog[open]")) show({ ...question, fields }, place);
+}
+
+function show({ title, text, fields, confirm, submit, report, onDone, signal }, place) {
   const post = poster();
-  const problem = h("p.notice.bad", { role: "alert", hidden: true });
-  const confirmButton = h("button.button.primary", {}, confirm);
+  const problem = h("div", { role: "alert", hidden: true });
+  const onclick = (event) => isRepeatClick(event) && event.preventDefault();
+  const confirmButton = h("button.button.primary", { onclick }, confirm);
   const close = () => dialog.close();
-  const cancelButton = button("Cancel", close);
+  const cancelButton = button("Cancel", (event) => isRepeatClick(event) || close());
   const sent = h("p.muted.small", { role: "status", hidden: true }, "Sent. It can no longer be cancelled.");
 
   function setSent(isSent) {
@@ -48,23 +55,32 @@ export function ask({ title, text, fields = [], confirm, submit, onDone, signal 
       const given = [...new FormData(event.target)].filter(([, value]) => value);
       const result = await submit(Object.fromEntries(given), post);
       close();
-      if (!signal.aborted) onDone(result);
+      toast(report(result));
+      if (!signal.aborted) onDone?.(result);
     } catch (error) {
-      problem.textContent = error.message;
+      const isQuestion = error instanceof AskAgain;
+      if (isQuestion) confirmButton.textContent = error.confirm;
+      problem.className = `notice ${isQuestion ? "warn" : "bad"}`;
+      fill(problem, h("p", {}, error.message), error.detail);
       problem.hidden = false;
       setSent(false);
-      // A browser lets a second Esc close any dialog.
-      if (!dialog.open && !signal.aborted) toast(error.message);
+      // The user has gone elsewhere, or pressed Esc twice, which closes any dialog.
+      if (!dialog.open) toast(`${confirm}: ${isQuestion ? "not done, as things have changed." : error.message}`);
     }
   }
 
   // With no text to type, focus starts on Cancel, so that a stray Enter changes nothing.
   const buttons = h("div.actions", {}, cancelButton, confirmButton);
-  const form = h("form", { onsubmit }, h("h2", {}, title), h("p.muted", {}, text), fields, problem, sent, buttons);
+  // An Enter that is held down would answer a question before it is read.
+  const onkeydown = (event) => {
+    if (event.repeat && event.key === "Enter" && !event.target.matches("textarea")) event.preventDefault();
+  };
+  const parts = [h("h2", {}, title), h("p.muted", {}, text), fields, problem, sent, buttons];
+  const form = h("form", { onsubmit, onkeydown }, parts);
   const oncancel = (event) => cancelButton.disabled && event.preventDefault();
   const dialog = h("dialog.card", { "aria-label": title, oncancel, onclose: () => dialog.remove() }, form);
-  signal.addEventListener("abort", close);
+  place.addEventListener("abort", close);
   document.body.append(dialog);
   dialog.showModal();
-  dialog.querySelector("input:not([type=checkbox]), textarea, button").focus();
+  (dialog.querySelector("input:not([type=checkbox]), textarea") ?? cancelButton).focus();
 }

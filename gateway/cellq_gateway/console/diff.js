@@ -2,7 +2,8 @@
 
 import { fill, h } from "./dom.js";
 import { count, number } from "./format.js";
-import { badge, button, empty, prose, tiles } from "./widgets.js";
+import { prose } from "./text.js";
+import { badge, button, empty, tiles } from "./widgets.js";
 
 const PAGE_CHANGES = 20;
 const TONES = { added: "good", removed: "bad", modified: "warn" };

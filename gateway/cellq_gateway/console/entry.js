@@ -4,20 +4,13 @@ import { pointButtons, undoButton } from "./actions.js";
 import { cellAddress } from "./address.js";
 import { fill, h } from "./dom.js";
 import { clock } from "./format.js";
-import { badge, button, jsonBlock, prose, valueBlock } from "./widgets.js";
+import { speakerOf } from "./readings.js";
+import { jsonBlock, prose, valueBlock } from "./text.js";
+import { badge, button } from "./widgets.js";
 
 const PREVIEW_CHARACTERS = 160;
 const FOLDED_CHARACTERS = 280;
-const LABELS = {
-  user: "User",
-  agent: "Agent",
-  system: "System",
-  call: "Tool call",
-  result: "Tool result",
-  compaction: "Compaction",
-  rewound: "Restored",
-  note: "Note",
-};
+const LABELS = { call: "Tool call", rewound: "Restored" };
 const KINDS = { assistant: "agent", tool: "result", summary: "compaction", redacted: "other" };
 
 const preview = (text) => text.slice(0, PREVIEW_CHARACTERS);
@@ -27,24 +20,26 @@ function kindOf({ event_type, turn }) {
   return turn.calls.length && !turn.text && !turn.reasoning ? "call" : (KINDS[turn.role] ?? turn.role);
 }
 
-const outputOf = (result) => (result.text ? valueBlock(result.text) : h("p.muted", {}, "No output."));
+const wordsIn = (event, { target, words }) => (event.sequence === target ? words : null);
+const outputOf = (result, words) => (result.text ? valueBlock(result.text, words) : h("p.muted", {}, "No output."));
 
-function bodyOf({ event, calls, results }) {
+function bodyOf({ event, calls, results }, words) {
   const { role, text, reasoning, attachments } = event.turn;
   if (role === "redacted") return h("p.muted", {}, "This payload was redacted.");
   if (role === "note") return h("p.muted", {}, text);
   const named = ({ kind, name, media_type }) => badge(preview([kind, name ?? media_type].filter(Boolean).join(": ")));
   const shown = [
-    reasoning && h("div.reasoning", {}, prose(reasoning, FOLDED_CHARACTERS)),
-    role !== "other" && text && prose(text, role === "system" ? FOLDED_CHARACTERS : undefined),
+    reasoning && h("div.reasoning", {}, prose(reasoning, words, FOLDED_CHARACTERS)),
+    role !== "other" && text && prose(text, words, role === "system" ? FOLDED_CHARACTERS : undefined),
     attachments.length > 0 && h("p.attachments", {}, attachments.map(named)),
-    ...results.map(outputOf),
+    ...results.map((result) => outputOf(result, words)),
   ].filter(Boolean);
-  return shown.length || calls.length ? shown : jsonBlock(event.payload);
+  return shown.length || calls.length ? shown : jsonBlock(event.payload, words);
 }
 
 /** An event's heading, and the place in which its JSON button shows the payload. `calls` are its card's. */
-function headOf(event, calls, label, { actions, opened }, ...badges) {
+function headOf(event, calls, label, context, ...badges) {
+  const { actions, opened } = context;
   const { sequence } = event;
   const answered = new Set(calls.map((call) => call.answer?.event.sequence));
   const results = [...answered].filter((each) => each > sequence).sort((a, b) => a - b);
@@ -57,7 +52,10 @@ function headOf(event, calls, label, { actions, opened }, ...badges) {
     );
     fill(
       payload,
-      opened.has(key) && [h("p.muted.small.mono", {}, about.join(" · ")), jsonBlock(event.payload)],
+      opened.has(key) && [
+        h("p.muted.small.mono", {}, about.join(" · ")),
+        jsonBlock(event.payload, wordsIn(event, context)),
+      ],
     );
   };
   const flip = () => {
@@ -90,17 +88,18 @@ function headOf(event, calls, label, { actions, opened }, ...badges) {
 
 const failure = (result) => result.failed && badge("failed", "bad");
 
-function callOf(call, calls, key, context) {
-  const result = call.answer?.result;
+function callOf(call, { event, calls }, key, context) {
+  const { event: answer, result } = call.answer ?? {};
+  const words = wordsIn(event, context);
   const sides = h("div.sides");
   const expand = () => {
     context.opened[element.open ? "add" : "delete"](key);
     if (!element.open || sides.firstChild) return;
-    const [head, payload] = result ? headOf(call.answer.event, calls, "Result", context, failure(result)) : [];
+    const [head, payload] = result ? headOf(answer, calls, "Result", context, failure(result)) : [];
     fill(
       sides,
-      h("section", {}, h("header", {}, h("span.speaker", {}, "Arguments")), valueBlock(call.arguments)),
-      result && h("section.result", {}, head, outputOf(result), payload),
+      h("section", {}, h("header", {}, h("span.speaker", {}, "Arguments")), valueBlock(call.arguments, words)),
+      result && h("section.result", {}, head, outputOf(result, wordsIn(answer, context)), payload),
     );
   };
   const summary = h(
@@ -110,31 +109,37 @@ function callOf(call, calls, key, context) {
     h("span.preview", {}, preview(call.arguments)),
     result && h("span.preview.output", {}, `→ ${preview(result.text)}`),
     result ? failure(result) : badge(context.isAtEnd ? "no result" : "no result on this page"),
+    context.removed.has(answer?.sequence) && badge("result removed"),
   );
   const element = h(
     "details.call",
-    { "data-result": call.answer?.event.sequence, ontoggle: expand },
+    { "data-result": answer?.sequence, ontoggle: expand },
     summary,
     sides,
   );
-  element.open = context.opened.has(key);
+  const [match] = words?.(call.arguments, true) ?? [];
+  element.open = context.opened.has(key) || answer?.sequence === context.target || Boolean(match);
   expand();
   return element;
 }
 
-/** `context.opened` holds the keys of what the reader has unfolded, which outlast a redraw. */
+/**
+ * `context.opened` holds the keys of what the reader has unfolded, which outlast a redraw.
+ * `context.words` are marked in the event `context.target`.
+ */
 export function entryOf(exchange, context) {
   const { event, calls, results } = exchange;
   const kind = kindOf(event);
-  const label = [LABELS[kind] ?? event.event_type, event.turn.name && preview(event.turn.name)].filter(Boolean);
+  const speaker = LABELS[kind] ?? speakerOf(event.turn.role, event.event_type);
+  const label = [speaker, event.turn.name && preview(event.turn.name)].filter(Boolean);
   const badges = [results.slice(0, 1).map(failure), context.removed.has(event.sequence) && badge("removed")];
   const [head, payload] = headOf(event, calls, label.join(" · "), context, badges);
   return h(
     `article.entry.is-${kind}`,
     { tabindex: -1, "data-sequence": event.sequence, "data-key": `entry ${event.sequence}` },
     head,
-    bodyOf(exchange),
-    calls.map((call, at) => callOf(call, calls, `call ${event.sequence} ${at}`, context)),
+    bodyOf(exchange, wordsIn(event, context)),
+    calls.map((call, at) => callOf(call, exchange, `call ${event.sequence} ${at}`, context)),
     payload,
   );
 }

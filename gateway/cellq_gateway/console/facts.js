@@ -5,7 +5,8 @@ import { cellPath, requestSource } from "./api.js";
 import { fill, h } from "./dom.js";
 import { count, moment, number, size } from "./format.js";
 import { members } from "./json.js";
-import { button, empty, field, input, jsonBlock, panel, prose } from "./widgets.js";
+import { jsonBlock, prose } from "./text.js";
+import { button, empty, field, input, panel } from "./widgets.js";
 
 const PAGE_KEYS = 100;
 

@@ -31,7 +31,7 @@ export function findForm(id, current, signal) {
         : (hits.find(({ sequence }) => sequence > from) ?? hits[0]);
       searched = query.q;
       status.textContent = hit ? `${hits.indexOf(hit) + 1} of ${hits.length}${has_more ? "+" : ""}` : "None";
-      if (hit) go(cellAddress(id, { at: hit.sequence }), { replace: from !== null });
+      if (hit) go(cellAddress(id, { at: hit.sequence, q: query.q }), { replace: from !== null });
     } catch (error) {
       if (!turn.aborted) status.textContent = error.message;
     }
@@ -41,7 +41,7 @@ export function findForm(id, current, signal) {
     event.preventDefault();
     step(false);
   };
-  return h(
+  const element = h(
     "form.find",
     { role: "search", onsubmit },
     words,
@@ -49,4 +49,12 @@ export function findForm(id, current, signal) {
     button("↑", () => step(true), "plain", { "aria-label": "Previous match" }),
     h("button.button.plain", { "aria-label": "Next match" }, "↓"),
   );
+
+  /** Take over the search that led here, so that the next step goes on from its hit. */
+  function show(query) {
+    if (!query || query === searched) return;
+    words.value = searched = query;
+    status.textContent = "";
+  }
+  return { element, show };
 }

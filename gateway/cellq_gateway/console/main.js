@@ -13,7 +13,7 @@ import { refreshTimes } from "./format.js";
 import { memoryView } from "./memory.js";
 import { poll, turns } from "./pacing.js";
 import { queuesView } from "./queues.js";
-import { forgetSearch, searchView } from "./search.js";
+import { searchView } from "./search.js";
 import { signIn } from "./sign-in.js";
 import { trashView } from "./trash.js";
 import { badge, button, empty, failure, loading } from "./widgets.js";
@@ -72,7 +72,6 @@ function route() {
 /** Leave the present view, and all that was read with the present key. */
 function close(element) {
   nextTurn();
-  forgetSearch();
   identity = shown = null;
   fill(sections);
   fill(who);

@@ -1,6 +1,6 @@
 // The workspace's memories: the newest, a search, and how one branch differs from another.
 
-import { address, go, setTitle } from "./address.js";
+import { address, go, leaveEmptyPage, setTitle } from "./address.js";
 import { diffOf } from "./diff.js";
 import { fill, h } from "./dom.js";
 import { count, number } from "./format.js";
@@ -15,10 +15,13 @@ const EVERYBODY = "*";
 const FILTERS = ["q", "match", "caller_id", "type", "tag"];
 
 /** A list has one memory more than a page, if there is a next. */
-function listOf(source, params, offset, actions) {
+function listOf(source, params, { offset, hadRows }, actions) {
   const memories = elements(source);
+  const pageAt = (to) => address("memory", { ...params, offset: to > 0 ? to : null });
   if (!memories.length) {
-    if (offset || FILTERS.some((name) => name !== "match" && params[name]))
+    // An address may name a page far past the end, and then the first is one step away.
+    if (offset) return leaveEmptyPage(pageAt(hadRows ? offset - RESULTS : 0));
+    if (FILTERS.some((name) => name !== "match" && params[name]))
       return empty("No memories match", h("p", {}, "Try other words, other filters or another branch."));
     return empty("No memories yet", h("p", {}, "What agents remember on this branch appears here."));
   }
@@ -26,10 +29,9 @@ function listOf(source, params, offset, actions) {
   const caption = params.q
     ? `The best ${count(shown.length, "memory", "memories")}`
     : `${number(offset + 1)} to ${number(offset + shown.length)}, newest first`;
-  const page = (text, to) =>
-    h("a.button", { href: address("memory", { ...params, offset: to || null }), "data-key": text }, text);
+  const page = (text, to) => h("a.button", { href: pageAt(to), "data-key": text }, text);
   const pages = [
-    offset > 0 && page("Newer", Math.max(offset - RESULTS, 0)),
+    offset > 0 && page("Newer", offset - RESULTS),
     memories.length > RESULTS && page("Older", offset + RESULTS),
   ];
   return [
@@ -70,14 +72,19 @@ export function memoryView({ params, signal, identity }) {
   );
 
   const readJson = async (...request) => JSON.parse(await read(...request));
-  // The trunk comes first.
-  const readBranches = (signal) => readJson("branches", {}, signal);
+  let branchNames = [TRUNK];
+  let refresh;
 
-  function offer(control, branches, chosen) {
-    fill(
-      control,
-      branches.map(({ name }) => option(name)),
-    );
+  /** The trunk comes first. */
+  async function readBranches(signal) {
+    const branches = await readJson("branches", {}, signal);
+    branchNames = branches.map(({ name }) => name);
+    return branches;
+  }
+
+  /** The chosen branch is offered even if it is not known to exist, or the form would send another. */
+  function offer(control, chosen) {
+    fill(control, [...new Set([...branchNames, chosen])].map((name) => option(name)));
     control.value = chosen;
   }
 
@@ -88,24 +95,35 @@ export function memoryView({ params, signal, identity }) {
     const offset = !q && /^\d{1,9}$/.test(given.offset) ? Number(given.offset) : 0;
     const query = q ? { q, top_k: RESULTS, semantic: match !== "words" } : { limit: RESULTS + 1, offset };
     const actions = identity.canWrite ? memoryActions({ call, branch, signal, onChange: () => refresh() }) : {};
-    const refresh = results.show(
+    let hadRows = false;
+    offer(search.elements.branch, branch);
+    refresh = results.show(
       async (signal) => {
-        offer(search.elements.branch, await readBranches(signal), branch);
+        await readBranches(signal);
+        offer(search.elements.branch, branch);
         return read(q ? "memories/search" : "memories", { ...query, type, tag, caller_id, branch }, signal);
       },
-      (source) => listOf(source, { ...given, q }, offset, actions),
+      (source) => {
+        const list = listOf(source, { ...given, q }, { offset, hadRows }, actions);
+        hadRows = true;
+        return list;
+      },
     );
   }
 
   const memoryOn = (id, branch) => readJson(`memories/${id}`, { branch }, signal);
 
   function showDiff({ branch, target = TRUNK }) {
-    results.show(
+    const offerBoth = () => {
+      offer(compare.elements.branch, branch ?? TRUNK);
+      offer(compare.elements.target, target);
+    };
+    offerBoth();
+    refresh = results.show(
       async (signal) => {
         const branches = await readBranches(signal);
         branch ??= branches[1]?.name;
-        offer(compare.elements.branch, branches, branch ?? TRUNK);
-        offer(compare.elements.target, branches, target);
+        offerBoth();
         if (!branch) return null;
         const found = branches.find(({ name }) => name === branch);
         if (!found) throw new Error(`There is no branch named “${branch}”.`);

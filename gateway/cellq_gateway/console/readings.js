@@ -2,6 +2,18 @@
 
 import { cellPath, readEvents, requestJson } from "./api.js";
 
+const SPEAKERS = {
+  user: "User",
+  assistant: "Agent",
+  system: "System",
+  tool: "Tool result",
+  summary: "Compaction",
+  note: "Note",
+};
+const REMOVAL = "messages_removed";
+
+export const speakerOf = (role, eventType) => SPEAKERS[role] ?? eventType;
+
 /** Give each of these events its turn. They are in order, and lie close together. */
 export async function addTurns(id, events, signal, branch = "all") {
   if (!events.length) return;
@@ -43,8 +55,12 @@ export function exchangesOf(events) {
   return exchanges;
 }
 
-/** The sequences of the events that a thread's conversation no longer has. */
+/** The sequences of the events that these events take out of a thread's conversation. */
 export const removedIn = (events) =>
-  new Set(
-    events.flatMap((event) => (event.event_type === "messages_removed" && JSON.parse(event.payload)?.sequences) || []),
-  );
+  events.flatMap((event) => (event.event_type === REMOVAL && JSON.parse(event.payload)?.sequences) || []);
+
+/** The same of all the active branch's events after `since`. */
+export const readRemovedAfter = async (id, since, signal) =>
+  removedIn((await readEvents(id, { event_type: REMOVAL, since, limit: -1 }, signal)).events);
+
+export const changesRemoved = ({ event_type }) => event_type === REMOVAL || event_type === "rewound";

@@ -3,21 +3,20 @@
 import { address, cellAddress, go, goBack, keepPlace, setTitle } from "./address.js";
 import { requestJson } from "./api.js";
 import { fill, h } from "./dom.js";
-import { count } from "./format.js";
+import { clock, count } from "./format.js";
 import { turns } from "./pacing.js";
+import { speakerOf } from "./readings.js";
+import { marked } from "./text.js";
 import { button, empty, failure, field, heading, input, loading } from "./widgets.js";
+import { wordFinder } from "./words.js";
 
 const PAGE_HITS = 20;
+const MOST_HITS = 1000;
 const FIELDS = ["q", "id_prefix", "caller_id", "event_type"];
-
-// The last search, so that Back from a hit shows its list again at once.
-let kept = null;
-export const forgetSearch = () => (kept = null);
 
 function searchForm(selector, ...controls) {
   const onsubmit = (event) => {
     event.preventDefault();
-    kept = null;
     go(address("search", Object.fromEntries(new FormData(event.target))));
   };
   return h(selector, { role: "search", onsubmit }, controls, h("button.button.plain", {}, "Search"));
@@ -29,27 +28,19 @@ const wordsInput = (attributes) =>
 /** For another page: leads here. */
 export const searchBox = () => searchForm("form.search-box", wordsInput({ "aria-label": "Search all events" }));
 
-/** The snippet, with the query's words marked where they are spelled as in the query. */
-function marked(snippet, query) {
-  const words = query.match(/[\p{L}\p{N}\p{M}]+/gu) ?? [];
-  if (!words.length) return snippet;
-  const spaced = "[\\p{Script=Latin}\\p{Script=Cyrillic}\\p{Script=Greek}\\d]";
-  const edge = `(?!(?<=${spaced})${spaced})`;
-  const parts = snippet.split(new RegExp(`${edge}(${words.join("|")})${edge}`, "iu"));
-  return parts.map((part, at) => (at % 2 ? h("mark", {}, part) : part));
-}
-
-function drawHits({ hits, params }) {
-  const row = ({ cell_id, sequence, snippet }) =>
+function drawHits({ hits, params: { q } }) {
+  const words = wordFinder(q);
+  const row = ({ cell_id, sequence, snippet, role, event_type, created_at }) =>
     h(
       "li",
       {},
       h(
         "a.row-link",
-        { href: cellAddress(cell_id, { at: sequence }), "data-key": `${cell_id} ${sequence}` },
+        { href: cellAddress(cell_id, { at: sequence, q }), "data-key": `${cell_id} ${sequence}` },
         `${cell_id} #${sequence}`,
       ),
-      h("p", { dir: "auto" }, marked(snippet, params.q)),
+      h("div.about", {}, h("span.speaker", {}, speakerOf(role, event_type)), clock(created_at)),
+      h("p", { dir: "auto" }, marked(snippet, words?.(snippet))),
     );
   return hits.size > 0 && h("ol.card.hits", { "aria-label": "Hits" }, [...hits.values()].map(row));
 }
@@ -65,7 +56,7 @@ export function searchView({ params, signal }) {
   );
 
   function draw(search, end) {
-    const unread = search.unread.size > 0 && `Parked, and not searched: ${[...search.unread].join(", ")}`;
+    const unread = search.unread.size > 0 && `Could not be searched: ${[...search.unread].join(", ")}`;
     fill(results, unread && h("p.notice.warn", {}, unread), drawHits(search), end);
   }
 
@@ -77,23 +68,24 @@ export function searchView({ params, signal }) {
     draw(search, h("div.pager", {}, h("span.muted", { role: "status" }, said), more));
   }
 
-  /** A page may be short, or repeat a cell that has changed. */
-  async function readOn(search) {
-    const [turn, wanted] = [nextTurn(), search.hits.size + PAGE_HITS];
+  /** A page may be short, or repeat a cell that has changed. `place` is where the reader was, after Back. */
+  async function readOn(search, place) {
+    const [turn, wanted] = [nextTurn(), Math.max(search.hits.size + PAGE_HITS, place?.rows ?? 0)];
     try {
       while (search.cursor !== null && search.hits.size < wanted) {
         draw(search, loading("hits"));
-        const query = { ...search.params, cursor: search.cursor, limit: wanted - search.hits.size };
+        const limit = Math.min(wanted - search.hits.size, MOST_HITS);
+        const query = { ...search.params, cursor: search.cursor, limit };
         const page = await requestJson("api/v1/search", { query, signal: turn });
         for (const hit of page.hits) search.hits.set(`${hit.cell_id} ${hit.sequence}`, hit);
         for (const id of page.unread_cells ?? []) search.unread.add(id);
         search.cursor = page.next_cursor;
       }
-      kept = search;
       drawEnd(search);
+      if (place) goBack(results, place);
     } catch (error) {
       if (turn.aborted) return;
-      const retry = () => readOn(search);
+      const retry = () => readOn(search, place);
       draw(search, failure("Could not search", error, retry));
     }
   }
@@ -103,11 +95,9 @@ export function searchView({ params, signal }) {
     for (const name of FIELDS) form.elements[name].value = params[name];
     setTitle("Search");
     nextTurn();
-    if (!params.q.trim()) fill(results);
-    else if (history.state?.key && JSON.stringify(kept?.params) === JSON.stringify(params)) {
-      drawEnd(kept);
-      requestAnimationFrame(() => goBack(results, history.state));
-    } else readOn({ params, hits: new Map(), unread: new Set(), cursor: "" });
+    // Back searches again, since a hit may have been erased.
+    if (params.q.trim()) readOn({ params, hits: new Map(), unread: new Set(), cursor: "" }, history.state);
+    else fill(results);
   }
 
   keepPlace(results);

@@ -8,13 +8,15 @@ import { readEvents } from "./api.js";
 import { fill, h, isShortcut, painter } from "./dom.js";
 import { entryOf } from "./entry.js";
 import { findForm } from "./find.js";
-import { turns } from "./pacing.js";
+import { coalesced, pause, turns } from "./pacing.js";
 import { activePath, pathThrough } from "./paths.js";
-import { addTurns, exchangesOf, removedIn } from "./readings.js";
+import { addTurns, changesRemoved, exchangesOf, readRemovedAfter, removedIn } from "./readings.js";
 import { button, empty, failure, input, loading, toast } from "./widgets.js";
+import { wordFinder } from "./words.js";
 
 const WINDOW_EVENTS = 300;
 const NEAR_END_PIXELS = 60;
+const REREAD_MS = 1000;
 
 export function transcriptPane({ id, actions, signal, onLost }) {
   const nextTurn = turns(signal);
@@ -24,8 +26,11 @@ export function transcriptPane({ id, actions, signal, onLost }) {
   let events = [];
   let hasEarlier = false;
   let hasLater = false;
-  // The sequence that the address names, and why the window is not the present, if it is not.
+  // The sequences that events beyond the window have removed from a thread's conversation.
+  let removedLater = [];
+  // The sequence and the words that the address names, and why the window is not the present, if it is not.
   let target = null;
+  let words = null;
   let warning = null;
   // Behind another tab nothing can be scrolled to, so the target waits.
   let isMarkDue = false;
@@ -56,15 +61,18 @@ export function transcriptPane({ id, actions, signal, onLost }) {
   );
 
   function drawEntries() {
-    const context = { actions, opened, isAtEnd: !hasLater, removed: removedIn(events) };
+    const removed = new Set([...removedIn(events), ...removedLater]);
+    const context = { actions, opened, isAtEnd: !hasLater, removed, target, words };
     const before = drawn;
     drawn = new Map();
     for (const exchange of exchangesOf(events)) {
       const key = [
         exchange.event.sequence,
         exchange.results.length,
-        context.removed.has(exchange.event.sequence),
-        ...exchange.calls.map((call) => call.answer?.event.sequence ?? hasLater),
+        removed.has(exchange.event.sequence),
+        ...exchange.calls.map(({ answer }) =>
+          answer ? [answer.event.sequence, removed.has(answer.event.sequence)] : hasLater,
+        ),
       ].join();
       drawn.set(key, before.get(key) ?? entryOf(exchange, context));
     }
@@ -96,6 +104,23 @@ export function transcriptPane({ id, actions, signal, onLost }) {
     if (isFollowing) scroller.scrollTop = scroller.scrollHeight;
     else if (anchor) scroller.scrollTop += anchor.getBoundingClientRect().top - was;
   }
+
+  const readRemovedLater = coalesced(
+    async () => {
+      if (!path?.isActive || !hasLater) return;
+      const asked = events;
+      try {
+        const found = await readRemovedAfter(id, asked.at(-1).sequence, signal);
+        if (!path || events.at(-1) !== asked.at(-1) || String(found) === String(removedLater)) return;
+        removedLater = found;
+        draw();
+      } catch (error) {
+        if (error.isTemporary) pause(REREAD_MS, signal).then(readRemovedLater);
+      }
+    },
+    0,
+    signal,
+  );
 
   function showState(state) {
     path = null;
@@ -137,6 +162,7 @@ export function transcriptPane({ id, actions, signal, onLost }) {
       // A path that is not the active one remembers its events.
       comparedAt = null;
       draw();
+      readRemovedLater();
       if (document.activeElement === document.body) scroller.focus({ preventScroll: true });
     };
     move(read, apply, (error) => toast(`Could not load more events. ${error.message}`));
@@ -146,16 +172,22 @@ export function transcriptPane({ id, actions, signal, onLost }) {
     const found = list.querySelector(`[data-sequence="${target}"], [data-result="${target}"]`);
     isMarkDue = !scroller.clientHeight;
     if (!found || isMarkDue) return;
-    if (found.matches("details")) found.open = true;
-    const entry = found.closest(".entry");
+    // The words may be in a field that only the payload shows.
+    if (words && !list.querySelector("mark"))
+      list.querySelector(`[data-key="payload ${target}"][aria-expanded="false"]`)?.click();
+    const word = list.querySelector("mark");
+    const entry = (word ?? found).closest(".entry");
     entry.classList.add("marked");
-    entry.scrollIntoView({ block: entry.offsetHeight > scroller.clientHeight ? "start" : "center" });
-    if (!find.contains(document.activeElement)) entry.focus({ preventScroll: true });
+    const isTall = entry.offsetHeight > scroller.clientHeight;
+    if (isTall && word) word.scrollIntoView({ block: "center" });
+    else entry.scrollIntoView({ block: isTall ? "start" : "center" });
+    if (!find.element.contains(document.activeElement)) entry.focus({ preventScroll: true });
     onscroll();
   }
 
-  /** Show the window around an event, or with null the end of the active branch. */
-  function show(at) {
+  /** Show the window around an event, with the words of `query` marked, or with null the active branch's end. */
+  function show(at, query) {
+    find.show(query);
     if (!path) showState(loading("the transcript"));
     const read = async (turn) => {
       const found = at ? await pathThrough(id, at, turn) : activePath(id);
@@ -172,7 +204,7 @@ export function transcriptPane({ id, actions, signal, onLost }) {
       path = found;
       events = [...earlier.events, ...later.events];
       [hasEarlier, hasLater] = [earlier.hasMore, later.hasMore];
-      [target, isFollowing] = [at, !at];
+      [target, words, isFollowing, removedLater] = [at, wordFinder(query), !at, []];
       warning = path.isActive
         ? null
         : `Event #${at} is not on the active branch. This is the branch that it is on.`;
@@ -180,8 +212,10 @@ export function transcriptPane({ id, actions, signal, onLost }) {
       drawn = new Map();
       draw();
       mark();
+      readRemovedLater();
     };
-    move(read, apply, (error) => showState(failure("Could not load the transcript", error, () => show(at))));
+    const retry = () => show(at, query);
+    move(read, apply, (error) => showState(failure("Could not load the transcript", error, retry)));
   }
 
   function receive(arrived) {
@@ -192,6 +226,8 @@ export function transcriptPane({ id, actions, signal, onLost }) {
     // While the stream was away the window may have read ahead of it, and only it saw what was then lost.
     const shown = new Map(events.map((event) => [event.sequence, event.id]));
     if (arrived.some((event) => (shown.get(event.sequence) ?? event.id) !== event.id)) return onLost();
+    // By then the window has taken those that it has room for.
+    if (arrived.some(changesRemoved)) queueMicrotask(readRemovedLater);
     if (!path?.isActive || hasLater || !arrived.length) return;
     for (const event of arrived) {
       const last = events.at(-1)?.sequence ?? 0;
@@ -263,7 +299,7 @@ export function transcriptPane({ id, actions, signal, onLost }) {
     "div.transcript-foot",
     {},
     h("span.muted.small.wide-only", {}, h("kbd", {}, "j"), " ", h("kbd", {}, "k"), " move between events"),
-    find,
+    find.element,
     h(
       "form",
       { onsubmit },

@@ -1,10 +1,10 @@
-// The pieces that views share: states, badges, tables, forms and long text.
+// The pieces that views share: states, badges, tables and forms.
 
-import { fill, h, painter } from "./dom.js";
-import { indented, isStructure } from "./json.js";
+import { h, painter } from "./dom.js";
 import { coalesced, poll, turns } from "./pacing.js";
 
-const FIRST_CHARACTERS = 1500;
+const NAME_CHARACTERS = 200;
+const RETRY_MS = 3000;
 const TOAST_MS = 6000;
 const TONES = { open: "info", success: "good", failure: "bad", aborted: "warn" };
 
@@ -21,14 +21,37 @@ export const heading = (title, lead) => h("header.heading", {}, h("h1", {}, titl
 export const loading = (what) =>
   h("div.state.loading", { role: "status" }, h("span.spinner"), `Loading ${what}…`);
 export const empty = (title, ...rest) => h("div.state", {}, h("h2", {}, title), rest);
-export const failure = (title, error, retry) =>
-  h(
+
+/** After a temporary error it tries again by itself, if it is still on the page. */
+export function failure(title, error, retry) {
+  const element = h(
     "div.state.failed",
     { role: "alert" },
     h("h2", {}, title),
     h("p", {}, error.message),
-    retry && button("Try again", retry, "plain", { "data-key": "retry" }),
+    button("Try again", retry, "plain", { "data-key": "retry" }),
   );
+  if (error.isTemporary) setTimeout(() => element.isConnected && retry(), RETRY_MS);
+  return element;
+}
+
+/** A name may be as long as a page, and an id is always shown whole. */
+export function nameOfCell({ id, name }) {
+  if (!name || name === id) return id;
+  return name.length > NAME_CHARACTERS ? `${name.slice(0, NAME_CHARACTERS)}…` : name;
+}
+
+/** A cell's name, or `title` in its place, above its id. */
+export const cellLabel = (cell, title = h("strong", {}, nameOfCell(cell))) => [
+  h("div.line", {}, title),
+  nameOfCell(cell) !== cell.id && h("div.detail.mono", {}, cell.id),
+];
+
+/** The links to a list's other pages, as `{text: address}`. Those with no address are left out. */
+export function pageLinks(pages) {
+  const links = Object.entries(pages).map(([text, href]) => href && h("a.button", { href }, text));
+  return links.some(Boolean) && h("div.pager", {}, h("span"), links);
+}
 
 export function toast(text) {
   const element = h("div.toast", {}, text);
@@ -36,14 +59,16 @@ export function toast(text) {
   setTimeout(() => element.remove(), TOAST_MS);
 }
 
-/** Each column is `[title, class, row => content]`. */
+/** Each column is `[title, class, row => content]`. In a narrow window a row wraps, and each cell has its title. */
 export function table(label, columns, rows) {
   const head = columns.map(([title, style]) => h("th", { scope: "col", class: style }, title));
   const line = (row) =>
     h(
       "tr",
       {},
-      columns.map(([, style, content]) => h("td", { class: style }, content(row))),
+      columns.map(([title, style, content]) =>
+        h("td", { class: style, "data-label": title }, h("div", {}, content(row))),
+      ),
     );
   return h(
     "div.card.table",
@@ -58,30 +83,6 @@ export function tiles(figures) {
     h(isBad ? "div.card.bad" : "div.card", {}, h("dt", {}, label), h("dd", {}, figure));
   return h("dl.tiles", {}, figures.map(tile));
 }
-
-/** Text of any length, of which a little is laid out at first. `upTo(limit)` need give no more than that. */
-function clipped(selector, upTo, limit = FIRST_CHARACTERS) {
-  const element = h("div.clipped", { tabindex: -1 });
-  function show() {
-    const text = upTo(limit);
-    const more = () => {
-      limit *= 20;
-      show();
-      element.focus({ preventScroll: true });
-    };
-    const isCut = text.length > limit;
-    const shown = isCut ? `${text.slice(0, limit).replace(/[\ud800-\udbff]$/, "")}…` : text;
-    fill(element, h(selector, { dir: "auto" }, shown), isCut && button("Show more", more, "link"));
-  }
-  show();
-  return element;
-}
-
-export const prose = (text, limit) => clipped("p.prose", () => text, limit);
-export const jsonBlock = (source) => clipped("pre.code", (limit) => indented(source, limit));
-
-/** A tool's arguments or output, indented if they are JSON. */
-export const valueBlock = (text) => (isStructure(text) ? jsonBlock(text) : clipped("pre.code", () => text));
 
 /**
  * An element that shows what a read gives, through its loading and error states. `show(read, draw)` starts
@@ -107,15 +108,18 @@ export function panel(what, signal, { isLive = false } = {}) {
           if (turn.aborted) return;
           const text = `${error.message} This may be out of date.`;
           if (hasData) warn(text, () => h("p.notice.warn", { role: "alert" }, text));
-          else paint(text, () => failure(`Could not load ${what}`, error, () => show(read, draw)));
+          else paint(text, () => failure(`Could not load ${what}`, error, start));
         }
       },
       300,
       turn,
     );
-    warn(null, () => null);
-    paint("loading", () => loading(what));
-    refresh();
+    function start() {
+      warn(null, () => null);
+      paint("loading", () => loading(what));
+      refresh();
+    }
+    start();
     if (isLive) poll(refresh, turn);
     return refresh;
   }

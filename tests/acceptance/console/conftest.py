@@ -6,6 +6,7 @@ import httpx
 import pytest
 from playwright.sync_api import expect
 
+from cellq import Client
 from tests.acceptance.console.browser import chromium
 
 _WAIT_MS = 20_000
@@ -58,6 +59,23 @@ class Console:
     def button(self, name):
         return self.page.get_by_role("button", name=name, exact=True)
 
+    def confirm(self, name):
+        self.page.get_by_role("dialog").get_by_role("button", name=name, exact=True).click()
+
+    def hold(self, url):
+        """Keep back the next request to `url`. Returns a function that waits for it and gives its route."""
+        held = []
+        self.page.route(url, lambda route: held.append(route), times=1)
+
+        def arrived():
+            for _ in range(_WAIT_MS // 20):
+                if held:
+                    return held[0]
+                self.page.wait_for_timeout(20)
+            raise AssertionError(f"No request went to {url}.")
+
+        return arrived
+
     def check(self):
         assert [e for e in self.errors if not any(re.match(pattern, e) for pattern in self._expected)] == []
         assert [url for url in self.requests if not url.startswith((f"{self.url}/", "blob:"))] == []
@@ -103,11 +121,14 @@ class Cell:
         events = [{"event_type": "user_message", "payload": {"content": content}} for content in contents]
         self.post("/events/batch", events=events, **fields)
 
+    def delete(self):
+        self.http.delete(self.path)
+
     def contents(self):
         return [message["content"] for message in self.get("/messages")["messages"]]
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def cell_named(http):
     return lambda cell_id: Cell(http, cell_id)
 
@@ -115,3 +136,10 @@ def cell_named(http):
 @pytest.fixture
 def cell(cell_named, name):
     return cell_named(name)
+
+
+@pytest.fixture
+def memory(stack, name):
+    """A branch of this test's own, named `name`. It starts with what other tests left on the trunk."""
+    with Client(stack.url) as client:
+        yield client.memory().on(client.memory().create_branch(name))

@@ -312,16 +312,13 @@ def test_a_restore_on_a_calls_card_names_the_results_that_it_leaves_out(console,
 
 def test_a_restore_that_is_sent_cannot_seem_cancelled(console, cell):
     cell.say("one", "two")
-    page, held = console.open_cell(cell.id), []
-    page.route("**/restore", lambda route: held.append(route))
+    page, held = console.open_cell(cell.id), console.hold("**/restore")
     console.button("Restore to event #1").click()
     console.button("Restore").click()
     expect(console.button("Cancel")).to_be_disabled()
     page.keyboard.press("Escape")
     expect(page.get_by_role("dialog")).to_contain_text("can no longer be cancelled")
-    while not held:
-        page.wait_for_timeout(20)
-    held[0].continue_()
+    held().continue_()
     expect(page.get_by_role("dialog")).to_have_count(0)
     console.expect_sequences([1, 3])
 

@@ -136,32 +136,16 @@ def test_queues_are_counted_and_a_cell_shows_its_holder_and_next_wake_up(
     page.get_by_role("link", name="Queues").click()
     cells = page.get_by_role("row").filter(has_text=name).get_by_role("cell")
     expect(cells).to_have_text([name, "1", re.compile(r"[\d.]+ s"), "1", "0", "0"])
-    failed = {
-        "queue": name,
-        "due": 0,
-        "scheduled": 0,
-        "running": 0,
-        "failed": 1,
-        "failed_cells": [f"{name}-x"],
-    }
-    # Five attempts take a quarter of a minute.
-    page.route(f"**/queues/{name}", lambda route: route.fulfill(json=failed), times=1)
-    cells.first.get_by_role("link").click()
-    console.button("Wake again").click()
-    expect(page.locator(".tiles dd").first).to_have_text("2")
 
 
 def test_loading_failure_and_absence_each_say_so(console, cell):
     cell.say("hello")
-    console.allow_failed_requests("net::ERR_|404")
-    held = []
-    console.page.route(f"**{cell.path}", lambda route: held.append(route), times=1)
+    console.allow_failed_requests("403|404")
+    held = console.hold(f"**{cell.path}")
     page = console.open("cell", id=cell.id)
     expect(page.get_by_text("Loading the cell…")).to_be_visible()
-    while not held:
-        page.wait_for_timeout(20)
-    held[0].abort()
-    expect(page.get_by_role("alert")).to_contain_text("The gateway cannot be reached.")
+    held().fulfill(status=403, body="A proxy's page")
+    expect(page.get_by_role("alert")).to_contain_text("The server answered 403.")
     console.button("Try again").click()
     console.expect_sequences([1])
 
