@@ -64,7 +64,7 @@ async def test_one_call_erases_a_user_from_every_copy_and_leaves_the_others(own_
             closed = await client.create(f"closed-{user}")
             await closed.close("success", said["summary"])
             memory = client.memory(caller_id=user)
-            while not await memory.memories(session_id=closed.id):
+            while not await client.memory().memories(session_id=closed.id):
                 await asyncio.sleep(0.1)
             await memory.remember(said["memory"])
             await memory.on(await memory.create_branch(user)).remember(said["branch"])
