@@ -1,6 +1,5 @@
 """The chores of memory cells: embedding, finding owners, and clearing away what has had its time."""
 
-import logging
 from contextlib import suppress
 from functools import cache
 
@@ -19,8 +18,6 @@ from cellq_core.memory.branches import Branches
 from cellq_core.redis.sender import Sender
 from cellq_worker.jobs.chores import MODELS, chore
 
-log = logging.getLogger(__name__)
-
 _MODEL_SECONDS = 120
 _CELL = msgspec.json.Decoder(CellResult)
 
@@ -32,13 +29,6 @@ def _embedder() -> Embedder:
 
 @chore("embed", MODELS)
 async def embed(sender: Sender, workspace: str, cell: str) -> None:
-    try:
-        await _embed_backlog(sender, workspace, cell)
-    except Unavailable as error:
-        log.warning("memories are waiting for their vectors", extra={"cause": str(error)})
-
-
-async def _embed_backlog(sender: Sender, workspace: str, cell: str) -> None:
     space = (await _embedder().sample(_MODEL_SECONDS)).space
     # Memories that the model broke on stay at the head of the backlog, for the next time that the chore runs.
     passed_over = 0

@@ -58,11 +58,7 @@ async def summarize(sender: Sender, workspace: str, cell: str) -> None:
         return
     summary = None
     if transcript.text and now_ms() - ms_of(transcript.wanted) < _RECENT_MS:
-        try:
-            summary = await _summarizer().summarize(transcript.text)
-        except Unavailable as error:
-            log.warning("a cell is waiting for its summary", extra={"cause": str(error)})
-            return
+        summary = await _summarizer().summarize(transcript.text)
     if isinstance(summary, Rejected):
         details = {"cell": cell_name(workspace, cell), "cause": str(summary)}
         log.warning("a cell gets no summary, as the model refuses its transcript", extra=details)
