@@ -3,6 +3,7 @@
 import re
 from bisect import bisect_left
 from collections.abc import Iterable
+from typing import Any
 
 from cellq_worker.cell.state import CellState
 
@@ -16,9 +17,10 @@ def made_from(cell: CellState, sequences: Iterable[int]) -> list[int]:
     """The sequences of the compactions that replace any of these events."""
     if not (ordered := sorted(sequences)):
         return []
+    starts: Iterable[Any] = cell.run(_STARTS, (ordered[0],))
     return [
         sequence
-        for sequence, start in cell.run(_STARTS, (ordered[0],)).fetchall()
+        for sequence, start in starts
         if (match := _START.match(start))
         and bisect_left(ordered, int(match[1])) < bisect_left(ordered, sequence)
     ]
