@@ -2,18 +2,24 @@
 
 A thread is a cell of kind `thread` with the thread's id, and its state is one KV value there. So the
 cell's checkpoints, restores and forks apply to the state too. A cell of another kind is never touched.
+
+A state that a checkpointer has loaded or saved, and that someone else then erases, is not saved again.
 """
 
 from contextlib import suppress
+from datetime import datetime
 from typing import Any, Literal
 
 import msgspec
 from msgspec import Raw, Struct
 
 from cellq import ops
+from cellq.adapters.base import info_of
+from cellq.adapters.erasure import REDACTED, Seen
 from cellq.client import AsyncClient, Client, ClientOperations
 from cellq.methods import Awaiting, Blocking, Bound, task
-from cellq_core.errors import CellExists, CellNotFound, InvalidRequest
+from cellq.models import CellInfo
+from cellq_core.errors import CellExists, CellNotFound, Conflict, InvalidRequest, SequenceConflict
 from cellq_core.identity import check_id
 from cellq_core.json import jsontext
 
@@ -55,38 +61,53 @@ def _write(state: AgentState) -> bytes:
 class _Threads(Bound):
     def __init__(self, client: ClientOperations) -> None:
         self._client = client.as_async()
+        # When each thread's cell was created. A cell that is cleared counts as created again.
+        self._seen = Seen[datetime]()
 
-    async def _kind(self, thread_id: str) -> str | None:
-        try:
-            return (await self._client.cell(thread_id).info()).kind
-        except CellNotFound:
-            return None
+    async def _stored(self, info: CellInfo | None) -> Any:
+        """The state's fields, or None."""
+        if info and info.kind == _KIND:
+            with suppress(CellNotFound):
+                if (fields := await self._client.cell(info.id).get(_STATE_KEY)) != REDACTED:
+                    return fields
+        return None
 
     @task
     async def save_state(self, thread_id: str, state: AgentState) -> None:
-        value = Raw(_write(state))
-        while (kind := await self._kind(thread_id)) is None:
-            with suppress(CellExists):
-                await self._client.create(thread_id, kind=_KIND)
-        if kind != _KIND:
-            raise CellExists(f"The cell {thread_id!r} is of kind {kind!r}, so it cannot be a thread.")
-        # The cell may be gone again by now, and a plain write would bring it back as a session.
-        await self._client.cell(thread_id).commit([ops.set(_STATE_KEY, value)], create=ops.create(kind=_KIND))
+        """Raises `Conflict` if the thread was erased since this checkpointer last loaded or saved it."""
+        cell, value = self._client.cell(thread_id), Raw(_write(state))
+        while True:
+            info, seen = await info_of(cell), self._seen.get(thread_id)
+            if info and info.kind != _KIND:
+                raise CellExists(
+                    f"The cell {thread_id!r} is of kind {info.kind!r}, so it cannot be a thread."
+                )
+            if seen and not (info and info.created_at == seen and await self._stored(info) is not None):
+                raise Conflict(f"The thread {thread_id!r} has been erased. Load it again before you save it.")
+            with suppress(CellExists, SequenceConflict):
+                if info is None:
+                    await self._client.create(thread_id, kind=_KIND)
+                    continue
+                await cell.commit([ops.set(_STATE_KEY, value)], expected_updated_at=info.updated_at)
+                return self._seen.note(thread_id, info.created_at)
 
     @task
     async def load_state(self, thread_id: str) -> AgentState | None:
-        try:
-            fields = await self._client.cell(thread_id).get(_STATE_KEY)
-        except CellNotFound:
+        info = await info_of(self._client.cell(thread_id))
+        if info is None or (fields := await self._stored(info)) is None:
+            self._seen.pop(thread_id, None)
             return None
-        return _read(fields) if fields is not None and await self._kind(thread_id) == _KIND else None
+        self._seen.note(thread_id, info.created_at)
+        return _read(fields)
 
     @task
     async def delete_thread(self, thread_id: str) -> None:
         """Succeeds also if there is no such thread."""
-        if await self._kind(thread_id) == _KIND:
+        cell = self._client.cell(thread_id)
+        if (info := await info_of(cell)) and info.kind == _KIND:
             with suppress(CellNotFound):
-                await self._client.cell(thread_id).delete()
+                await cell.delete()
+        self._seen.pop(thread_id, None)
 
     @task
     async def list_threads(self) -> list[str]:

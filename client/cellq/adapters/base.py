@@ -9,17 +9,18 @@ from hashlib import blake2b
 from typing import Any, Literal, TypeVar
 from urllib.parse import quote, unquote
 from uuid import UUID
+from weakref import WeakValueDictionary
 
 from cellq.cell import AsyncCell
 from cellq.cell.hold import HELD, Hold
 from cellq.cell.locking import LockOptions, acquire
 from cellq.cell.records import CommitResult
 from cellq.client import AsyncClient, Client
-from cellq.models import Event
+from cellq.models import CellInfo, Event
 from cellq_core import limits
 from cellq_core.api.cells import Create, Defaults
 from cellq_core.api.records import MOST_OPS, AskedOp
-from cellq_core.errors import CellNotFound, InvalidRequest
+from cellq_core.errors import CellLocked, CellNotFound, InvalidRequest
 from cellq_core.identity import check_id
 
 T = TypeVar("T")
@@ -85,6 +86,25 @@ def held(cell: AsyncCell, otherwise: Hold | None = None) -> AsyncCell:
     return AsyncCell(cell._connection, cell.id, hold) if hold else cell
 
 
+async def require_unlocked(cell: AsyncCell) -> None:
+    """For an undo that the cell takes for a plain write, and so would apply under a running agent."""
+    with suppress(CellNotFound):
+        if held(cell).lock_token is None and await cell.holder():
+            raise CellLocked(
+                f"The cell {cell.id!r} is locked, so nothing was undone. Do this inside the session's lock."
+            )
+
+
+class WriteOrder:
+    """Makes an adapter's overlapping writes to one cell run one at a time, in the order of their calls."""
+
+    def __init__(self) -> None:
+        self._locks: WeakValueDictionary[object, asyncio.Lock] = WeakValueDictionary()
+
+    def of(self, cell: AsyncCell) -> asyncio.Lock:
+        return self._locks.setdefault((asyncio.get_running_loop(), cell.id), asyncio.Lock())
+
+
 async def hold_of(cell: AsyncCell, options: LockOptions, create: Create | None = None) -> Hold:
     """For an adapter's `lock`. Inside a job on the cell, it would otherwise wait for itself."""
     hold = HELD.get().get(cell.id)
@@ -124,20 +144,42 @@ async def newest_first(
 
 
 async def commit_after(
-    cell: AsyncCell, newest_id: str | None, changes: list[AskedOp], defaults: Defaults | None = None
+    cell: AsyncCell,
+    newest_id: str | None,
+    changes: list[AskedOp],
+    defaults: Defaults | None = None,
+    unchanged: CellInfo | None = None,
 ) -> CommitResult:
-    """Raises `SequenceConflict` unless that is still the cell's newest event, or it still has none."""
-    sequence = None if newest_id else 0
+    """Raises `SequenceConflict` unless that is still the cell's newest event, or it still has none.
+
+    So it does after any change since `unchanged` was read, such as a redaction or new metadata.
+    """
     return await held(cell).commit(
-        changes, expected_sequence=sequence, expected_event_id=newest_id, defaults=defaults
+        changes,
+        expected_sequence=None if newest_id else 0,
+        expected_event_id=newest_id,
+        expected_updated_at=unchanged.updated_at if unchanged else None,
+        defaults=defaults,
     )
 
 
-async def metadata_of(cell: AsyncCell) -> dict[str, Any]:
+async def info_of(cell: AsyncCell) -> CellInfo | None:
     with suppress(CellNotFound):
-        if isinstance(metadata := (await cell.info()).metadata, dict):
-            return metadata
-    return {}
+        return await cell.info()
+    return None
+
+
+def _as_object(value: Any) -> dict[str, Any]:
+    return value if isinstance(value, dict) else {} if value is None else {"value": value}
+
+
+def metadata_in(info: CellInfo | None) -> dict[str, Any]:
+    """For an adapter to add members to. Metadata that is not an object is kept as the member `value`."""
+    return _as_object(info.metadata if info else None)
+
+
+def with_derived(metadata: dict[str, Any], /, **members: Any) -> dict[str, Any]:
+    return metadata | {"derived": _as_object(metadata.get("derived")) | members}
 
 
 async def gather_few(work: Callable[[T], Awaitable[R]], items: Iterable[T]) -> list[R]:

@@ -4,30 +4,46 @@ The payload is the item, unchanged. Messages get cellq's message types, so that 
 everywhere; any other item's type is `item.` and its own. Events of other types are not the session's, and
 are passed over, as are redacted ones.
 
+A compaction erases nothing. It is one `compaction` event, whose `items` stand for the session's items from
+the sequence `replaces_from` on. Redacting one of those events redacts it too, and the others count again.
+
 The SDK's wrappers look for the private methods that are not called here. Those do what `SQLiteSession`'s do.
+Where the compacting wrapper cannot use them, it calls `clear_session` and `add_items` as a user would, and
+only the call stack tells the two apart.
 """
 
+import asyncio
+import inspect
+import traceback
 from collections.abc import Callable, Sequence
 from contextlib import aclosing, suppress
-from itertools import dropwhile
+from types import CodeType
 from typing import Any, NamedTuple, Unpack, cast
 
 from agents.items import TResponseInputItem
-from agents.memory.session import SessionABC, _CompactionSnapshot, await_session_mutation
-from agents.memory.session_settings import SessionSettings, coerce_session_settings, resolve_session_limit
+from agents.memory import (
+    OpenAIResponsesCompactionSession,
+    SessionABC,
+    SessionSettings,
+    await_session_mutation,
+    coerce_session_settings,
+    resolve_session_limit,
+)
+from agents.memory.session import _CompactionSnapshot
 
 from cellq import ops
 from cellq.adapters import base
-from cellq.adapters.base import Server, batches, connect, escape, hold_of
+from cellq.adapters.base import Server, connect, escape, hold_of
+from cellq.adapters.erasure import REDACTED
 from cellq.cell import AsyncCell, Locking
 from cellq.cell.hold import Hold
 from cellq.cell.locking import LockOptions
 from cellq.models import CellInfo, Event, NewEvent
-from cellq_core import threads
+from cellq_core import limits, threads
 from cellq_core.api import documents
-from cellq_core.api.records import AskedOp
+from cellq_core.api.records import AppendOp
 from cellq_core.errors import CellNotFound, Conflict, SequenceConflict
-from cellq_core.transcript.reading import ITEM, MESSAGE_ROLES
+from cellq_core.transcript.reading import COMPACTION, ITEM, MESSAGE_ROLES
 
 _TYPES = {
     "user": "user_message",
@@ -35,9 +51,14 @@ _TYPES = {
     "system": "system_message",
     "developer": "system_message",
 }
-# Says that the session has no item before it, so that a read need not go over what a compaction erased.
+# Says that the session has no item before it. cellq 0.2.0 wrote it for a compaction.
 _REPLACED = "items_replaced"
-_REDACTED = {"redacted": True}
+# The compacting wrapper's methods: it reads what to compact, replaces that, and puts it back if that fails.
+_READING, _REPLACING, _RESTORING = (
+    OpenAIResponsesCompactionSession._ensure_compaction_candidates.__code__,
+    OpenAIResponsesCompactionSession._replace_underlying_session_items.__code__,
+    OpenAIResponsesCompactionSession._restore_underlying_session_items.__code__,
+)
 # Where the other adapters put their cells by default.
 _OTHERS = "langgraph/", "langgraph-store/", "claude/", "adk/", "adk-state/", "adk-remembered/", "pydantic-ai/"
 # What their cells' metadata has.
@@ -56,6 +77,12 @@ class _Held(NamedTuple):
     sequence: int
     id: str
     item: Item
+    # For an item of a compaction.
+    replaces_from: int | None = None
+
+
+def _is_called_by(*methods: CodeType) -> bool:
+    return any(frame.f_code in methods for frame, _ in traceback.walk_stack(inspect.currentframe()))
 
 
 def _event_type(item: Any) -> str:
@@ -67,12 +94,28 @@ def _event_type(item: Any) -> str:
 
 def _item_in(event: Event) -> Item | None:
     item = event.payload
-    if not isinstance(item, dict) or item == _REDACTED:
+    if not isinstance(item, dict) or item == REDACTED:
         return None
     if role := MESSAGE_ROLES.get(event.event_type):
         # A message that was appended by other means says its role by its type alone.
         return cast(Item, item if "role" in item else {"role": role, **item})
     return cast(Item, item) if event.event_type.startswith(ITEM) else None
+
+
+def _compaction_in(event: Event) -> tuple[int, list[Item]] | None:
+    match event.event_type == COMPACTION and event.payload:
+        case {"replaces_from": int(first), "items": list(items)}:
+            return first, items
+    return None
+
+
+def _compaction(held: list[_Held], start: int, output: Sequence[Item]) -> AppendOp:
+    """The event that puts `output` in place of the items from `start` on."""
+    # An earlier compaction can be replaced only whole.
+    kept = [each.item for each in held[:start] if each.id == held[start].id]
+    # With 0, a reader stops here instead of going through all that is replaced.
+    replaces_from = held[start].replaces_from or held[start].sequence if start > len(kept) else 0
+    return ops.append(COMPACTION, {"replaces_from": replaces_from, "items": [*kept, *output]})
 
 
 def _is_anothers(info: CellInfo) -> bool:
@@ -96,6 +139,9 @@ class CellqSession(SessionABC):
         idle_seconds: int | None = None,
     ) -> None:
         self._defaults = base.defaults_of(caller_id, idle_seconds)
+        self._takes_cells_caller, self._idle_seconds = caller_id is None, idle_seconds
+        # The ids of the events that the compacting wrapper has read or written, once it has read any.
+        self._compactable: set[str] | None = None
         self.session_id = session_id
         self.session_settings = coerce_session_settings(session_settings or {})
         # Applications make a session for each request, which should not cost a connection.
@@ -118,16 +164,20 @@ class CellqSession(SessionABC):
         window, limit = self._take_history_window(), resolve_session_limit(limit, self.session_settings)
         if window is not None:
             window.limit = limit
-        return [held.item for held in (await self._latest(limit))[0]]
+        (latest, _), _ = await asyncio.gather(self._latest(limit), self._note_caller())
+        # Of a session that has been erased, OpenAI could still compact its own copy.
+        if _is_called_by(_READING) and (latest or not self._compactable):
+            self._compactable = {held.id for held in latest}
+        return [held.item for held in latest]
 
     _windowed_get_items = get_items
 
     async def add_items(self, items: list[Item]) -> None:
         """Append all of the items or none."""
-        if items:
-            events = [NewEvent(_event_type(item), item) for item in items]
+        # A compaction is stored whole or not at all, so there is never anything to put back.
+        if items and not _is_called_by(_RESTORING):
             await await_session_mutation(
-                (await self._own_cell()).append_batch(events, defaults=self._defaults)
+                self._compact(items) if _is_called_by(_REPLACING) else self._add(items)
             )
 
     async def pop_item(self) -> Item | None:
@@ -138,7 +188,8 @@ class CellqSession(SessionABC):
 
     async def clear_session(self) -> None:
         """Erase all that the cell holds. It stays only if it has a description, a lock or a wake-up."""
-        await await_session_mutation(self._clear())
+        if not _is_called_by(_REPLACING, _RESTORING):
+            await await_session_mutation(self._clear())
 
     async def _pop_item_with_validation(self, validate: Callable[[Item], None] | None = None) -> Item | None:
         return await await_session_mutation(self._pop(validate))
@@ -153,13 +204,23 @@ class CellqSession(SessionABC):
         seen = latest[-limit:] if limit else []
 
         async def replace_suffix(start: int, output: list[Item]) -> bool:
-            replacing = self._replace(seen[start:], output, prune_prefix) if seen[start:] else None
-            return replacing is not None and await await_session_mutation(replacing)
+            suffix = seen[start:]
+
+            def plan(held: list[_Held]) -> AppendOp | None:
+                if not suffix or held[-len(suffix) :] != suffix:
+                    return None
+                earlier = [each.item for each in held[: -len(suffix)]]
+                has_expired = prune_prefix and all(map(prune_prefix, earlier))
+                return _compaction(held, 0 if has_expired else len(earlier), output)
+
+            return await await_session_mutation(self._replace(plan))
 
         return _CompactionSnapshot([held.item for held in seen], len(latest) <= limit, replace_suffix)
 
-    async def _atomic_replace_items(self, items: list[Item]) -> bool:
-        return type(self) is CellqSession and await await_session_mutation(self._replace(None, items, None))
+    async def _note_caller(self) -> None:
+        """Should the cell be deleted during a run, what the run then adds is still its caller's."""
+        if self._takes_cells_caller and (info := await base.info_of(await self._own_cell())):
+            self._defaults = base.defaults_of(info.caller_id or None, self._idle_seconds)
 
     async def _own_cell(self) -> AsyncCell:
         """An id that starts like another adapter's is escaped, unless a session is stored under it."""
@@ -177,62 +238,76 @@ class CellqSession(SessionABC):
     async def _latest(self, limit: int | None) -> tuple[list[_Held], str | None]:
         """The latest items, oldest first, and the id of the newest event."""
         found: list[_Held] = []
-        newest_id = None
+        newest_id, replaced_from = None, limits.INTEGER
         if limit != 0:
             async with aclosing(base.newest_first(await self._own_cell(), limit)) as events:
                 async for event in events:
                     newest_id = newest_id or event.id
-                    if (item := _item_in(event)) is not None:
+                    if event.sequence >= replaced_from:
+                        continue
+                    if compaction := _compaction_in(event):
+                        replaced_from, items = compaction
+                        found += [_Held(event.sequence, event.id, i, replaced_from) for i in reversed(items)]
+                    elif (item := _item_in(event)) is not None:
                         found.append(_Held(event.sequence, event.id, item))
-                    if len(found) == limit or event.event_type == _REPLACED:
+                    is_enough = limit is not None and 0 < limit <= len(found)
+                    if is_enough or replaced_from <= 1 or event.event_type == _REPLACED:
                         break
-        return found[::-1], newest_id
+        return found[: limit if limit and limit > 0 else None][::-1], newest_id
+
+    async def _add(self, items: list[Item]) -> None:
+        events = [NewEvent(_event_type(item), item) for item in items]
+        added = await (await self._own_cell()).append_batch(events, defaults=self._defaults)
+        if self._compactable is not None:
+            self._compactable |= {event.id for event in added}
 
     async def _pop(self, validate: Callable[[Item], None] | None) -> Item | None:
+        await base.require_unlocked(cell := await self._own_cell())
+        limit: int | None = 1
         while True:
-            latest, newest_id = await self._latest(1)
-            if not latest:
+            info = await base.info_of(cell)
+            held, newest_id = await self._latest(limit)
+            if not held:
                 return None
-            ((sequence, _, item),) = latest
+            sequence, _, item, replaces_from = held[-1]
             if validate:
                 validate(item)
             # The new event is what makes a rival's commit fail. It then reads again.
-            changes = ops.redact([sequence]), ops.append("popped", {"sequence": sequence})
+            if replaces_from is None:
+                mark = ops.append("popped", {"sequence": sequence})
+            elif limit is None:
+                mark = _compaction(held, len(held) - 1, [])
+            else:
+                limit = None
+                continue
             with suppress(SequenceConflict):
-                await base.held(self.cell).commit(changes, expected_event_id=newest_id)
+                await base.commit_after(cell, newest_id, [ops.redact([sequence]), mark], unchanged=info)
+                self._compactable = self._compactable and set()
                 return item
 
-    async def _replace(
-        self, suffix: list[_Held] | None, output: Sequence[Item], is_expired: Callable[[Item], bool] | None
-    ) -> bool:
-        """Put `output` in place of the last items, or with None of all, unless those are the last no more."""
+    async def _compact(self, output: list[Item]) -> None:
+        """Put `output` in place of all that the wrapper has seen. Items that came after those stay."""
+        seen = self._compactable
+
+        def plan(held: list[_Held]) -> AppendOp | None:
+            if seen is None or not seen <= {each.id for each in held}:
+                return None
+            last = max((index for index, each in enumerate(held) if each.id in seen), default=-1)
+            return _compaction(held, 0, [*output, *(each.item for each in held[last + 1 :])])
+
+        if not await self._replace(plan):
+            raise Conflict("Items were erased or replaced during the compaction, so it was not stored.")
+
+    async def _replace(self, plan: Callable[[list[_Held]], AppendOp | None]) -> bool:
+        """Append the compaction that `plan` makes of the items as they are, and say whether it made one."""
         while True:
+            info = await base.info_of(cell := await self._own_cell())
             held, newest_id = await self._latest(None)
-            start = 0 if suffix is None else len(held) - len(suffix)
-            if suffix is not None and [each.id for each in held[max(start, 0) :]] != [
-                each.id for each in suffix
-            ]:
+            if (compaction := plan(held)) is None:
                 return False
-            kept = list(dropwhile(lambda each: is_expired and is_expired(each.item), held[:start]))
-            gone = [each.sequence for each in (*held[: start - len(kept)], *held[start:])]
-            # A commit erases only so many. With none kept, the mark hides the rest until they follow.
-            now, *later = [gone] if kept else [*batches(gone, lambda _: 0)] or [[]]
-            mark = (
-                ops.append("popped", {"sequences": now})
-                if kept
-                else ops.append(_REPLACED, {"items": len(gone)})
-            )
-            changes: list[AskedOp] = [
-                *([ops.redact(now)] if now else []),
-                mark,
-                *(ops.append(_event_type(i), i) for i in output),
-            ]
             with suppress(SequenceConflict):
-                await base.held(self.cell).commit(
-                    changes, expected_event_id=newest_id, defaults=self._defaults
-                )
-                for some in later:
-                    await base.held(self.cell).commit([ops.redact(some)])
+                done = await base.commit_after(cell, newest_id, [compaction], self._defaults, info)
+                self._compactable = {result.event.id for result in done.results if result.event}
                 return True
 
     async def _clear(self) -> None:
@@ -242,3 +317,4 @@ class CellqSession(SessionABC):
             is_bare = (info.name, info.metadata, info.caller_id, info.expires_at) == (cell.id, {}, None, None)
             is_bare = is_bare and info.kind == "session" and not (await cell.holder() or await cell.wakes())
             await (cell.delete(now=True) if is_bare else cell.clear())
+        self._compactable = set()

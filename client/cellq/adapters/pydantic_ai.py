@@ -2,10 +2,11 @@
 
 Each message is an event whose `turn_id` names its entry. A save ends with an event that holds the record, so
 a restore or a fork takes both back together. The title and metadata, which no save or branch changes, are in
-the cell's description. Every write appends an event, which is what makes a rival's commit fail.
+the cell's description. Every write appends an event, which is what makes a rival's commit fail. A
+redaction changes the revision, so that a copy from before it cannot be saved.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import aclosing, suppress
 from dataclasses import replace
 from datetime import datetime
@@ -25,7 +26,7 @@ from pydantic_ai.messages import ModelMessagesTypeAdapter
 from pydantic_core import to_jsonable_python
 
 from cellq import ops
-from cellq.adapters import base
+from cellq.adapters import base, erasure
 from cellq.adapters.base import Owner, Server, member
 from cellq.cell import AsyncCell, Locking
 from cellq.cell.locking import LockOptions
@@ -48,7 +49,7 @@ _RECORD = TypeAdapter(ConversationRecord)
 class _Stored(NamedTuple):
     record: ConversationRecord | None
     newest_id: str | None
-    metadata: dict[str, Any]
+    info: CellInfo | None
     # By the cluster's clock, as a cell's `updated_at` is.
     saved_at: datetime | None = None
 
@@ -107,10 +108,20 @@ async def _history(cell: AsyncCell, head_id: str | None, limit: int | None) -> l
     return entries[-limit:] if limit else entries
 
 
-def _describe(conversation_id: str, metadata: dict[str, Any], /, **details: Any) -> Patch:
-    metadata = metadata | to_jsonable_python(details) | {"conversation_id": conversation_id}
-    name = " ".join((metadata.get("title") or conversation_id).split())[:_NAME_CHARACTERS] or "untitled"
-    return ops.update(name=name if "title" in details else None, metadata=metadata)
+def _name(conversation_id: str, title: Any) -> str:
+    return " ".join(str(title or conversation_id).split())[:_NAME_CHARACTERS] or "untitled"
+
+
+def _describe(
+    conversation_id: str, info: CellInfo | None, before: dict[str, Any], details: Mapping[str, Any]
+) -> Patch:
+    """A title replaces any name. Without one, only a name that nobody chose gives way to the id."""
+    metadata = before | to_jsonable_python(details) | {"conversation_id": conversation_id}
+    is_chosen = info and info.name not in (info.id, _name(conversation_id, before.get("title")))
+    renames = details.get("title") or not is_chosen
+    return ops.update(
+        name=_name(conversation_id, metadata.get("title")) if renames else None, metadata=metadata
+    )
 
 
 class CellqConversationStore(ConversationStore):
@@ -187,31 +198,47 @@ class CellqConversationStore(ConversationStore):
         parent_id = new_entries[0].parent_id if new_entries else record.head_id
         saved = AppendOp(SAVED, _RECORD.dump_json(record, exclude={"title", "metadata"}))
         first, *rest = *(op for entry in new_entries for op in _appends(entry)), saved
-        is_new = expected_revision is None
+        is_new, forked_at = expected_revision is None, None
         try:
             if is_new and parent_id:
                 source = self.cell(record.forked_from or conversation_id)
-                # That is the revision of a cell whose newest event is a message.
-                expected_revision = (await _event_of(source, parent_id)).id
-                await source.fork(cell.id, event_id=expected_revision)
+                forked_at = (await _event_of(source, parent_id)).id
+                await source.fork(cell.id, event_id=forked_at)
             while True:
                 stored = await self._stored(conversation_id)
-                if (stored.record and stored.record.revision) != expected_revision:
+                revision = stored.record and stored.record.revision
+                if stored.newest_id != forked_at if forked_at else revision != expected_revision:
                     raise ConversationConflict(conversation_id)
                 first.parent_sequence = None
                 if stored.record and stored.record.head_id != parent_id:
                     first.parent_sequence = (await _event_of(cell, parent_id)).sequence if parent_id else 0
                 changes: list[AskedOp] = [first, *rest]
                 if is_new:
-                    details = {"scope": record.scope, "title": record.title, "metadata": record.metadata}
-                    changes.append(described := _describe(conversation_id, stored.metadata, **details))
-                    if parent_id and defaults.caller_id:
-                        described.caller_id = defaults.caller_id
+                    changes.append(self._first_description(record, stored.info, is_fork=bool(forked_at)))
+                elif not erasure.is_flagged(stored.info):
+                    changes.append(ops.update(metadata=erasure.flagged(base.metadata_in(stored.info))))
                 with suppress(SequenceConflict):
-                    await base.commit_after(cell, stored.newest_id, changes, defaults)
+                    await base.commit_after(cell, stored.newest_id, changes, defaults, stored.info)
                     return
         except (KeyError, CellExists, CellNotFound, EntryNotFound):
             raise ConversationConflict(conversation_id) from None
+
+    def _first_description(
+        self, record: ConversationRecord, info: CellInfo | None, *, is_fork: bool
+    ) -> Patch:
+        """What the cell was given beforehand stays, unless it is of another conversation or scope."""
+        before = base.metadata_in(info)
+        details: dict[str, Any] = {"scope": record.scope, "title": record.title, "metadata": record.metadata}
+        is_same_scope = before.get("scope") == record.scope
+        if not is_fork and (is_same_scope or before.get("scope") is None):
+            details = {
+                name: value for name, value in details.items() if value is not None or name not in before
+            }
+        described = _describe(record.conversation_id, info, erasure.flagged(before), details)
+        caller_id = self._defaults_for(record.scope).caller_id
+        if is_fork and caller_id and not (is_same_scope and self._scope_gives_caller):
+            described.caller_id = caller_id
+        return described
 
     async def write_details(
         self,
@@ -221,24 +248,24 @@ class CellqConversationStore(ConversationStore):
         expected_revision: str,
         expected: ConversationDetails | None = None,
     ) -> ConversationRecord:
-        record, newest_id, metadata, _ = await self._stored(conversation_id)
+        record, newest_id, info, _ = await self._stored(conversation_id)
         wanted = {"revision": expected_revision, **(expected or {})}
         if record and all(getattr(record, name) == value for name, value in wanted.items()):
             changes = (
                 ops.append(UPDATED, {"changed": [*details]}),
-                _describe(conversation_id, metadata, **details),
+                _describe(conversation_id, info, base.metadata_in(info), details),
             )
             with suppress(SequenceConflict):
-                await base.commit_after(self.cell(conversation_id), newest_id, [*changes])
+                await base.commit_after(self.cell(conversation_id), newest_id, [*changes], unchanged=info)
                 return replace(record, **details)
         raise ConversationConflict(conversation_id)
 
     async def delete_record(self, conversation_id: str, *, expected_revision: str) -> None:
         """The cell goes to the trash, with all its entries. A fork has copies of its own."""
-        record = await self.read_record(conversation_id)
+        record, newest_id, _, _ = await self._stored(conversation_id)
         if record and record.revision == expected_revision:
-            with suppress(CellNotFound):
-                return await base.held(self.cell(conversation_id)).delete()
+            with suppress(CellNotFound, SequenceConflict):
+                return await base.held(self.cell(conversation_id)).delete(expected_event_id=newest_id)
         raise ConversationConflict(conversation_id)
 
     async def read_entry(self, entry_id: str) -> ConversationEntry:
@@ -282,9 +309,9 @@ class CellqConversationStore(ConversationStore):
                     saved = event
                     break
         # After the events: should this be newer than they are, a commit that goes by them fails.
-        metadata = await base.metadata_of(cell)
+        metadata = base.metadata_in(info := await base.info_of(cell))
         if change is None:
-            return _Stored(None, newest_id, metadata)
+            return _Stored(None, newest_id, info)
         if saved:
             record = _RECORD.validate_json(to_json(saved.payload))
         else:
@@ -304,4 +331,5 @@ class CellqConversationStore(ConversationStore):
                 {},
             )
         record.title, record.metadata = metadata.get("title"), metadata.get("metadata")
-        return _Stored(record, newest_id, metadata, change.created_at)
+        record.revision += await erasure.redactions(cell, info)
+        return _Stored(record, newest_id, info, change.created_at)

@@ -80,7 +80,7 @@ test("rivals pop different items, and apply one transaction once", async () => {
   assert.deepEqual(popped.map((item) => item?.content).sort(), ["0", "1", "2", "3", "4", "5", undefined]);
 });
 
-test("a compaction erases what it replaces, and other events are passed over", async () => {
+test("a compaction keeps what it replaces, and other events are passed over", async () => {
   const [session, secret] = [newSession(), randomUUID()];
   await session.addItems(numbers(1100).map(() => said(secret)));
   await session.cell.append("note", { content: "mine" });
@@ -89,7 +89,7 @@ test("a compaction erases what it replaces, and other events are passed over", a
   await session.replaceHistoryWithCompaction([summary]);
   await session.cell.append("user_message", { content: "Appended by hand" });
   assert.deepEqual(await session.getItems(), [summary, said("Appended by hand")]);
-  assert.ok(!JSON.stringify(await session.cell.events({ branch: "all" })).includes(secret));
+  assert.equal((await session.cell.messages()).length, 1101);
 });
 
 test("bytes are kept as base64, and an id cannot name another adapter's cell", async () => {

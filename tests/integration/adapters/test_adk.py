@@ -278,3 +278,33 @@ async def test_deleting_a_user_takes_sessions_state_and_memories_and_leaves_the_
     report = client.delete_caller(key["user_id"])
     assert (report.cells, report.store_items, report.memories) == ([service.cell(**key).id], 2, 1)
     assert (await service.create_session(**key)).state == {"app:k": 2}
+
+
+async def test_appends_at_once_through_one_session_are_stored_in_order(url, key):
+    service = CellqSessionService(url)
+    session = await service.create_session(**key)
+    events = [said(str(n), delta={"user:n": n}) for n in range(4)]
+    await asyncio.gather(*(service.append_event(session, event) for event in events))
+    assert await service.get_session(**key) == session
+    assert (texts(session.events), session.state) == ([*"0123"], {"user:n": 3})
+
+
+async def test_an_event_that_is_appended_again_is_stored_once(service, key):
+    session = await service.create_session(**key)
+    first = said("a", delta={"n": 1, "user:n": 1, "temp:day": date.min, "day": date.min})
+    copy, namesake = first.model_copy(deep=True), said("b", delta={"n": 2, "user:n": 2}, id=first.id)
+    await asyncio.gather(service.append_events(session, [first, first]), service.append_event(session, copy))
+    await service.append_event(session, namesake)
+    assert texts(session.events) == ["a", "b"]
+    for most in None, 1, 0:
+        again = await service.get_session(**key, config=GetSessionConfig(num_recent_events=most))
+        await service.append_event(again, first)
+    stored = await service.get_session(**key)
+    assert (texts(stored.events), stored.state["n"], stored.state["user:n"]) == (["a", "b"], 2, 2)
+
+
+async def test_an_event_that_the_session_holds_but_has_not_stored_is_no_repeat(service, key):
+    session = await service.create_session(**key)
+    session.events.append(event := said("a"))
+    await service.append_event(session, event)
+    assert texts((await service.get_session(**key)).events) == ["a"]

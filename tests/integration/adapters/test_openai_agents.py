@@ -160,7 +160,7 @@ async def test_compacting_keeps_the_cells_owner_expiry_and_metadata(url, name, h
             await (session.clear_session() if how == "cleared" else session.run_compaction({"force": True}))
         after = await cell.info()
         assert await session.get_items() == ([] if how == "cleared" else said("summary of 4"))
-        assert "Oslo" not in str(await cell.export())
+        assert ("Oslo" in str(await cell.export())) == (how in ("automatic", "manual"))
     for field in ("name", "metadata", "caller_id", "expires_at"):
         assert getattr(after, field) == getattr(before, field)
 

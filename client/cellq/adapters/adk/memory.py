@@ -2,6 +2,7 @@
 
 A tag keeps each app's and user's apart, whoever their caller is. ADK adds a session again and again, so each
 event that has been added leaves a mark. That also keeps a memory which someone has deleted from coming back.
+An event that has been erased from its session's cell is not added.
 """
 
 from collections.abc import Mapping, Sequence
@@ -10,8 +11,8 @@ from datetime import UTC, datetime
 from hashlib import blake2b
 from typing import Any
 
-from google.adk.events import Event
-from google.adk.events._rewind_events import get_active_events
+from google.adk.errors.session_not_found_error import SessionNotFoundError
+from google.adk.events import Event, get_active_events
 from google.adk.memory import BaseMemoryService
 from google.adk.memory.base_memory_service import SearchMemoryResponse
 from google.adk.memory.memory_entry import MemoryEntry
@@ -20,7 +21,7 @@ from google.genai.types import Content, Part
 from pydantic_core import to_jsonable_python
 
 from cellq.adapters import base
-from cellq.adapters.adk import names
+from cellq.adapters.adk import names, origins
 from cellq.adapters.base import Owner, Server
 from cellq.cell.documents import Documents
 from cellq.memory import MemoryHit
@@ -98,6 +99,8 @@ class CellqMemoryService(BaseMemoryService):
             with suppress(CellNotFound):
                 found = await marks.read([GetDocument([b"event"], key) for key in keys])
                 keys = [key for key, each in zip(keys, found, strict=True) if not each.documents]
+            erased = await origins.erased_among(said[key] for key in keys)
+            keys = [key for key in keys if said[key].id not in erased]
             # One by one, since their order is the conversation's.
             for key in keys:
                 event = said[key]
@@ -114,6 +117,7 @@ class CellqMemoryService(BaseMemoryService):
                         occurred_at=datetime.fromtimestamp(event.timestamp, UTC),
                         idempotency_key=key.hex(),
                     )
+            await self._forget_erased(app_name, user_id, [said[key] for key in keys])
             if keys:
                 owner = defaults.caller_id
                 put = [NewDocument([b"event"], key, b"{}", ttl_ms=ttl_ms, caller_id=owner) for key in keys]
@@ -149,6 +153,18 @@ class CellqMemoryService(BaseMemoryService):
             await self._memory.forget_all(
                 **self._filters(app_name, user_id), metadata={"entry_id": memory_id}
             )
+
+    async def _forget_erased(self, app_name: str, user_id: str, events: list[Event]) -> None:
+        """Takes back the memories of those that were erased while they were being added."""
+
+        async def forget(event_id: str) -> None:
+            await self.delete_memory(app_name=app_name, user_id=user_id, memory_id=event_id)
+
+        try:
+            await base.gather_few(forget, await origins.erased_among(events))
+        except SessionNotFoundError:
+            await base.gather_few(forget, [event.id for event in events])
+            raise
 
     def _filters(self, app_name: str, user_id: str) -> Any:
         return {"tag": _tag(app_name, user_id), "caller_id": self._defaults_for(user_id).caller_id}

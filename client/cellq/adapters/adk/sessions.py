@@ -1,10 +1,12 @@
 """`CellqSessionService`: a session is a cell, with an event for each of ADK's and its state as KV.
 
 So a restore or a fork takes both back together. Events that others append to the cell, and redacted ones, are
-passed over. A `Session` keeps the id of the newest event that it has seen, by which a stale one is known.
+passed over. A `Session` keeps the id of the newest event that it has seen, by which a stale one is known. It
+also keeps what had been redacted, so that it cannot store state or a summary made from what has been since.
 """
 
 import asyncio
+import json
 from contextlib import aclosing, suppress
 from functools import partial
 from typing import Any, NamedTuple, Unpack
@@ -21,8 +23,8 @@ from google.adk.sessions._session_util import extract_json_safe_state_delta
 from google.adk.sessions.base_session_service import GetSessionConfig, ListSessionsResponse
 
 from cellq import ops
-from cellq.adapters import base
-from cellq.adapters.adk import names
+from cellq.adapters import base, erasure
+from cellq.adapters.adk import names, origins
 from cellq.adapters.adk.shared import SharedState
 from cellq.adapters.base import Owner, Server
 from cellq.cell import AsyncCell, Locking
@@ -53,6 +55,24 @@ class _Own(NamedTuple):
     id: str
     timestamp: float
     json: bytes | None = None
+
+
+class _Marker(NamedTuple):
+    """What a `Session` has seen of its cell. One that has been through JSON has none."""
+
+    event_id: str = ""
+    is_flagged: bool = False
+    # None if they were not read.
+    redactions: str | None = None
+
+    @classmethod
+    def of(cls, session: Session) -> "_Marker":
+        """Another service's marker names no event of the cell, so its session is stale."""
+        marker = session._storage_update_marker or ""
+        return cls(*json.loads(marker)) if marker.startswith("[") else cls(marker)
+
+    def give_to(self, session: Session) -> None:
+        session._storage_update_marker = json.dumps(self)
 
 
 def _as_own(event: Any) -> _Own | None:
@@ -93,6 +113,11 @@ def _append(event: Event) -> AppendOp:
     return AppendOp(event_type, stored.model_dump_json(exclude_none=True).encode())
 
 
+def _is_same(event: Event, other: Event) -> bool:
+    """Whether both would be stored as the same event."""
+    return event.id == other.id and json.loads(_append(event).payload) == json.loads(_append(other).payload)
+
+
 def _set(state: dict[str, Any]) -> list[AskedOp]:
     return [ops.set(key, value) for key, value in state.items()]
 
@@ -113,6 +138,7 @@ class CellqSessionService(BaseSessionService):
         """A session is its user's, unless `caller_id` names another caller, or is a function of the user."""
         self._client = base.connect(url, api_key)
         self._defaults_for = base.defaults_by_name(caller_id, idle_seconds)
+        self._order = base.WriteOrder()
 
     def cell(self, *, app_name: str, user_id: str, session_id: str) -> AsyncCell:
         return self._client.cell(names.path(names.SESSIONS, app_name, user_id, session_id.strip()))
@@ -142,10 +168,11 @@ class CellqSessionService(BaseSessionService):
             own, newest_id = await _latest(cell, 0)
             if own:
                 raise AlreadyExistsError(f"Session with id {session_id} already exists.")
-            described = ops.update(metadata=await base.metadata_of(cell) | about)
+            info = await base.info_of(cell)
+            described = ops.update(metadata=erasure.flagged(base.metadata_in(info) | about))
             changes = *pending, *_set(deltas["session"]), ops.append(SESSION_CREATED, {"timestamp": now})
             with suppress(SequenceConflict):
-                done = await base.commit_after(cell, newest_id, [*changes, described], defaults)
+                done = await base.commit_after(cell, newest_id, [*changes, described], defaults, info)
                 break
         for record in pending:
             await shared.apply(cell, record.value, done.results[0].version)
@@ -153,13 +180,22 @@ class CellqSessionService(BaseSessionService):
         session = Session(
             app_name=app_name, user_id=user_id, id=session_id, state=state, last_update_time=now
         )
-        session._storage_update_marker = _last_event_id(done)
+        _Marker(_last_event_id(done), True, "").give_to(session)
         return session
 
     async def get_session(
         self, *, app_name: str, user_id: str, session_id: str, config: GetSessionConfig | None = None
     ) -> Session | None:
-        config, shared = config or GetSessionConfig(), SharedState(self._client, app_name, user_id)
+        cell = self.cell(app_name=app_name, user_id=user_id, session_id=session_id)
+        # These come first, so that a redaction during the read makes the session stale.
+        info = await base.info_of(cell)
+        marker = _Marker("", erasure.is_flagged(info), await erasure.redactions(cell, info))
+        return await self._read(app_name, user_id, session_id, config or GetSessionConfig(), marker)
+
+    async def _read(
+        self, app_name: str, user_id: str, session_id: str, config: GetSessionConfig, marker: _Marker
+    ) -> Session | None:
+        shared = SharedState(self._client, app_name, user_id)
         most, since = config.num_recent_events, config.after_timestamp
         cell = self.cell(app_name=app_name, user_id=user_id, session_id=session_id)
 
@@ -181,10 +217,11 @@ class CellqSessionService(BaseSessionService):
             user_id=user_id,
             id=session_id.strip(),
             state=state | more,
-            events=[Event.model_validate_json(json) for json in reversed(wanted[:most])],
+            events=[Event.model_validate_json(each) for each in reversed(wanted[:most])],
             last_update_time=own[0].timestamp,
         )
-        session._storage_update_marker = own[0].id
+        marker._replace(event_id=own[0].id).give_to(session)
+        origins.note(cell, session.events)
         return session
 
     async def list_sessions(self, *, app_name: str, user_id: str | None = None) -> ListSessionsResponse:
@@ -193,10 +230,8 @@ class CellqSessionService(BaseSessionService):
                 return None
             user = base.unescape(parts[2], base.member(info.metadata, "user_id"))
             session_id = base.unescape(parts[3], base.member(info.metadata, "session_id"))
-            config = GetSessionConfig(num_recent_events=0)
-            return await self.get_session(
-                app_name=app_name, user_id=user, session_id=session_id, config=config
-            )
+            marker = _Marker("", True, "") if erasure.is_flagged(info) else _Marker()
+            return await self._read(app_name, user, session_id, GetSessionConfig(num_recent_events=0), marker)
 
         prefix = names.path(names.SESSIONS, app_name, *([] if user_id is None else [user_id]))
         sessions = await base.gather_few(
@@ -221,13 +256,28 @@ class CellqSessionService(BaseSessionService):
         return await self._append_all(session, events)
 
     async def _append_all(self, session: Session, events: list[Event]) -> list[Event]:
-        if whole := [event for event in events if not event.partial]:
-            session._storage_update_marker = await self._store(session, whole)
-            session.last_update_time = whole[-1].timestamp
-        return [await BaseSessionService.append_event(self, session, event) for event in events]
-
-    async def _store(self, session: Session, events: list[Event]) -> str:
+        """As in ADK's own services, overlapping appends take turns, and a repeated event is stored once."""
         cell = self.cell(app_name=session.app_name, user_id=session.user_id, session_id=session.id)
+        if whole := [event for event in events if not event.partial]:
+            async with self._order.of(cell):
+                if new := await self._new_among(cell, session, whole):
+                    await self._store(cell, session, new)
+        return list(events)
+
+    async def _new_among(self, cell: AsyncCell, session: Session, events: list[Event]) -> list[Event]:
+        ids, times = {event.id for event in events}, {event.timestamp for event in events}
+        # The session may hold only its latest events, and some that are not stored.
+        held, known, new = session.events, list[Event](), list[Event]()
+        is_older = min(times) < held[0].timestamp if held else min(times) <= session.last_update_time
+        if is_older or any(event.id in ids for event in held):
+            own, _ = await _latest(cell, None)
+            known = [Event.model_validate_json(e.json) for e in own if e.json and e.timestamp in times]
+        for event in events:
+            if not any(_is_same(event, other) for other in (*known, *new)):
+                new.append(event)
+        return new
+
+    async def _store(self, cell: AsyncCell, session: Session, events: list[Event]) -> None:
         shared, defaults = (
             SharedState(self._client, session.app_name, session.user_id),
             self._defaults_for(session.user_id),
@@ -240,22 +290,43 @@ class CellqSessionService(BaseSessionService):
             changes += *_set(deltas["session"]), _append(event)
             merged = {scope: delta | deltas[scope] for scope, delta in merged.items()}
         pending = shared.pending(merged, defaults.caller_id)
-        newest_id = session._storage_update_marker or await self._newest_unless_stale(cell, session)
+        if any(event.actions.rewind_before_invocation_id for event in events):
+            await base.require_unlocked(cell)
+        marker = _Marker.of(session)
+        newest_id = marker.event_id or await self._newest_unless_stale(cell, session)
+        # State and summaries are made from what the session holds. Other events need not wait for this check.
+        may_copy = any(event.actions.state_delta or event.actions.compaction for event in events)
+        is_checked = may_copy or not marker.is_flagged
         while True:
+            info = await self._info_unless_redacted(cell, session) if is_checked else None
+            needs_flag = is_checked and not erasure.is_flagged(info)
+            flag = [ops.update(metadata=erasure.flagged(base.metadata_in(info)))] if needs_flag else []
             with suppress(SequenceConflict):
-                done = await base.commit_after(cell, newest_id, [*pending, *changes], defaults)
+                done = await base.commit_after(cell, newest_id, [*pending, *changes, *flag], defaults, info)
                 break
             newest_id = await self._newest_unless_stale(cell, session)
+        # Until this is done the session is stale, and whoever gets it again finishes the change.
         for record in pending:
             await shared.apply(cell, record.value, done.results[0].version)
-        return _last_event_id(done)
+        _Marker(_last_event_id(done), True, "").give_to(session)
+        session.last_update_time = events[-1].timestamp
+        for event in events:
+            await BaseSessionService.append_event(self, session, event)
+        origins.note(cell, events)
+
+    async def _info_unless_redacted(self, cell: AsyncCell, session: Session) -> CellInfo:
+        if (info := await base.info_of(cell)) is None:
+            raise SessionNotFoundError(f"Session {session.id} not found.")
+        if _Marker.of(session).redactions not in (None, await erasure.redactions(cell, info)):
+            raise StaleSessionError(f"Session {session.id} has changed since it was read. Get it again.")
+        return info
 
     async def _newest_unless_stale(self, cell: AsyncCell, session: Session) -> str:
         own, newest_id = await _latest(cell, 0)
         if not (own and newest_id):
             raise SessionNotFoundError(f"Session {session.id} not found.")
         # One that has been through JSON has only its time to go by.
-        seen = session._storage_update_marker
+        seen = _Marker.of(session).event_id
         if seen != own[0].id if seen else session.last_update_time < own[0].timestamp:
             raise StaleSessionError(f"Session {session.id} has changed since it was read. Get it again.")
         return newest_id
