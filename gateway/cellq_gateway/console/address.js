@@ -17,6 +17,12 @@ export function go(hash, { replace = false } = {}) {
   dispatchEvent(new Event("hashchange"));
 }
 
+/** A form's `onsubmit` that opens `page` with the form's values as its parameters. */
+export const submitTo = (page) => (event) => {
+  event.preventDefault();
+  go(address(page, Object.fromEntries(new FormData(event.target))));
+};
+
 /** A signal that aborts when the address next changes. */
 export function untilNavigation() {
   const controller = new AbortController();

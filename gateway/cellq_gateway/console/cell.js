@@ -138,7 +138,7 @@ function open(root, { cell, last, wasShown, identity, reload }, viewSignal) {
   const refreshAround = coalesced(readAround, REFRESH_REST_MS, signal);
   refreshAround();
   poll(refreshAround, signal);
-  const dropRedacted = () => transcript.dropRedacted(cell.updated_at).catch(() => {});
+  const dropRedacted = () => transcript.dropRedacted(cell).catch(() => {});
   poll(coalesced(dropRedacted, REFRESH_REST_MS, signal), signal);
 
   let shown = {};

@@ -1,6 +1,6 @@
 // The workspace's memories: the newest, a search, and how one branch differs from another.
 
-import { address, go, leaveEmptyPage, setTitle } from "./address.js";
+import { address, leaveEmptyPage, setTitle, submitTo } from "./address.js";
 import { diffOf } from "./diff.js";
 import { fill, h } from "./dom.js";
 import { count, number } from "./format.js";
@@ -48,10 +48,7 @@ export function memoryView({ params, signal, identity }) {
   const tabs = h("nav.tabs", { "aria-label": "Views" });
   const select = (name, ...options) =>
     h("select", { name, onchange: (event) => event.target.form.requestSubmit() }, options);
-  const onsubmit = (event) => {
-    event.preventDefault();
-    go(address("memory", Object.fromEntries(new FormData(event.target))));
-  };
+  const onsubmit = submitTo("memory");
   const search = h(
     "form.filters",
     { role: "search", onsubmit },

@@ -1,6 +1,6 @@
 // Searching every cell's events. A hit leads to its event in the transcript.
 
-import { address, cellAddress, go, goBack, keepPlace, setTitle } from "./address.js";
+import { cellAddress, goBack, keepPlace, setTitle, submitTo } from "./address.js";
 import { requestJson } from "./api.js";
 import { fill, h } from "./dom.js";
 import { clock, count } from "./format.js";
@@ -15,10 +15,7 @@ const MOST_HITS = 1000;
 const FIELDS = ["q", "id_prefix", "caller_id", "event_type"];
 
 function searchForm(selector, ...controls) {
-  const onsubmit = (event) => {
-    event.preventDefault();
-    go(address("search", Object.fromEntries(new FormData(event.target))));
-  };
+  const onsubmit = submitTo("search");
   return h(selector, { role: "search", onsubmit }, controls, h("button.button.plain", {}, "Search"));
 }
 

@@ -40,7 +40,7 @@ export function transcriptPane({ id, actions, signal, onLost }) {
   let held = null;
   let drawn = new Map();
   let frame = 0;
-  // The cell's `updated_at` when the window was last compared with it.
+  // The cell's time and size when the window was last compared with it.
   let comparedAt = null;
 
   const [top, list, bottom, notice] = [h("div.edge"), h("div.entries"), h("div.edge"), h("div")];
@@ -247,8 +247,10 @@ export function transcriptPane({ id, actions, signal, onLost }) {
   }
 
   /** A redaction is no event, so only reading the window again shows it. */
-  async function dropRedacted(updatedAt) {
-    if (!path || updatedAt === comparedAt) return;
+  async function dropRedacted({ updated_at, size_bytes }) {
+    // Pruning a thread redacts too, and changes only the size.
+    const present = `${updated_at} ${size_bytes}`;
+    if (!path || present === comparedAt) return;
     for (let rest = events; rest.length;) {
       const [since, before] = [rest[0].sequence - 1, rest.at(-1).sequence + 1];
       const page = await readEvents(id, { branch: "all", since, before, limit: WINDOW_EVENTS }, signal);
@@ -262,7 +264,7 @@ export function transcriptPane({ id, actions, signal, onLost }) {
       }
       rest = page.hasMore ? rest.filter((event) => event.sequence > page.events.at(-1).sequence) : [];
     }
-    comparedAt = updatedAt;
+    comparedAt = present;
   }
 
   function onkeydown(event) {

@@ -1,6 +1,6 @@
 // Deleted and expired cells, for as long as they can be brought back. One id may have several copies here.
 
-import { address, cellAddress, go, leaveEmptyPage, setTitle } from "./address.js";
+import { address, cellAddress, go, leaveEmptyPage, setTitle, submitTo } from "./address.js";
 import { cellPath, readCell, requestJson } from "./api.js";
 import { ask, AskAgain, subject } from "./dialog.js";
 import { h } from "./dom.js";
@@ -101,10 +101,7 @@ export function trashView(view) {
     return empty(title, h("p", {}, "A cell is here for a while after it is deleted."));
   }
 
-  const onsubmit = (event) => {
-    event.preventDefault();
-    go(address("trash", Object.fromEntries(new FormData(event.target))));
-  };
+  const onsubmit = submitTo("trash");
   const filters = h(
     "form.filters",
     { role: "search", onsubmit },

@@ -1,15 +1,14 @@
 """A cell's page while an agent writes to the cell, holds it, or has given it up; and in an outage."""
 
-import os
 import re
-import signal
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from uuid import uuid4
 
 import httpx
 import pytest
 from playwright.sync_api import expect
+
+from tests.support.programs import paused
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -154,24 +153,18 @@ def test_a_page_is_not_live_while_its_cell_cannot_be_read(console, cell):
     expect(page.locator(".stream")).to_have_text("Live")
 
 
-@contextmanager
-def frozen(pid):
-    os.kill(pid, signal.SIGSTOP)
-    try:
-        yield
-    finally:
-        os.kill(pid, signal.SIGCONT)
-
-
 def test_the_cluster_page_says_what_it_does_not_know(console, new_stack):
     console.url = (own := new_stack()).url
     httpx.post(f"{own.url}/api/v1/cells", json={"id": "a"}, trust_env=False).raise_for_status()
-    with frozen(own.pids()["worker-0"]):
+    with paused(own.pids()["worker-0"]):
+        event, queued = {"event_type": "a", "payload": {}}, {"Prefer": "respond-async"}
+        httpx.post(f"{own.url}/api/v1/cells/a/events", json=event, headers=queued, trust_env=False)
         page = console.open("cluster")
         expect(page.locator(".tiles")).to_contain_text("Shards serving0 of 4")
         for label in ("Cells", "Parked cells"):
             expect(page.locator(f".tiles dt:text-is('{label}') + dd")).to_have_text("unknown")
         expect(page.locator("td[data-label=Cells]")).to_have_text(["unknown"] * 4)
+        expect(page.locator(".tiles dt:text-is('Longest lag') + dd")).to_have_text(re.compile("[1-9].* s"))
 
 
 def test_a_heading_shows_a_failure_beside_a_reminder(console, failing):

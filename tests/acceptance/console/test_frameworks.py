@@ -212,3 +212,22 @@ def test_a_point_inside_a_threads_step_is_named_as_it_was_taken(console, stack, 
     console.confirm(verb)
     expect(page.locator(".toast")).to_contain_text(f"ed {word} event #1, the nearest point to event #2")
     expect(page.locator(".entry .prose")).to_have_text(["one"])
+
+
+def test_text_that_a_prune_erases_leaves_an_open_transcript(console, stack, name, cell_named):
+    def poll():
+        """A page reads again when it comes into sight, which saves the wait for its timer."""
+        page.evaluate("document.dispatchEvent(new Event('visibilitychange'))")
+
+    with CellqSaver(stack.url) as saver:
+        graph, cell = chat(saver, state="delta"), cell_named(saver.cell_id(name))
+        graph.invoke({"messages": [HumanMessage("my card is 4111", id="card")]}, on(name))
+        graph.update_state(on(name), {"messages": [RemoveMessage("card")]})
+        page = console.open_cell(cell.id)
+        expect(console.entry(1)).to_contain_text("4111")
+        with page.expect_response("**/events?*limit=300"):
+            poll()
+        saver.prune([name])
+    assert cell.get("/events")["events"][0]["payload"] == {"redacted": True}
+    poll()
+    expect(console.entry(1)).to_contain_text("This payload was redacted.")

@@ -1,11 +1,9 @@
 """How a gateway starts, stops and behaves without its cluster."""
 
-import os
-import signal
 import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from uuid import UUID, uuid4
 
 import pytest
@@ -22,7 +20,7 @@ from tests.integration.gateway.helpers import (
     refused,
     request_head,
 )
-from tests.support.programs import free_port, spawn, wait_until
+from tests.support.programs import free_port, paused, spawn, wait_until
 from tests.support.stack import Stack
 
 
@@ -84,15 +82,6 @@ def impatient(tmp_path_factory):
     ):
         wait_until(lambda: client.get("/ready").status_code == 200, "the gateway")
         yield stack, client, patient
-
-
-@contextmanager
-def paused(pid):
-    os.kill(pid, signal.SIGSTOP)
-    try:
-        yield
-    finally:
-        os.kill(pid, signal.SIGCONT)
 
 
 def test_a_create_whose_outcome_is_unknown_is_retried_as_the_same_cell(impatient):
