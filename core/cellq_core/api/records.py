@@ -5,18 +5,20 @@ refuses a link to nothing, sends what a record links to along with it, and can f
 So a client can store a large value as a tree of shared pieces, and send and fetch only those that are new.
 """
 
+from collections.abc import AsyncIterator
 from typing import Any
 
 from msgspec import Struct
 
 from cellq_core import limits
-from cellq_core.api.base import CELL, Read, Request, Write, check_count, check_items, declare, recast
+from cellq_core.api.base import CELL, Asked, Read, Steps, Write, check_count, check_items, declare, recast
 from cellq_core.api.cells import Create, Defaults, Patch, Redact
+from cellq_core.api.erasures import record_redaction
 from cellq_core.api.events import Append, Entry
 from cellq_core.api.kv import DeleteKv, SetKv
 from cellq_core.api.preemption import if_locked
-from cellq_core.errors import InvalidRequest, TooLarge
-from cellq_core.identity import check_text
+from cellq_core.errors import BacklogFull, InvalidRequest, OutcomeUnknown, TooLarge, Unavailable
+from cellq_core.identity import check_text, new_key
 
 KEY_BYTES = 4096
 MOST_OPS = limits.BATCH_EVENTS
@@ -188,7 +190,7 @@ class Commit(Write, tag="commit"):
 
 
 @declare("commit", "POST", f"{CELL}/commit", Committed)
-class CommitOps(Request):
+class CommitOps(Steps):
     """Apply appends, KV and record writes, redactions and patches, all or none."""
 
     ops: list[AskedOp]
@@ -207,6 +209,21 @@ class CommitOps(Request):
             raise InvalidRequest("Only a commit with an append can preempt a lock.")
         ops = [op.command(self.preempt) if isinstance(op, AppendOp) else op for op in self.ops]
         return recast(self, Commit, ops=ops, revised=True)
+
+    def check(self) -> None:
+        self.command().check()
+
+    async def run(self, asked: Asked) -> AsyncIterator[bytes]:
+        key = new_key() if asked.key is None else asked.key
+        result = await asked.write(self.command(), key)
+        for op in self.ops:
+            if isinstance(op, Redact):
+                try:
+                    await record_redaction(asked, op.sequences, op.keys, key)
+                except (BacklogFull, OutcomeUnknown, Unavailable) as error:
+                    message = f"The commit applied, but its redaction was not recorded; ask again. {error}"
+                    raise OutcomeUnknown(message, key) from None
+        yield result
 
 
 class RecordQuery(Keys):
