@@ -9,9 +9,12 @@ import pytest
 
 from cellq import Client, RecordQuery
 from cellq.adapters.langgraph import CellqSaver
+from cellq_core import limits
 from cellq_worker import stored
+from cellq_worker.settings import WorkerSettings
 from cellq_worker.snapshots import restoring
 from cellq_worker.snapshots.archive import Archive
+from cellq_worker.verify import verify
 from tests.integration.adapters.graphs import chat, on
 
 FROZEN = Path(__file__).parent / "pruned-0.2.0"
@@ -64,6 +67,19 @@ def test_the_command_line_calls_the_snapshot_sound_and_restores_from_it(stack, c
     done = stack.cli("snapshot", "restore", place, "--cell", "langgraph/restored", "--id", copy)
     assert done.returncode == 0, done.stderr
     assert [message["content"] for message in client.cell(copy).context()] == SAID["restored"]
+
+
+def test_a_snapshot_or_a_bucket_whose_cells_would_not_import_is_not_called_sound(
+    archive, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(limits, "CELL_BYTES", 100)
+    problems = stored.run(restoring.check(archive, archive.at(None), lambda *_: None))
+    assert ["cannot be restored. The export cannot be imported" in each for each in problems] == [True] * 4
+    bucket = shutil.copytree(FROZEN.parent / "format-2" / "bucket", tmp_path / "bucket")
+    report = stored.run(verify(WorkerSettings(bucket_url=bucket.as_uri()), lambda *_: None))
+    assert "langgraph/replicated" in [
+        each.id for each in report.damaged if "cannot be imported" in each.reason
+    ]
 
 
 def test_a_record_that_a_restore_took_away_is_back(client, saver):

@@ -2,22 +2,24 @@
 
 import asyncio
 import random
+from concurrent.futures import ThreadPoolExecutor
 from itertools import count
 from typing import Annotated, TypedDict
 
 import pytest
 from langchain_core.messages import AIMessage, HumanMessage, RemoveMessage
 from langgraph.channels import DeltaChannel
+from langgraph.checkpoint.base import empty_checkpoint
 from langgraph.graph import START, StateGraph
 from langgraph.graph.message import REMOVE_ALL_MESSAGES
 from langgraph.types import Command, interrupt
 
-from cellq import CellNotFound, CheckpointNotFound, InvalidRequest, RecordQuery, ops
+from cellq import CellNotFound, CheckpointNotFound, Conflict, InvalidRequest, RecordQuery, ops
 from cellq.adapters.langgraph import CellqSaver, CellqStore
 from cellq.adapters.langgraph.thread import Thread
 from cellq_core import threads
 from tests.integration.adapters.graphs import STATES, agent, chat, extend, on
-from tests.integration.adapters.test_threads import contents, say, state_of, stored
+from tests.integration.adapters.test_threads import contents, say, state_of, stored, unadopted  # noqa: F401
 from tests.unit.cell.harness import anonymous
 
 # The first three start as the keys of a piece, a checkpoint and a transcript do. The fourth is as long as a
@@ -77,6 +79,13 @@ def test_a_users_records_stand_beside_the_thread(client, saver, cell):
         assert values_in(each) == kept
         assert b"<draft>" not in stored(each)
     assert state_of(graph) == state_of(graph, "u") == state_of(graph, "v") == first
+
+
+def test_a_users_records_outlast_the_pruning_and_adoption_of_an_old_thread(saver, cell, unadopted):  # noqa: F811
+    said = say(chat(saver), "one")
+    cell.commit([ops.put_record(key, b"%PDF") for key in KEYS])
+    saver.prune(["t"])
+    assert (contents(cell.context()), len(values_in(cell.fork()))) == (said, len(KEYS))
 
 
 def test_deleting_a_users_records_leaves_the_thread_whole(saver, cell):
@@ -149,6 +158,55 @@ def test_pruning_keeps_a_subgraph_that_waits_and_one_that_remembers(saver):
     assert said == ["one", "looking", "yes", "two", "looking", "yes"]
 
 
+def test_a_subgraph_that_remembers_keeps_a_message_until_it_is_removed_there_too(saver, cell):
+    graph = agent(saver, numbered(), remembers=True)
+    graph.invoke({"messages": [HumanMessage("<secret>", id="0")]}, on("t"))
+    graph.update_state(on("t"), {"messages": [RemoveMessage("0")]})
+    saver.prune(["t"])
+    with pytest.raises(Conflict, match="subgraph"):
+        cell.redact([1])
+    graph.update_state(
+        {"configurable": {"thread_id": "t", "checkpoint_ns": "agent"}}, {"messages": [RemoveMessage("0")]}
+    )
+    saver.prune(["t"])
+    assert b"<secret>" not in stored(cell)
+
+
+@pytest.mark.parametrize(
+    "said", ["<secret>", ("user", "<secret>"), [{"role": "user", "content": "<secret>" * 99}]]
+)
+def test_pruning_erases_a_delta_channels_message_of_any_form(saver, cell, said):
+    graph = chat(saver, state="delta")
+    for given in (["first"], said):
+        graph.invoke({"messages": given}, on("t"))
+    graph.update_state(
+        on("t"), {"messages": [RemoveMessage(REMOVE_ALL_MESSAGES), HumanMessage("afresh", id="0")]}
+    )
+    saver.prune(["t"])
+    assert (b"<secret>" in stored(cell), state_of(graph)) == (False, ["afresh"])
+
+
+def test_a_thread_whose_removal_is_redacted_imports_equal(client, saver, cell):
+    say(graph := chat(saver), "one")
+    graph.update_state(on("t"), {"messages": [RemoveMessage("one")]})
+    cell.redact([3])
+    copy = client.import_cell(cell.export(), saver.cell_id("u"))
+    assert (copy.info().event_sequence, contents(copy.context())) == (3, ["reply 1"])
+
+
+@pytest.mark.parametrize("url", ["redis"], indirect=True)
+def test_pruning_never_stops_a_threads_only_run(client, name, saver):
+    def converse(state, durability):
+        graph = agent(saver, numbered(), state)
+        return [len(ask(graph, str(turn), state, durability=durability)) for turn in range(6)]
+
+    with ThreadPoolExecutor(3) as pool:
+        runs = [pool.submit(converse, *each) for each in zip(STATES, ["exit", "async", "async"], strict=True)]
+        while not all(run.done() for run in runs):
+            CellqSaver(client, prefix=name).prune(list(STATES))
+    assert [run.result() for run in runs] == [[3, 6, 9, 12, 15, 18]] * 3
+
+
 def test_pruning_leaves_alone_a_channel_that_only_lists_what_is_written(saver):
     class Audit(TypedDict):
         log: Annotated[list, DeltaChannel(extend)]
@@ -211,9 +269,17 @@ def test_nothing_after_the_point_is_kept(saver, cell, shape, durability, asked, 
         assert state_of(graph, thread) == contents(each.context()) == kept
 
 
+def test_a_branch_from_among_a_checkpoints_messages_starts_before_them(saver, cell):
+    ask(graph := agent(saver, numbered()), "one")
+    assert cell.append("note", "again", parent_sequence=2).parent_sequence == 1
+    assert state_of(graph) == contents(cell.context()) == ["one"]
+
+
 def test_an_event_with_what_was_written_after_it_is_a_point_that_does_not_move(saver, cell):
     graph = agent(saver, numbered())
     first = ask(graph, "one")
+    # As a task's writes do when they come late.
+    saver.put_writes(list(saver.list(on("t")))[1].config, [("branch", None)], "late")
     cell.set("seen", True)
     at_the_head = cell.fork(saver.cell_id("head"), checkpoint_id="after-3")
     ask(graph, "<two>")
@@ -293,18 +359,40 @@ def test_what_is_erased_during_a_run_stays_erased(
 
 
 @pytest.mark.parametrize("durability", ["async", "exit"])
-def test_a_subgraph_that_starts_after_an_erasure_stores_nothing(saver, cell, durability):
+@pytest.mark.parametrize("is_watched", [False, True])
+def test_a_subgraph_that_starts_after_an_erasure_stores_nothing(saver, cell, durability, is_watched):
     say(chat(saver), "<secret>")
     inner = agent(None, lambda state: [interrupt("Approve?")])
 
     def erase_then_call(state):
         cell.delete(now=True)
+        if is_watched:
+            assert saver.get_tuple(on("t")) is None
         return inner.invoke(state)["messages"]
 
     with pytest.raises(CheckpointNotFound):
         ask(chat(saver, erase_then_call), "two", durability=durability)
     with pytest.raises(CellNotFound):
         cell.info()
+
+
+@pytest.mark.parametrize("is_old_run", [False, True])
+def test_a_write_that_overtakes_its_checkpoint_after_an_erasure_shares_its_fate(saver, cell, is_old_run):
+    say(chat(saver), "one")
+    parent = saver.get_tuple(on("t")).config if is_old_run else on("t")
+    cell.delete(now=True)
+    assert saver.get_tuple(on("t")) is None
+    checkpoint = empty_checkpoint()
+    config = {"configurable": {"thread_id": "t", "checkpoint_id": checkpoint["id"]}}
+
+    async def overtake():
+        writing = asyncio.create_task(saver.aput_writes(config, [("messages", ["early"])], "task"))
+        await asyncio.wait([writing], timeout=0.1)
+        return await asyncio.gather(writing, saver.aput(parent, checkpoint, {}, {}), return_exceptions=True)
+
+    assert isinstance(asyncio.run(overtake())[0], CheckpointNotFound) == is_old_run
+    assert [len(each.pending_writes) for each in saver.list(on("t"))] == ([] if is_old_run else [1])
+    assert saver.thread_ids() == ([] if is_old_run else ["t"])
 
 
 def test_a_store_keeps_nothing_of_a_user_who_is_deleted_between_its_calls(client, name):

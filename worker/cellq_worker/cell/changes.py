@@ -57,6 +57,12 @@ def version_of(cell: CellState, kind: str, key: str) -> int:
     return int(cell.run(_sql(cell).version, (kind, key)).get or 0)
 
 
+def last_after(cell: CellState, kind: str, sequence: int) -> int:
+    """The version of the last change of this kind that directly follows the event, or 0."""
+    found = cell.run("SELECT max(version) FROM changes WHERE sequence = ? AND kind = ?", (sequence, kind)).get
+    return int(found or 0)
+
+
 def items(cell: CellState, kind: str) -> Iterator[tuple[str, int, bytes]]:
     """Every key in order, with its version and value."""
     for row in cell.db.execute(_sql(cell).all, (kind,)):

@@ -8,7 +8,7 @@ import re
 
 from cellq_core.api.branches import Point
 from cellq_core.transcript.reading import REMOVED
-from cellq_worker.cell import tree
+from cellq_worker.cell import changes, tree
 from cellq_worker.cell.paths import Place
 from cellq_worker.cell.state import CellState
 from cellq_worker.cell.thread import conversation, marks
@@ -24,16 +24,10 @@ def locate(cell: CellState, point: Point) -> Place:
     following = conversation.next_type(cell, place.sequence) if is_event and cell.header.thread else None
     if following is None:
         return place
-    if first := marks.first_after(cell, place.sequence):
-        # From this mark on, the thread's records hold what the next event says.
-        return min(place, _before_change(cell, place.sequence, first))
+    if changes.last_after(cell, marks.MARK, place.sequence):
+        # The last marks hold what the next event says, so the place goes only as far as KV needs.
+        version = after and changes.last_after(cell, changes.KV, place.sequence)
+        return Place(place.sequence, version) if version else tree.place_at(cell, place.sequence)
     # The event that names what a checkpoint has removed comes after its last message.
     earlier = None if following == REMOVED else marks.event_before(cell, place.version)
     return place if earlier is None else tree.place_at(cell, earlier)
-
-
-def _before_change(cell: CellState, sequence: int, version: int) -> Place:
-    last = cell.run(
-        "SELECT max(version) FROM changes WHERE sequence = ? AND version < ?", (sequence, version)
-    ).get
-    return Place(sequence, last) if last else tree.place_at(cell, sequence)

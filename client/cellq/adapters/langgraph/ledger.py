@@ -16,6 +16,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from langgraph.checkpoint.base.id import uuid6
+
 from cellq_core import threads
 
 _MOST_KEYS = 100_000
@@ -33,8 +35,9 @@ class _Checkpoint:
     # The key of each write, and its channel.
     writes: dict[bytes, str] = field(default_factory=dict)
     is_stored: bool = False
-    # Its put has begun, and has not succeeded. It builds on the checkpoint `builds_on`, if any.
+    # Its put has begun, and has not succeeded.
     is_pending: bool = False
+    # Its parent, or the root graph's checkpoint whose task it belongs to.
     builds_on: bytes | None = None
 
 
@@ -43,6 +46,17 @@ class _Thread:
     checkpoints: dict[bytes, _Checkpoint] = field(default_factory=dict)
     # The root graph's checkpoint that was last seen stored, unless the thread was found empty since.
     latest: bytes | None = None
+    # If it was found empty: the one that had been the latest, and the key of a checkpoint made just then.
+    # Lower keys are of runs that began before.
+    erased: bytes | None = None
+    erased_before: bytes = b""
+    # Whether no run has put a first checkpoint since.
+    is_empty: bool = False
+
+    def awaits_put(self, checkpoint: bytes) -> bool:
+        known = self.checkpoints.get(checkpoint) or _Checkpoint()
+        is_new = checkpoint.startswith(_ROOT) and checkpoint > self.erased_before
+        return self.is_empty and not self.latest and is_new and not (known.is_pending or known.is_stored)
 
 
 class Ledger:
@@ -64,6 +78,15 @@ class Ledger:
         with self._lock:
             known = self._known(cell, checkpoint)
             known.is_pending, known.is_stored, known.builds_on = True, False, builds_on
+            if builds_on is None and checkpoint.startswith(_ROOT):
+                self._cells[cell].is_empty = False
+            self._make_room()
+
+    def note_in_root(self, cell: str, checkpoint: bytes, root: bytes) -> None:
+        """For a write that may have overtaken its subgraph's checkpoint."""
+        with self._lock:
+            if not (known := self._known(cell, checkpoint)).is_pending:
+                known.builds_on = root
             self._make_room()
 
     def note_stored(self, cell: str, checkpoint: bytes, *, is_latest: bool) -> None:
@@ -77,8 +100,14 @@ class Ledger:
     def note_empty(self, cell: str) -> None:
         """A run that starts now builds on nothing."""
         with self._lock:
-            if thread := self._cells.get(cell):
-                thread.latest = None
+            if (thread := self._cells.get(cell)) and thread.latest:
+                thread.erased, thread.erased_before = thread.latest, threads.checkpoint_key("", str(uuid6()))
+                thread.latest, thread.is_empty = None, True
+
+    def awaits_put(self, cell: str, checkpoint: bytes) -> bool:
+        """Whether only the checkpoint's put can tell if it starts the thread anew, or is an older run's."""
+        with self._lock:
+            return self._cells.get(cell, _Thread()).awaits_put(checkpoint)
 
     def ground(self, cell: str, checkpoint: bytes) -> bytes | None:
         """What the cell must have to take this checkpoint, or a write to it."""
@@ -119,13 +148,15 @@ class Ledger:
     def _lineage(self, cell: str, checkpoint: bytes) -> list[bytes]:
         """From the checkpoint back to one that was seen stored. Empty if it builds on none."""
         thread, found = self._cells.get(cell, _Thread()), [checkpoint]
-        while (known := thread.checkpoints.get(found[-1])) and known.is_pending:
+        while (known := thread.checkpoints.get(found[-1])) and not known.is_stored:
             if known.builds_on is None or known.builds_on in found:
-                return []
+                break
             found.append(known.builds_on)
-        if known and known.is_stored:
-            return found
-        return [*found, thread.latest] if thread.latest else []
+        if known and (known.is_stored or known.is_pending):
+            return found if known.is_stored else []
+        is_older = found[-1] < thread.erased_before
+        ground = thread.erased if is_older or thread.awaits_put(checkpoint) else thread.latest
+        return [*found, ground] if ground else []
 
     def _known(self, cell: str, checkpoint: bytes) -> _Checkpoint:
         thread = self._cells.get(cell) or self._cells.setdefault(cell, _Thread())

@@ -138,7 +138,7 @@ class CellqSaver(BaseCheckpointSaver[Any]):
     async def aput_writes(
         self, config: RunnableConfig, writes: Sequence[tuple[str, Any]], task_id: str, task_path: str = ""
     ) -> None:
-        await WritesPut(self._thread_in(config), _key(config), writes, task_id, task_path).astore(self._relay)
+        await self._writes_put(config, writes, task_id, task_path).astore(self._relay)
 
     async def aget_transcript(self, *, config: RunnableConfig, ref: _TranscriptRef) -> _Transcript:
         return await transcripts.get(self._thread_in(config), _namespace(config), ref)
@@ -230,7 +230,7 @@ class CellqSaver(BaseCheckpointSaver[Any]):
     def put_writes(
         self, config: RunnableConfig, writes: Sequence[tuple[str, Any]], task_id: str, task_path: str = ""
     ) -> None:
-        WritesPut(self._thread_in(config), _key(config), writes, task_id, task_path).store(self._relay)
+        self._writes_put(config, writes, task_id, task_path).store(self._relay)
 
     def get_transcript(self, *, config: RunnableConfig, ref: _TranscriptRef) -> _Transcript:
         return background.run(self.aget_transcript(config=config, ref=ref))
@@ -306,6 +306,14 @@ class CellqSaver(BaseCheckpointSaver[Any]):
     ) -> CheckpointPut:
         place = self._thread_in(config, metadata), _namespace(config), get_checkpoint_id(config)
         return CheckpointPut(*place, checkpoint, get_checkpoint_metadata(config, metadata), new)
+
+    def _writes_put(
+        self, config: RunnableConfig, writes: Sequence[tuple[str, Any]], task_id: str, task_path: str
+    ) -> WritesPut:
+        thread = self._thread_in(config)
+        if _namespace(config) and (root_id := (config["configurable"].get("checkpoint_map") or {}).get("")):
+            self._ledger.note_in_root(thread.cell.id, _key(config), threads.checkpoint_key("", root_id))
+        return WritesPut(thread, _key(config), writes, task_id, task_path)
 
     async def _thread_ids(self, run_id: str | None) -> builtins.list[str]:
         found = []

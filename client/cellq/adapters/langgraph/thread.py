@@ -1,5 +1,7 @@
 """One LangGraph thread, in one cell: reading it, which takes one request, and storing records in it."""
 
+import asyncio
+import time
 from collections.abc import AsyncIterator, Mapping, Sequence
 from typing import Any
 
@@ -30,6 +32,8 @@ from cellq_core.threads import CHECKPOINT, DIGEST, WRITE
 _PAGE_RECORDS = 1000
 _PAGE_CHECKPOINTS = 32
 _ATTEMPTS = 4
+# How long a write may wait to see the put that it has overtaken, which another thread is about to call.
+_PUT_SECONDS = 5
 # A digest can be read as a checkpoint, for whoever walks from parent to parent. Its id sorts first.
 _DIGEST_ID = "0-before-"
 
@@ -186,11 +190,15 @@ class Thread:
 
     async def require_ground(self, checkpoint: bytes) -> bytes | None:
         """A ground of the checkpoint that the cell has, or None if it needs none. See `ledger`."""
-        grounds = self.ledger.grounds(self.cell.id, checkpoint)
-        present = await self._present(grounds)
-        if grounds and not present:
-            raise self._gone() from None
-        return present[0] if present else None
+        until = time.monotonic() + _PUT_SECONDS
+        while True:
+            may_change = self.ledger.awaits_put(self.cell.id, checkpoint) and time.monotonic() < until
+            grounds = self.ledger.grounds(self.cell.id, checkpoint)
+            if (present := await self._present(grounds)) or not grounds:
+                return present[0] if present else None
+            if not may_change:
+                raise self._gone() from None
+            await asyncio.sleep(_PUT_SECONDS / 100)
 
     def _query(self, namespace: str, checkpoint_id: str | None) -> RecordQuery:
         if checkpoint_id:

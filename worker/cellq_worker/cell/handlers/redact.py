@@ -27,7 +27,8 @@ def redact(cell: CellState, op: Redact) -> Answer:
         if sequence in stored:
             raise Conflict(
                 f"Event {sequence} is a message that the thread's checkpoints hold too; nothing was redacted."
-                " Remove it from the state and prune the thread, which erases it from both."
+                " Remove it from the state, and from that of any subgraph with a checkpointer of its own."
+                " Then prune the thread, which erases it everywhere."
             )
         if cell.header.thread:
             lending.call_in(cell, sequence)

@@ -36,6 +36,8 @@ _KEY = "thread/"
 _IS_OURS = f"key >= '{_KEY}' AND key < 'thread0'"
 _OTHER_TYPE = "thread_item"
 _LIVE_EVENTS, _LIVE_BYTES = 64, 64 * 2**10
+# Stands for the hash of a message that a redacted event may have named as removed. It is not named again.
+_MAY_HAVE_LEFT = -1
 _SCHEMA = """
 CREATE TABLE IF NOT EXISTS conversation (
   place INTEGER PRIMARY KEY, sequence INTEGER, digest BLOB, own_piece BLOB, id_hash INTEGER);
@@ -70,6 +72,10 @@ def start(cell: CellState) -> None:
             shown.pop(int(each.source) if each.source.isdigit() and len(each.source) < 20 else 0, None)
     cell.run(_SCHEMA)
     cell.db.executemany(_INSERT, (_Row(*each) for each in shown.items()))
+    if cell.header.thread and cell.header.thread.revised:
+        redacted = f"event_type = '{REMOVED}' AND payload = x'{REDACTED.hex()}'"
+        last = max((sequence for (sequence,) in events.scan(cell, "sequence", where=redacted)), default=0)
+        cell.run("UPDATE conversation SET id_hash = ? WHERE sequence < ?", (_MAY_HAVE_LEFT, last))
 
 
 def _append(cell: CellState, event: NewEvent) -> int:
@@ -139,7 +145,8 @@ def _become(cell: CellState, pieces: Pieces, wanted: Iterable[Message | bytes]) 
         message = messages.item(pieces, each) if isinstance(each, bytes) else each
         same = unused[message.digest]
         new.append(_row(message, same.popleft()) if same else _add(cell, message))
-    if removed := sorted(sequence for left in unused.values() for sequence in left):
+    named = {row.sequence for row in old if row.id_hash == _MAY_HAVE_LEFT}
+    if removed := sorted({sequence for left in unused.values() for sequence in left} - named):
         _append(cell, NewEvent(REMOVED, encode({"sequences": removed})))
     cell.run("DELETE FROM conversation")
     cell.db.executemany(_INSERT, new)

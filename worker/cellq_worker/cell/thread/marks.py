@@ -65,14 +65,6 @@ def add(cell: CellState, mark: Mark) -> None:
     changes.put(cell, MARK, "", encode(mark))
 
 
-def first_after(cell: CellState, sequence: int) -> int | None:
-    """The version of the first mark that directly follows this event."""
-    version: int | None = cell.run(
-        "SELECT min(version) FROM changes WHERE sequence = ? AND kind = ?", (sequence, MARK)
-    ).get
-    return version
-
-
 def event_before(cell: CellState, version: int) -> int | None:
     """The sequence that this change follows, if it is the mark of a checkpoint that is still there."""
     row = cell.run("SELECT sequence, value FROM changes WHERE version = ? AND kind = ?", (version, MARK)).get
