@@ -1,7 +1,7 @@
 """`cellq replay`: sends the commands that a superseded cluster kept in its log to the cluster that went on.
 
 Each goes under its own idempotency key, so one that the bucket already held is not applied again, and a
-replay that was cut short can be run again.
+replay that was cut short can be run again. `late_writes` says which are held back.
 """
 
 import asyncio
@@ -16,7 +16,12 @@ import msgspec
 
 from cellq_core.api import op_decoder
 from cellq_core.api.base import Write
+from cellq_core.api.branches import Restore
+from cellq_core.api.cells import Clear
+from cellq_core.api.delivery import FindReceipt
+from cellq_core.api.events import Append
 from cellq_core.api.locks import Acquire, Release, Renew
+from cellq_core.api.preemption import as_asked
 from cellq_core.api.queues import Take
 from cellq_core.errors import BacklogFull, OutcomeUnknown, Refused, SetupError, Unavailable
 from cellq_core.positions import ms_of, position_of, rfc3339
@@ -26,6 +31,7 @@ from cellq_core.redis.connection import RedisConnection, RedisFailure
 from cellq_core.redis.sender import Sender
 from cellq_core.redis.wire import decode_envelope
 from cellq_ops.data_dir import DataDir
+from cellq_ops.late_writes import LateWrites, parts_of
 from cellq_ops.redis_server import find_redis, local_redis
 from cellq_ops.supervisor import stop_together
 
@@ -102,11 +108,11 @@ async def _check_source(kept: RedisConnection, live: RedisConnection) -> None:
 
 
 async def _replay_shard(kept: RedisConnection, shard: int, sender: Sender, report: Report) -> None:
-    start = b"-"
+    start, late = b"-", LateWrites(sender)
     while entries := await kept.call("XRANGE", names.log(shard), start, "+", "COUNT", _ENTRIES_A_READ):
         for stream_id, (workspace, message) in entries:
             is_tick = not workspace and message.isspace()
-            if not is_tick and (refusal := await _send(sender, position_of(stream_id), message)):
+            if not is_tick and (refusal := await _send(sender, late, position_of(stream_id), message)):
                 report.refused.append(refusal)
             else:
                 report.replayed += not is_tick
@@ -114,7 +120,16 @@ async def _replay_shard(kept: RedisConnection, shard: int, sender: Sender, repor
         start = b"(" + entries[-1][0]
 
 
-async def _send(sender: Sender, position: int, message: bytes) -> Refusal | None:
+def _without_locks(op: Write) -> Write:
+    """The other log's locks mean nothing in this one, and a write that was acknowledged must get in."""
+    op.fence = None
+    for part in parts_of(op):
+        if isinstance(part, Append | Clear | Restore):
+            part.if_locked = as_asked(part.if_locked)
+    return op
+
+
+async def _send(sender: Sender, late: LateWrites, position: int, message: bytes) -> Refusal | None:
     logged_at = rfc3339(ms_of(position))
     try:
         envelope = decode_envelope(message)
@@ -123,12 +138,16 @@ async def _send(sender: Sender, position: int, message: bytes) -> Refusal | None
         op = None
     if not isinstance(op, Write):
         return Refusal(logged_at, None, None, "This cellq cannot read the command.")
-    # The other log's locks mean nothing in this one, and a write that was acknowledged under one must get in.
+    late.note_lock(envelope, op)
     if isinstance(op, Acquire | Renew | Release | Take):
         return None
-    op.fence = None
+    where = envelope.workspace, envelope.cell
     try:
-        await sender.send(envelope.workspace, envelope.cell, op, envelope.key)
+        if not (obstacle := await late.obstacle(envelope, op, ms_of(position))):
+            await sender.send(*where, _without_locks(op), envelope.key)
+        # The bucket may have held the write already.
+        elif not await sender.send(*where, FindReceipt(envelope.key, envelope.digest)):
+            return Refusal(logged_at, *where, obstacle)
     except (Unavailable, BacklogFull):
         raise
     except Refused as refusal:

@@ -4,6 +4,8 @@ A snapshot, or the log of a superseded cluster, may hold what was erased later. 
 event to one of cellq's own cells. It holds hashes and sequences, and none of a user's text.
 """
 
+from collections.abc import Iterable
+from datetime import datetime
 from hashlib import blake2b
 
 import msgspec
@@ -13,6 +15,7 @@ from cellq_core.api.base import Asked, Read, Sends
 from cellq_core.api.events import Append, NewEvent, ReadEvents
 from cellq_core.errors import CellNotFound
 from cellq_core.identity import INTERNAL_PREFIX, cell_name
+from cellq_core.positions import ms_from
 
 ERASURES_CELL = f"{INTERNAL_PREFIX}erasures"
 
@@ -48,7 +51,7 @@ class Erasure(Struct):
     """An event of `ERASURES_CELL`. Its time is after that of the erasure itself."""
 
     sequence: int
-    created_at: str
+    created_at: datetime
     payload: ErasedCaller | Redaction
 
 
@@ -59,6 +62,41 @@ class _Page(Struct):
 def hash_of(text: str) -> bytes:
     """Stores hold their items' callers in this form too, so it is a stored format."""
     return blake2b(text.encode(), digest_size=16).digest()
+
+
+class Erasures:
+    """One workspace's, for looking up what was erased after a time. A cell is given by its name."""
+
+    def __init__(self, erasures: Iterable[Erasure]) -> None:
+        # The time of the last deletion of each caller's hash, and of each cell with its caller.
+        self._callers: dict[str, int] = {}
+        self._cells: dict[str, int] = {}
+        self._redactions: dict[str, list[tuple[int, Redaction]]] = {}
+        for erasure in sorted(erasures, key=lambda each: each.created_at):
+            ms, erased = ms_from(erasure.created_at, False), erasure.payload
+            if isinstance(erased, Redaction):
+                self._redactions.setdefault(erased.cell, []).append((ms, erased))
+            else:
+                self._callers[erased.caller] = ms
+                self._cells |= dict.fromkeys(erased.cells, ms)
+
+    def __bool__(self) -> bool:
+        return bool(self._callers or self._redactions)
+
+    def has_deleted_caller(self, caller_id: str, after_ms: int) -> bool:
+        return self._callers.get(hash_of(caller_id).hex(), 0) > after_ms
+
+    def was_deleted(self, cell: str, caller_id: str | None, after_ms: int) -> bool:
+        """With its caller. A cell that had none at that time may have been given one later."""
+        return (
+            self.has_deleted_caller(caller_id, after_ms) if caller_id else self._cells.get(cell, 0) > after_ms
+        )
+
+    def callers_after(self, after_ms: int) -> list[bytes]:
+        return [bytes.fromhex(caller) for caller, ms in self._callers.items() if ms > after_ms]
+
+    def redactions_after(self, cell: str, after_ms: int) -> list[Redaction]:
+        return [redaction for ms, redaction in self._redactions.get(cell, ()) if ms > after_ms]
 
 
 async def read_lifetime(sender: Sends, workspace: str, cell: str) -> Lifetime:
@@ -77,9 +115,12 @@ async def record_caller(asked: Asked, caller_id: str, cells: list[str], key: str
     await _record(asked, ErasedCaller(hash_of(caller_id).hex(), names), key)
 
 
-async def record_redaction(asked: Asked, sequences: list[int], keys: list[str], key: str) -> None:
-    """`key` is the idempotency key of the redaction."""
-    created_ms = (await read_lifetime(asked.sender, asked.workspace, asked.cell)).created_ms
+async def record_redaction(
+    asked: Asked, sequences: list[int], keys: list[str], key: str, created_ms: int | None = None
+) -> None:
+    """`key` is the idempotency key of the redaction, and `created_ms` that of a copy in the trash."""
+    if created_ms is None:
+        created_ms = (await read_lifetime(asked.sender, asked.workspace, asked.cell)).created_ms
     hashes = [hash_of(each).hex() for each in keys]
     await _record(
         asked, Redaction(cell_name(asked.workspace, asked.cell), created_ms, sequences, hashes), key

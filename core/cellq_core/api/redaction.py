@@ -52,8 +52,7 @@ class RedactCell(Steps):
         key, where = new_key() if asked.key is None else asked.key, (asked.sender, asked.workspace)
         copy = msgspec.json.decode(await asked.write(self.command(), key), type=RedactedCopy)
         try:
-            if copy.created_ms is None:
-                await record_redaction(asked, self.sequences, self.keys, key)
+            await record_redaction(asked, self.sequences, self.keys, key, copy.created_ms)
             live = await descendants(*where, asked.cell)
             trashed = await trashed_descendants(*where, [asked.cell, *live])
             # Whoever redacts each of `forks` by its id must not hit a later cell that has taken the id.

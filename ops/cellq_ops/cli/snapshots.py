@@ -1,8 +1,8 @@
 """`cellq snapshot`: copies of a running cluster, and the ways back from them."""
 
 import os
-from collections.abc import Awaitable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import AbstractAsyncContextManager, contextmanager, nullcontext, suppress
 from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, TypeVar
@@ -21,9 +21,11 @@ from cellq_ops.rendering import count
 
 if TYPE_CHECKING:
     from cellq_worker.snapshots.archive import Archive, Snapshot
+    from cellq_worker.snapshots.erasures import LaterErasures
     from cellq_worker.snapshots.restoring import Keys
 
 T = TypeVar("T")
+_Later = AbstractAsyncContextManager["LaterErasures | None"]
 
 app = typer.Typer(
     name="snapshot",
@@ -171,6 +173,12 @@ def restore(
     keep_keys: Annotated[
         bool, typer.Option("--keep-keys", help="With --to: keep API keys that may have been revoked since.")
     ] = False,
+    with_erased: Annotated[
+        bool,
+        typer.Option(
+            "--with-erased", help="Also bring back what was redacted, or deleted with its caller, since."
+        ),
+    ] = False,
     data: DataOption = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -181,18 +189,27 @@ def restore(
         fail("--id and --workspace go with --cell, and --shards and --keep-keys with --to.")
     with _archive(place) as archive:
         snapshot = archive.at(at)
+        later = nullcontext() if with_erased else _later_erasures(archive, snapshot, data)
         if cell is not None:
             where = DEFAULT_WORKSPACE if workspace is None else check_workspace(workspace)
             copy = check_id(cell if new_id is None else new_id)
-            _run(_restore_cell(archive, snapshot, redis_url(data), where, check_id(cell), copy))
+            erasures = _run(
+                _restore_cell(archive, snapshot, redis_url(data), where, check_id(cell), copy, later)
+            )
             result: dict[str, object] = {"cell_id": copy}
             lines = [f"Restored {copy} as of {snapshot.time}."]
         else:
-            keys = _restore_cluster(archive, snapshot, _as_url(to or ""), shards, data, keep_keys)
+            keys, erasures = _run(
+                _restore_cluster(archive, snapshot, _as_url(to or ""), shards, data, keep_keys, later)
+            )
             result = {"cells": snapshot.cells, "keys_kept": [key.id for key in keys.kept]}
             result["keys_revoked"] = [key.id for key in keys.revoked]
             lines = [f"Restored {count(snapshot.cells, 'cell')} as of {snapshot.time}.", *_tell_of(keys)]
             lines.append("Start workers on that bucket, with an empty Redis.")
+    if erasures:
+        lines[1:1] = _tell_of_erasures(erasures)
+        result["erased_again_cells"], result["erasures_known_until"] = erasures.cells, erasures.known_until
+        result["unredacted"] = [{"workspace": where, "id": each} for where, each in erasures.unredacted]
     if as_json:
         print_json({"time": snapshot.time, **result, "stale": snapshot.stale})
     else:
@@ -200,13 +217,27 @@ def restore(
         _print_stale(snapshot)
 
 
+def _if_known(find_url: Callable[[Path | None], str], data: Path | None) -> str | None:
+    """The cluster that the snapshot is of may be gone."""
+    with suppress(SetupError):
+        return find_url(data)
+    return None
+
+
+def _later_erasures(archive: "Archive", snapshot: "Snapshot", data: Path | None) -> _Later:
+    from cellq_worker.snapshots.erasures import later_erasures
+
+    return later_erasures(archive, snapshot.time, _if_known(redis_url, data), _if_known(bucket_url, data))
+
+
 async def _restore_cell(
-    archive: "Archive", snapshot: "Snapshot", url: str, workspace: str, cell: str, copy: str
-) -> None:
+    archive: "Archive", snapshot: "Snapshot", url: str, workspace: str, cell: str, copy: str, later: _Later
+) -> "LaterErasures | None":
     from cellq_worker.snapshots import restoring
 
     async with (
-        restoring.exported(archive, snapshot, workspace, cell) as path,
+        later as erasures,
+        restoring.exported(archive, snapshot, workspace, cell, erasures) as path,
         AsyncClient(url, workspace=workspace) as client,
     ):
         try:
@@ -215,11 +246,18 @@ async def _restore_cell(
             raise CellExists(
                 f"The cell {copy!r} exists: name the copy with --id, or delete that first."
             ) from None
+    return erasures
 
 
-def _restore_cluster(
-    archive: "Archive", snapshot: "Snapshot", url: str, shards: int | None, data: Path | None, keep_keys: bool
-) -> "Keys":
+async def _restore_cluster(
+    archive: "Archive",
+    snapshot: "Snapshot",
+    url: str,
+    shards: int | None,
+    data: Path | None,
+    keep_keys: bool,
+    later: _Later,
+) -> "tuple[Keys, LaterErasures | None]":
     from cellq_worker.snapshots import restoring
     from cellq_worker.storage.litestream import find_binary
     from cellq_worker.storage.opening import is_missing_folder, open_bucket
@@ -227,9 +265,9 @@ def _restore_cluster(
     source = None
     with suppress(SetupError):
         source = None if is_missing_folder(old_url := bucket_url(data)) else open_bucket(old_url)
-    with counting("Restoring") as progress:
-        return _run(
-            restoring.restore(
+    async with later as erasures:
+        with counting("Restoring") as progress:
+            keys = await restoring.restore(
                 archive,
                 snapshot,
                 open_bucket(url, "--to"),
@@ -237,9 +275,20 @@ def _restore_cluster(
                 shards=shards or snapshot.shards,
                 source=source,
                 keep_keys=keep_keys,
+                erasures=erasures,
                 progress=progress,
             )
-        )
+    return keys, erasures
+
+
+def _tell_of_erasures(erasures: "LaterErasures") -> Iterator[str]:
+    if erasures.cells:
+        yield f"Later redactions and deletions of callers were repeated in {count(erasures.cells, 'cell')}."
+    if erasures.known_until:
+        yield f"The old cluster cannot be read, so repeat any such erasure made after {erasures.known_until}."
+    if erasures.unredacted:
+        yield "These threads hold a message that was redacted since; remove it, prune, and redact it again:"
+        yield from (f"  {workspace}  {cell}" for workspace, cell in erasures.unredacted)
 
 
 def _tell_of(keys: "Keys") -> Iterator[str]:

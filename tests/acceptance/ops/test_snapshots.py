@@ -93,7 +93,8 @@ def test_only_changes_are_copied_and_erased_data_goes_with_the_last_snapshot_tha
         client.cell(name).delete()
     client.cell("reused").append("note", "anew")
     second = snapshot(stack, "create", tmp_path)
-    assert (second["copied_cells"], second["cells"]) == (3, first["cells"] - 1)
+    # The fourth is the workspace's record of erasures.
+    assert (second["copied_cells"], second["cells"]) == (4, first["cells"] - 1)
     assert [each["time"] for each in snapshot(stack, "list", tmp_path)["snapshots"]] == [
         first["time"],
         second["time"],

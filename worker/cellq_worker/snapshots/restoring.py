@@ -22,6 +22,7 @@ from cellq_worker.cell.round_trip import check_round_trip, write_export
 from cellq_worker.protocol.tenure import Round
 from cellq_worker.scratch import scratch_folder
 from cellq_worker.snapshots.archive import Archive, DamagedFile, Snapshot, cell_in
+from cellq_worker.snapshots.erasures import LaterErasures
 from cellq_worker.storage import layout
 from cellq_worker.storage.bucket import Bucket, check_create_only
 from cellq_worker.storage.catalog import Catalog
@@ -85,7 +86,9 @@ async def check(archive: Archive, snapshot: Snapshot, progress: Progress) -> lis
 
 
 @asynccontextmanager
-async def exported(archive: Archive, snapshot: Snapshot, workspace: str, cell_id: str) -> AsyncIterator[Path]:
+async def exported(
+    archive: Archive, snapshot: Snapshot, workspace: str, cell_id: str, erasures: LaterErasures | None
+) -> AsyncIterator[Path]:
     name = cell_name(workspace, cell_id)
 
     def file_in(each: Snapshot) -> str | None:
@@ -99,15 +102,22 @@ async def exported(archive: Archive, snapshot: Snapshot, workspace: str, cell_id
         raise CellNotFound(f"The snapshot of {snapshot.time} has no such cell: {advice}.")
     with scratch_folder() as scratch:
         async with _fetched(archive, stored, scratch) as (path, _, _):
+            if erasures and (await erasures.repeat(path, workspace, cell_id)).has_deleted:
+                raise CellNotFound(
+                    "That cell's caller has been deleted since the snapshot: if that was a mistake, "
+                    "bring the cell back with --with-erased."
+                )
             with closing(CellFile(path, workspace, cell_id)) as file:
                 write_export(file, document := scratch / "export.json", now_ms())
             yield document
 
 
 class _Restore:
-    def __init__(self, archive: Archive, target: Bucket, daemon: Daemon, scratch: Path) -> None:
+    def __init__(
+        self, archive: Archive, target: Bucket, daemon: Daemon, scratch: Path, erasures: LaterErasures | None
+    ) -> None:
         self._archive, self._target, self._daemon, self._scratch = archive, target, daemon, scratch
-        self._stamps = count(1)
+        self._erasures, self._stamps = erasures, count(1)
 
     async def _upload(self, path: Path, prefix: str) -> int:
         registration = await self._daemon.register(path, prefix, brief=True)
@@ -127,6 +137,8 @@ class _Restore:
         async def replicate(stored: str) -> None:
             name = cell_in(stored)[0]
             async with _fetched(self._archive, stored, self._scratch) as (file_path, workspace, cell_id):
+                if self._erasures:
+                    await self._erasures.repeat(file_path, workspace, cell_id)
                 with closing(CellFile(file_path, workspace, cell_id)) as file:
                     file.amend(deletion.resume, now_ms())
                     header = (outline := file.outline()).header
@@ -191,13 +203,15 @@ async def restore(
     shards: int,
     source: Bucket | None,
     keep_keys: bool,
+    erasures: LaterErasures | None,
     progress: Progress,
 ) -> Keys:
     """The cluster's record is written last, and no worker starts on the bucket without it."""
     by_shard: dict[int, list[str]] = {number: [] for number in range(shards)}
     for stored in await asyncio.to_thread(archive.files_of, snapshot):
         by_shard[shard_of(cell_in(stored)[0], shards)].append(stored)
-    await asyncio.to_thread(_begin, target, f"--at {snapshot.time} --shards {shards}".encode())
+    plan = f"--at {snapshot.time} --shards {shards}{'' if erasures else ' --with-erased'}"
+    await asyncio.to_thread(_begin, target, plan.encode())
     left = {
         n: files
         for n, files in by_shard.items()
@@ -207,7 +221,7 @@ async def restore(
     with scratch_folder() as scratch:
         daemon = Daemon(litestream, target, scratch)
         try:
-            work = _Restore(archive, target, daemon, scratch)
+            work = _Restore(archive, target, daemon, scratch, erasures)
             for number, files in left.items():
                 await work.shard(number, files, lambda *_: progress(next(done), total))
         finally:
