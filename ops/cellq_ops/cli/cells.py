@@ -208,6 +208,12 @@ def tail(
             print("The cell was deleted.", file=sys.stderr)
 
 
+def _tell_if_earlier(asked: int | None, taken: int) -> None:
+    if asked is not None and taken < asked:
+        cause = f"One LangGraph checkpoint added event {asked} and later ones"
+        print(f"{cause}, so sequence {taken} was taken.", file=sys.stderr)
+
+
 @app.command()
 def fork(
     cell_id: IdArgument,
@@ -236,8 +242,10 @@ def fork(
             checkpoint_id=checkpoint_id,
             branch_id=branch,
         )
+        info = child.info(raw=True)
+        _tell_if_earlier(sequence, info.forked_from.sequence if info.forked_from else 0)
         if json:
-            _emit({"cell": child.info(raw=True)})
+            _emit({"cell": info})
         else:
             _say(child.id)
 
@@ -266,6 +274,7 @@ def restore(
             cell = cell.fenced(token)
         checkpoint_id = _last_undo_id(cell) if undo else _checkpoint_id(cell, checkpoint)
         target = cell.restore(checkpoint_id, sequence=sequence, branch_id=branch, preempt=preempt)
+    _tell_if_earlier(sequence, target)
     if json:
         _emit(
             {
