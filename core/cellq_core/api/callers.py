@@ -53,6 +53,9 @@ class Life(Struct, array_like=True):
     deleted_ms: int | None
 
 
+_LIVES = msgspec.json.Decoder(list[Life])
+
+
 class ReadLives(Read, tag="read_lives"):
     """Answers a `Life` for each of the id's cells, live or in the trash, that is the caller's."""
 
@@ -111,60 +114,70 @@ class DeleteCaller(Steps):
         if result := await send(workspace, WORKSPACE_CELL, FindReceipt(key, done.fingerprint())):
             yield result
             return
+        deletion = _Deletion(asked, self, done.report)
         try:
             for _ in range(_MOST_PASSES):
-                if not await self._pass(asked, done.report):
+                if not await deletion.make_pass():
                     break
-            await record_caller(asked, self.caller_id, done.report.cells, key)
+            await record_caller(asked, self.caller_id, sorted(deletion.cells), key)
             result = await send(workspace, WORKSPACE_CELL, done, key)
         except (BacklogFull, OutcomeUnknown, Unavailable) as error:
             raise OutcomeUnknown(f"Some of the caller's data may be left; ask again. {error}", key) from None
         yield result
 
-    async def _pass(self, asked: Asked, report: DeletedCaller) -> bool:
+
+class _Deletion:
+    """One run of a `DeleteCaller`, which adds what it finds to `report`."""
+
+    def __init__(self, asked: Asked, request: DeleteCaller, report: DeletedCaller) -> None:
+        self._asked, self._caller_id, self._now, self._report = asked, request.caller_id, request.now, report
+        self._turns = asyncio.Semaphore(_AT_ONCE)
+        # The ids of the caller's cells, with those that were in the trash already.
+        self.cells: set[str] = set()
+
+    async def make_pass(self) -> bool:
         """Returns whether it found anything."""
-        sender, workspace, turns = asked.sender, asked.workspace, asyncio.Semaphore(_AT_ONCE)
+        report = self._report
         before = len(report.cells), report.store_items, report.memories
-
-        async def send(cell: str, op: Read | Write) -> bytes:
-            async with turns:
-                return await sender.send(workspace, cell, op)
-
-        async def give_forks(wanted: CellFilter) -> bool:
-            if not (forks := {each.id for each in await _everywhere(asked, wanted) if not each.caller_id}):
-                return False
-            read = await asyncio.gather(
-                *(send(each, ReadLives(self.caller_id)) for each in wanted.descends_from)
-            )
-            lives = [life for answer in read for life in msgspec.json.decode(answer, type=list[Life])]
-            return b"true" in await asyncio.gather(
-                *(send(fork, GiveCaller(self.caller_id, lives)) for fork in forks)
-            )
-
-        async def forget(cell: str, sessions: list[str]) -> None:
-            with suppress(BranchNotFound):
-                answer = await send(
-                    cell, ForgetCaller(self.caller_id, self.now, sessions, trashed_stores=True)
-                )
-                found = msgspec.json.decode(answer, type=DeletedCaller)
-                report.cells += found.cells
-                report.store_items += found.store_items
-                report.memories += found.memories
-
-        # Forks get their owner before anything goes, so a call that is cut short finds them again.
-        while True:
-            theirs = await _everywhere(asked, CellFilter("*", caller_id=self.caller_id))
-            if not any(
-                [await give_forks(wanted) for wanted in forks_of(sorted({each.id for each in theirs}))]
-            ):
-                break
+        theirs = await self._own_cells()
+        self.cells.update(each.id for each in theirs)
         # The id of a cell in the trash may be another user's by now, and so may the summary under it.
         sessions, most = [each.id for each in theirs if not each.deleted_at], limits.BATCH_EVENTS
         parts = [sessions[at : at + most] for at in range(0, len(sessions) or 1, most)]
         # Memories go first: once the cells have gone, nothing says which summaries were theirs.
-        listed = await sender.send(workspace, DIRECTORY, ListBranches(with_reserved=True))
+        listed = await self._send(DIRECTORY, ListBranches(with_reserved=True))
         branches = [branch_cell(each.id) for each in msgspec.json.decode(listed, type=list[MemoryBranch])]
-        await asyncio.gather(*(forget(branch, part) for branch in branches for part in parts))
-        targets = dict.fromkeys(each.id for each in (*theirs, *await _everywhere(asked, CellFilter(KIND))))
-        await asyncio.gather(*(forget(cell, []) for cell in targets))
+        await asyncio.gather(*(self._forget(branch, part) for branch in branches for part in parts))
+        stores = await _everywhere(self._asked, CellFilter(KIND))
+        targets = dict.fromkeys(each.id for each in (*theirs, *stores))
+        await asyncio.gather(*(self._forget(cell, []) for cell in targets))
         return before != (len(report.cells), report.store_items, report.memories)
+
+    async def _own_cells(self) -> list[_Found]:
+        """Forks get their owner before anything goes, so a call that is cut short finds them again."""
+        while True:
+            theirs = await _everywhere(self._asked, CellFilter("*", caller_id=self._caller_id))
+            filters = forks_of(sorted({each.id for each in theirs}))
+            if not any([await self._give_forks(wanted) for wanted in filters]):
+                return theirs
+
+    async def _give_forks(self, wanted: CellFilter) -> bool:
+        """Returns whether any got the caller."""
+        if not (forks := {each.id for each in await _everywhere(self._asked, wanted) if not each.caller_id}):
+            return False
+        read = (self._send(parent, ReadLives(self._caller_id)) for parent in wanted.descends_from)
+        lives = [life for answer in await asyncio.gather(*read) for life in _LIVES.decode(answer)]
+        give = GiveCaller(self._caller_id, lives)
+        return b"true" in await asyncio.gather(*(self._send(fork, give) for fork in forks))
+
+    async def _forget(self, cell: str, sessions: list[str]) -> None:
+        op = ForgetCaller(self._caller_id, self._now, sessions, trashed_stores=True)
+        with suppress(BranchNotFound):
+            found = msgspec.json.decode(await self._send(cell, op), type=DeletedCaller)
+            self._report.cells += found.cells
+            self._report.store_items += found.store_items
+            self._report.memories += found.memories
+
+    async def _send(self, cell: str, op: Read | Write) -> bytes:
+        async with self._turns:
+            return await self._asked.sender.send(self._asked.workspace, cell, op)

@@ -144,7 +144,7 @@ def test_a_redaction_names_the_forks_that_it_does_not_reach(client, cell):
     cell.say("secret")
     ok(cell.post("/kv", key="k", value="secret"))
     child = Cell(client, ok(cell.post("/fork"), 201)["cell"]["id"])
-    assert ok(cell.post("/redact", sequences=[1], keys=["k"])) == {"forks": [child.id]}
+    assert ok(cell.post("/redact", sequences=[1], keys=["k"])) == {"forks": [child.id], "trashed_forks": []}
     assert "secret" not in cell.get("/export").text
     assert child.contents() == ["secret"]
 

@@ -10,10 +10,11 @@ import pytest
 
 from cellq_core import cluster
 from cellq_core.api.branches import ForkCell
-from cellq_core.api.cells import Backup, Create, Delete, GetCell, Redact
+from cellq_core.api.cells import Backup, Create, Delete, GetCell
 from cellq_core.api.events import Append, NewEvent, ReadEvents
 from cellq_core.api.kv import GetKv, ReadKv, SetKv
 from cellq_core.api.records import CollectRecords, Commit, PutRecord, ReadRecords, RecordQuery
+from cellq_core.api.redaction import RedactCell
 from cellq_core.api.transfer import Export
 from cellq_core.errors import CellNotFound, Conflict, TooLarge, Unavailable
 from cellq_core.identity import cell_name
@@ -197,7 +198,7 @@ async def test_evicting_says_whether_the_cell_has_left(stack, sender):
 
 async def test_a_redaction_names_every_descendant_even_past_deleted_ones(stack, sender):
     async def forks(cell):
-        return sorted(json.loads(await run_steps(sender, cell, Redact([1])))["forks"])
+        return sorted(json.loads(await run_steps(sender, cell, RedactCell([1])))["forks"])
 
     for root in ("a", "other"):
         await send(sender, root, note("secret"))
@@ -205,7 +206,8 @@ async def test_a_redaction_names_every_descendant_even_past_deleted_ones(stack, 
         await run_steps(sender, parent, ForkCell(id=child))
     assert (await forks("a"), await forks("c"), await forks("e")) == (list("bcdef"), list("de"), [])
     for cell in "bc":
-        await send(sender, cell, Delete())
+        await send(sender, cell, Delete(now=True))
+    await send(sender, "f", Delete())
     assert await forks("a") == list("def")
     await until(lambda: log_is_trimmed(sender))
     stack.kill_worker()

@@ -37,6 +37,6 @@ def before(owner, name, trap):
 
 before(changes, "put", lambda cell, kind, key, value: key == "crash" and crash())
 before(changes, "get", lambda cell, kind, key: key == "crash" and crash())
-before(trash, "put", lambda cell, deleted_ms: hold("delete"))
+before(trash, "put", lambda cell, deleted_ms, cause: hold("delete"))
 before(records, "links_in", lambda value: hold("collect"))
 before(CellFile, "checkpoint", lambda file: file.outline().description.kind == "large" and hold("checkpoint"))
