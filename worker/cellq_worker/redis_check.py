@@ -33,7 +33,7 @@ async def check_redis(connection: RedisConnection, durability_external: bool) ->
     return int(info.get("maxmemory", 0))
 
 
-async def durability_fault(connection: RedisConnection, last_fault: str, external: bool = False) -> str:
+async def durability_fault(connection: RedisConnection, last_fault: str, external: bool) -> str:
     """A sentence that says why this Redis could lose writes and what to do; or nothing.
 
     With `external`, the operator answers for Redis's disk. Nothing makes up for eviction.

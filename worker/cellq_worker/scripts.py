@@ -90,6 +90,7 @@ async def open_log(
     floor: int,
     limit_bytes: int,
     share_bytes: int,
+    reopens: bool = False,
 ) -> tuple[str, int]:
     """Returns one of the outcomes that `open.lua` lists, and its position or 0."""
     positions = stream_id_of(cursor), stream_id_of(floor)
@@ -101,6 +102,7 @@ async def open_log(
         *positions,
         limit_bytes,
         share_bytes,
+        int(reopens),
     )
     return outcome.decode(), position_of(found[0]) if found else 0
 

@@ -129,9 +129,10 @@ class Worker:
     async def _check_durability(self, connection: RedisConnection) -> None:
         """The heartbeat passes a fault on to the senders. On a new run, that is before any log opens."""
         services = self._services
-        if services.settings.redis_durability_external:
-            return
-        if (fault := await durability_fault(connection, services.refusal)) != services.refusal:
+        fault = await durability_fault(
+            connection, services.refusal, services.settings.redis_durability_external
+        )
+        if fault != services.refusal:
             services.refusal = fault
             self._leases.hurry.set()
             if fault:

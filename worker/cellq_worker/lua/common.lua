@@ -3,6 +3,8 @@
 --   run                             the run of Redis in which the log was opened; missing while it is closed
 --   confirmed                       the run of the last round; missing if entries may have been lost since
 --   last, trimmed                   the IDs of the last entry and of the last trim
+--   removed, removed_at             how many entries had left the log, and `trimmed` when that was counted
+--   damaged                         set from when others are found to have removed entries until the next trim
 --   bytes, of:<workspace>           the backlog, in all and by workspace
 --   limit, share, blocked           the most that those may be, and the parked cells that take no more
 --   crowding                        the workspaces that carry too much, a line each
@@ -40,6 +42,29 @@ local function count_backlog(state, log)
   for workspace, size in pairs(used) do redis.call('HSET', state, 'of:' .. workspace, size) end
   charge_crowding(state, '')
   return last
+end
+
+local function describe(log)
+  local info, fields = {}, redis.call('XINFO', 'STREAM', log, 'FULL', 'COUNT', 1)
+  for at = 1, #fields, 2 do info[fields[at]] = fields[at + 1] end
+  info.removed = info['entries-added'] - info.length
+  return info
+end
+
+local function count_removed(state, log)
+  local trimmed = redis.call('HGET', state, 'trimmed') or ''
+  redis.call('HSET', state, 'removed', describe(log).removed, 'removed_at', trimmed)
+end
+
+-- Closes the log and returns true, if it has lost entries other than by a trim. Its owner then opens it again.
+local function close_if_damaged(state, log)
+  local known = redis.call('HMGET', state, 'removed', 'removed_at', 'trimmed')
+  -- Workers of 0.2.0 trim without counting.
+  if known[2] ~= (known[3] or '') then return false end
+  if redis.call('EXISTS', log) == 1 and describe(log).removed == tonumber(known[1]) then return false end
+  redis.call('HSET', state, 'damaged', 1)
+  redis.call('HDEL', state, 'run', 'confirmed')
+  return true
 end
 
 local function holds_open(state, holder, run)

@@ -1,4 +1,4 @@
--- Looks over the workers and every shard at one moment.
+-- Looks over the workers and every shard at one moment, and closes each log that has lost entries.
 -- KEYS: workers, then every shard's state and log. ARGV: run, lease time in ms.
 -- Returns 1 or 0 for each of: a worker is alive, a log has entries, every shard has been confirmed in this
 --   run, every lease is released. Then the time of the oldest entry, or with none the present.
@@ -7,6 +7,7 @@ local now = now_ms()
 local workers = redis.call('ZCOUNT', KEYS[1], now - ARGV[2], now + ARGV[2])
 local entries, confirmed, released, oldest = 0, 1, 1, now
 for at = 2, #KEYS, 2 do
+  close_if_damaged(KEYS[at], KEYS[at + 1])
   local state = redis.call('HMGET', KEYS[at], 'confirmed', 'holder', 'released')
   if state[1] ~= ARGV[1] then confirmed = 0 end
   if state[2] and not state[3] then released = 0 end

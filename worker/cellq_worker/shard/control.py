@@ -91,7 +91,8 @@ async def _status(owner: Owner) -> ShardStatus:
     status = ShardStatus(shard.number, _state(owner), shard.services.worker, owner.tenure.epoch)
     status.backlog_bytes = int(backlog or 0)
     causes = shard.services.refusal, str(shard.services.pairing.trouble or ""), owner.stopped, owner.setback
-    status.problems = [*filter(None, dict.fromkeys((*causes, owner.replicas.failure, owner.upkeep_failure)))]
+    failures = shard.services.pairing.failure, owner.replicas.failure, owner.upkeep_failure
+    status.problems = [*filter(None, dict.fromkeys((*causes, *failures, *owner.index.failures.values())))]
     status.possible_loss = owner.losses.describe()
     if not owner.has_catalog:
         return status
@@ -114,15 +115,15 @@ async def _status(owner: Owner) -> ShardStatus:
     if status.pending_erasures and AOF in reported:
         status.problems.append(reported[AOF])
     status.problems += (reported[field] for field in (WRONG_BUCKET, names.SNAPSHOT) if field in reported)
-    if taken_at := await shard.services.connection.call("GET", names.SNAPSHOT):
-        status.last_snapshot_at = taken_at.decode()
     return status
 
 
 async def _carry_out(owner: Owner, envelope: Envelope, op: Control, restart: Callable[[bool], None]) -> bytes:
     services = owner.shard.services
     if isinstance(op, ReadStatus):
-        return msgspec.json.encode(await _status(owner))
+        # Gateways are upgraded after workers, and those of 0.2.0 take no null for a count.
+        fields = msgspec.structs.asdict(await _status(owner))
+        return msgspec.json.encode({name: value for name, value in fields.items() if value is not None})
     await services.pairing.look()
     match op:
         case AcknowledgeLoss():

@@ -37,6 +37,7 @@ from cellq_worker.shard.index_files import IndexFiles
 from cellq_worker.shard.loop import Shard
 from cellq_worker.shard.slot import Slot
 from cellq_worker.shard.unindexed import Pending
+from cellq_worker.storage.bucket import REFUSAL_SECONDS, BucketRefusal
 from cellq_worker.storage.restores import DamagedReplica
 
 log = logging.getLogger(__name__)
@@ -53,9 +54,11 @@ class Index:
         self.files = IndexFiles(shard, catalogs)
         # By cell, the position that it must be read up to. The last come first.
         self.owed: dict[str, int] = {}
-        self._failure = ""
         # The cells that it has failed to take in, and why. No batch includes them.
         self._refused: dict[str, str] = {}
+        self._failure, self._retry_seconds = "", _RETRY_SECONDS
+        # Why each of its loops keeps failing.
+        self.failures: dict[object, str] = {}
         self._shard, self._services, self._unindexed = shard, shard.services, shard.unindexed
         self._loaded, self._owes = asyncio.Event(), asyncio.Event()
         self._tasks: list[asyncio.Task[object]] = []
@@ -105,8 +108,11 @@ class Index:
 
     async def _repeat(self, step: Callable[[], Awaitable[None]]) -> None:
         while True:
-            if not await self._try(step):
-                await asyncio.sleep(_RETRY_SECONDS)
+            if await self._try(step):
+                self.failures.pop(step, None)
+            else:
+                self.failures[step] = f"indexing failed: {self._failure}"
+                await asyncio.sleep(self._retry_seconds)
 
     async def _try(self, step: Callable[[], Awaitable[object]]) -> bool:
         try:
@@ -123,6 +129,7 @@ class Index:
                 "indexing failed", extra=details, exc_info=None if isinstance(error, _EXPECTED) else error
             )
         self._failure = cause
+        self._retry_seconds = REFUSAL_SECONDS if isinstance(error, BucketRefusal) else _RETRY_SECONDS
         if isinstance(error, BadSegment):
             self._loaded.clear()
             self._unindexed.news.set()

@@ -25,7 +25,7 @@ from cellq_worker.shard.replicas import Replicas
 from cellq_worker.shard.services import Services, in_thread
 from cellq_worker.shard.upkeep import Upkeep
 from cellq_worker.storage import layout
-from cellq_worker.storage.bucket import Bucket
+from cellq_worker.storage.bucket import REFUSAL_SECONDS, Bucket, BucketRefusal
 from cellq_worker.storage.queued import QueuedCells
 from cellq_worker.storage.rebuild import rebuild_catalog
 
@@ -80,6 +80,8 @@ class Owner:
         self._round_at = math.inf
         self._round_began = self._upkeep_at = 0.0
         self._setbacks = 0
+        # The run of Redis in which this owner last opened the log.
+        self._opened_in = ""
 
     def wake(self) -> None:
         self._news.set()
@@ -192,16 +194,22 @@ class Owner:
         floor = position_at(ms_of(floor) + 1)
         with _setbacks():
             connection = self._services.connection
+            bounds, reopens = (limit_bytes, share_bytes), connection.run == self._opened_in
             outcome, position = await scripts.open_log(
-                connection, self.shard.number, self.shard.holder, cursor, floor, limit_bytes, share_bytes
+                connection, self.shard.number, self.shard.holder, cursor, floor, *bounds, reopens
             )
+            if outcome == "damaged":
+                # The cursor may have passed a gap, so only what was trimmed is known to be whole.
+                trimmed = await scripts.trimmed_to(connection, self.shard.number)
+                await self.record_loss(max(trimmed, self.tenure.ledger.confirmed))
         if outcome == "trimmed":
             raise _short_catalog(cursor, position)
         if outcome in _NOT_OPENED:
             raise Setback(_NOT_OPENED[outcome])
         self.reads.forget_early()
         self._services.log_opened.set()
-        return Opened(connection.run, position, whole=outcome == "whole")
+        self._opened_in = connection.run
+        return Opened(connection.run, position, whole=outcome != "doubted")
 
     def apply(self, name: str, command: Command) -> None:
         self.shard.apply(name, command)
@@ -310,5 +318,6 @@ class Owner:
         self.setback = str(setback)
         self._setbacks += 1
         self._round_at = time.monotonic()
-        await asyncio.sleep(min(0.025 * 2 ** min(self._setbacks, 10), 1))
+        longest = REFUSAL_SECONDS if isinstance(setback.__cause__, BucketRefusal) else 1
+        await asyncio.sleep(min(0.025 * 2 ** min(self._setbacks, 10), longest))
         await self.pause(0)

@@ -17,6 +17,7 @@ from cellq_worker.protocol.tenure import Setback
 from cellq_worker.shard.catalogs import Catalogs
 from cellq_worker.shard.loop import Shard
 from cellq_worker.shard.uploads import Uploads
+from cellq_worker.storage.bucket import BucketRefusal
 from cellq_worker.storage.restores import DamagedReplica
 
 log = logging.getLogger(__name__)
@@ -24,7 +25,8 @@ log = logging.getLogger(__name__)
 _EXPECTED = OSError, apsw.Error, BadCellFile, DamagedReplica, Setback, CellFault
 # More quiet cells are taken on only while fewer than this many syncs wait.
 _FEW_SYNCS = 64
-_FAILURE_SECONDS = 0.1
+# A failure keeps its lane for this long, so that many failing cells do not flood the bucket.
+_FAILURE_SECONDS, _REFUSED_SECONDS = 0.1, 3
 _LOOK_SECONDS = 1
 
 
@@ -139,4 +141,4 @@ class Replicas:
                 details = {"cell": name, "cause": cause}
                 log.warning("a cell could not be synced", extra=details, exc_info=None if expected else error)
             self.failed[name] = cause, time.monotonic() + services.settings.round_seconds
-            await asyncio.sleep(_FAILURE_SECONDS)
+            await asyncio.sleep(_REFUSED_SECONDS if isinstance(error, BucketRefusal) else _FAILURE_SECONDS)

@@ -215,6 +215,9 @@ class Upkeep:
             slot = self._shard.slots.get(replica[0]) if replica else None
             if slot and slot.row and slot.row.prefix == prefix:
                 self._replicas.renew(slot.name)
+            # The cause may have passed, and only a drill that succeeds ends the report.
+            if replica and (row := self._shard.catalog.row(replica[0])):
+                await self._services.jobs.drill(row)
 
     async def failed_drills(self) -> dict[str, str]:
         """What drills found wrong, by prefix. Reports on prefixes no longer in use are dropped."""
