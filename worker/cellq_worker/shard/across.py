@@ -67,4 +67,5 @@ async def list_candidates(shard: Shard, index: Index, workspace: str, op: ListCa
 
 async def count_queues(shard: Shard, workspace: str, op: CountQueues) -> bytes:
     await _settle(shard, workspace)
-    return encode(shard.queues.cells.count(shard.clock_ms(), workspace, op.queue, op.after))
+    expired = shard.listing.current().expired(now_ms := shard.clock_ms())
+    return encode(shard.queues.cells.count(now_ms, expired, workspace, op.queue, op.after))

@@ -105,7 +105,8 @@ async def _status(owner: Owner) -> ShardStatus:
     status.dead_letters = shard.ledger.count_above(DEAD_LETTERS, -1)
     status.pending_erasures = owner.upkeep.pending_erasures()
     status.unindexed_cells = len(owner.index.owed)
-    status.queues = shard.queues.cells.count(shard.clock_ms())
+    expired = shard.listing.current().expired(now_ms := shard.clock_ms())
+    status.queues = shard.queues.cells.count(now_ms, expired)
     status.parked = [
         ParkedCell(slot.workspace, slot.id, str(slot.failure), _unanswered(owner, slot))
         for slot in shard.parked.values()

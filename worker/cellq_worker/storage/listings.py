@@ -293,6 +293,16 @@ class Listings:
                 room_bytes -= len(cell)
         return msgspec.json.encode(page)
 
+    def expired(self, now_ms: int) -> list[str]:
+        """The names of the cells whose time is up, and that no command has moved to the trash yet."""
+        found = self._db.execute(
+            "SELECT name FROM chores WHERE chore = 'expire' AND due_ms <= ?1"
+            " AND name NOT IN (SELECT name FROM recent)"
+            " UNION ALL SELECT name FROM recent WHERE expires_ms BETWEEN 1 AND ?1",
+            (now_ms,),
+        )
+        return [name for (name,) in found]
+
     def with_trash(self) -> set[str]:
         older = "SELECT name FROM trash WHERE name NOT IN (SELECT name FROM recent)"
         return {name for (name,) in self._db.execute(f"{older} UNION SELECT name FROM recent_trash")}

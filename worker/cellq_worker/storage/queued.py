@@ -63,13 +63,20 @@ class QueuedCells:
         return dict(found)
 
     def count(
-        self, now_ms: int, workspace: str | None = None, queue: str | None = None, after: str = ""
+        self,
+        now_ms: int,
+        expired: list[str],
+        workspace: str | None = None,
+        queue: str | None = None,
+        after: str = "",
     ) -> list[Counted]:
-        """Of one queue, of a workspace's after a name, or of all."""
+        """Of one queue, of a workspace's after a name, or of all. The `expired` cells do not count."""
         values = {"now_ms": now_ms, "workspace": workspace, "queue": queue, "after": after}
+        values["expired"] = msgspec.json.encode(expired).decode()
         where = (
             f"workspace = :workspace AND queue {'= :queue' if queue else '> :after'}" if workspace else "1"
         )
+        where += " AND name NOT IN (SELECT value FROM json_each(:expired))"
         rows = f"(SELECT *, {_STATE} AS state FROM queued WHERE {where})"
         found = self._db.execute(
             f"SELECT workspace, queue, {_COUNTS}, max(iif(state = 'due', :now_ms - ready_ms, 0)) / 1000.0"
