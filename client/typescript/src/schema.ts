@@ -405,6 +405,23 @@ export interface paths {
         patch?: never;
         trace?: never;
     };
+    "/api/v1/cells/{id}/commit": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        get?: never;
+        put?: never;
+        /** Apply appends, KV and record writes, redactions and patches, all or none. */
+        post: operations["commit"];
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
     "/api/v1/callers/{caller_id}": {
         parameters: {
             query?: never;
@@ -744,23 +761,6 @@ export interface paths {
         get: operations["get_turns"];
         put?: never;
         post?: never;
-        delete?: never;
-        options?: never;
-        head?: never;
-        patch?: never;
-        trace?: never;
-    };
-    "/api/v1/cells/{id}/commit": {
-        parameters: {
-            query?: never;
-            header?: never;
-            path?: never;
-            cookie?: never;
-        };
-        get?: never;
-        put?: never;
-        /** Apply appends, KV and record writes, redactions and patches, all or none. */
-        post: operations["commit"];
         delete?: never;
         options?: never;
         head?: never;
@@ -1482,6 +1482,11 @@ export interface components {
             oldest_wait_seconds?: number;
             failed_cells?: string[];
         };
+        /** Committed */
+        "cellq_core.api.records.Committed": {
+            results: Record<string, never>[];
+            event_sequence: number;
+        };
         /**
          * DeletedCaller
          * @description A memory counts once for each branch that had it.
@@ -1654,11 +1659,6 @@ export interface components {
             kind: string;
             media_type: string | null;
             name: string | null;
-        };
-        /** Committed */
-        "cellq_core.api.records.Committed": {
-            results: Record<string, never>[];
-            event_sequence: number;
         };
         /** Embeddings */
         Embeddings: {
@@ -2039,91 +2039,6 @@ export interface components {
             id?: string | null;
             name?: string | null;
         };
-        /** RedactCell */
-        RedactCell: {
-            sequences?: number[] | null;
-            keys?: string[] | null;
-            deleted_at?: string | null;
-        };
-        /** PutRetention */
-        PutRetention: {
-            idle_seconds: number | null;
-        };
-        /** FinishImport */
-        FinishImport: {
-            parts: string[];
-        };
-        /** UndeleteCell */
-        UndeleteCell: {
-            deleted_at?: string | null;
-            replace?: boolean | null;
-            unless?: ("caller" | "deleted" | "idle" | "ttl")[] | null;
-        };
-        /** ClearCell */
-        ClearCell: {
-            preempt?: boolean | null;
-        };
-        /** BackUpCell */
-        BackUpCell: Record<string, never>;
-        /** EvictCell */
-        EvictCell: Record<string, never>;
-        /** ReleaseLock */
-        ReleaseLock: {
-            token: string;
-            done?: boolean | null;
-        };
-        /** WakeCell */
-        WakeCell: {
-            queue: string;
-            at?: string | null;
-            delay_seconds?: number | null;
-            create?: boolean | null;
-        };
-        /** CheckpointCell */
-        CheckpointCell: {
-            label?: string | null;
-        };
-        /** RestoreCell */
-        RestoreCell: {
-            checkpoint_id?: string | null;
-            sequence?: number | null;
-            expected_sequence?: number | null;
-            branch_id?: string | null;
-            preempt?: boolean | null;
-        };
-        /** AppendEvent */
-        AppendEvent: {
-            event_type: string;
-            payload: unknown;
-            turn_id?: string | null;
-            key?: string | null;
-            expected_sequence?: number | null;
-            parent_sequence?: number | null;
-            wake?: string | null;
-            defaults?: components["schemas"]["Defaults"] | null;
-            preempt?: boolean | null;
-        };
-        /** Defaults */
-        Defaults: {
-            caller_id?: string | null;
-            idle_seconds?: number | null;
-        };
-        /** AppendEvents */
-        AppendEvents: {
-            events: components["schemas"]["NewEvent"][];
-            expected_sequence?: number | null;
-            parent_sequence?: number | null;
-            wake?: string | null;
-            defaults?: components["schemas"]["Defaults"] | null;
-            preempt?: boolean | null;
-        };
-        /** NewEvent */
-        NewEvent: {
-            event_type: string;
-            payload: unknown;
-            turn_id?: string | null;
-            key?: string | null;
-        };
         /** CommitOps */
         CommitOps: {
             ops: (components["schemas"]["AppendOp"] | components["schemas"]["SetKvOp"] | components["schemas"]["DeleteKvOp"] | components["schemas"]["PatchOp"] | components["schemas"]["RedactOp"] | components["schemas"]["PutRecordOp"] | components["schemas"]["DeleteRecordsOp"] | components["schemas"]["CollectRecordsOp"])[];
@@ -2133,6 +2048,9 @@ export interface components {
             expected_updated_at?: string | null;
             thread?: boolean | null;
             defaults?: components["schemas"]["Defaults"] | null;
+            preempt?: boolean | null;
+            expected_records?: string[] | null;
+            maintenance?: boolean | null;
         };
         /** AppendOp */
         AppendOp: {
@@ -2202,6 +2120,91 @@ export interface components {
             /** @enum {unknown} */
             op: "collect_records";
             prefix: string;
+        };
+        /** Defaults */
+        Defaults: {
+            caller_id?: string | null;
+            idle_seconds?: number | null;
+        };
+        /** RedactCell */
+        RedactCell: {
+            sequences?: number[] | null;
+            keys?: string[] | null;
+            deleted_at?: string | null;
+        };
+        /** PutRetention */
+        PutRetention: {
+            idle_seconds: number | null;
+        };
+        /** FinishImport */
+        FinishImport: {
+            parts: string[];
+        };
+        /** UndeleteCell */
+        UndeleteCell: {
+            deleted_at?: string | null;
+            replace?: boolean | null;
+            unless?: ("caller" | "deleted" | "idle" | "ttl")[] | null;
+        };
+        /** ClearCell */
+        ClearCell: {
+            preempt?: boolean | null;
+        };
+        /** BackUpCell */
+        BackUpCell: Record<string, never>;
+        /** EvictCell */
+        EvictCell: Record<string, never>;
+        /** ReleaseLock */
+        ReleaseLock: {
+            token: string;
+            done?: boolean | null;
+        };
+        /** WakeCell */
+        WakeCell: {
+            queue: string;
+            at?: string | null;
+            delay_seconds?: number | null;
+            create?: boolean | null;
+        };
+        /** CheckpointCell */
+        CheckpointCell: {
+            label?: string | null;
+        };
+        /** RestoreCell */
+        RestoreCell: {
+            checkpoint_id?: string | null;
+            sequence?: number | null;
+            expected_sequence?: number | null;
+            branch_id?: string | null;
+            preempt?: boolean | null;
+        };
+        /** AppendEvent */
+        AppendEvent: {
+            event_type: string;
+            payload: unknown;
+            turn_id?: string | null;
+            key?: string | null;
+            expected_sequence?: number | null;
+            parent_sequence?: number | null;
+            wake?: string | null;
+            defaults?: components["schemas"]["Defaults"] | null;
+            preempt?: boolean | null;
+        };
+        /** AppendEvents */
+        AppendEvents: {
+            events: components["schemas"]["NewEvent"][];
+            expected_sequence?: number | null;
+            parent_sequence?: number | null;
+            wake?: string | null;
+            defaults?: components["schemas"]["Defaults"] | null;
+            preempt?: boolean | null;
+        };
+        /** NewEvent */
+        NewEvent: {
+            event_type: string;
+            payload: unknown;
+            turn_id?: string | null;
+            key?: string | null;
         };
         /** EmbedTexts */
         EmbedTexts: {
@@ -3338,6 +3341,46 @@ export interface operations {
             };
         };
     };
+    commit: {
+        parameters: {
+            query?: never;
+            header?: {
+                /** @description For 24 hours, a repeat with the same key gets the first result. */
+                "Idempotency-Key"?: string;
+                /** @description A lock's token. The write gets 409 `lock_lost` unless that lock is held. */
+                "Cellq-Lock"?: string;
+            };
+            path: {
+                id: string;
+            };
+            cookie?: never;
+        };
+        requestBody: {
+            content: {
+                "application/json": components["schemas"]["CommitOps"];
+            };
+        };
+        responses: {
+            /** @description OK */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["cellq_core.api.records.Committed"];
+                };
+            };
+            /** @description An error */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Error"];
+                };
+            };
+        };
+    };
     delete_caller: {
         parameters: {
             query?: {
@@ -4183,46 +4226,6 @@ export interface operations {
                 };
                 content: {
                     "application/json": components["schemas"]["TurnPage"];
-                };
-            };
-            /** @description An error */
-            default: {
-                headers: {
-                    [name: string]: unknown;
-                };
-                content: {
-                    "application/json": components["schemas"]["Error"];
-                };
-            };
-        };
-    };
-    commit: {
-        parameters: {
-            query?: never;
-            header?: {
-                /** @description For 24 hours, a repeat with the same key gets the first result. */
-                "Idempotency-Key"?: string;
-                /** @description A lock's token. The write gets 409 `lock_lost` unless that lock is held. */
-                "Cellq-Lock"?: string;
-            };
-            path: {
-                id: string;
-            };
-            cookie?: never;
-        };
-        requestBody: {
-            content: {
-                "application/json": components["schemas"]["CommitOps"];
-            };
-        };
-        responses: {
-            /** @description OK */
-            200: {
-                headers: {
-                    [name: string]: unknown;
-                };
-                content: {
-                    "application/json": components["schemas"]["cellq_core.api.records.Committed"];
                 };
             };
             /** @description An error */
