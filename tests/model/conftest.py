@@ -1,0 +1,3 @@
+import pytest
+
+pytest.register_assert_rewrite(*(f"tests.model.{name}" for name in ("checks", "faults", "step", "steps")))
