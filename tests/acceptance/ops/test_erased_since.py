@@ -7,7 +7,7 @@ import signal
 
 import pytest
 
-from cellq import Client, LockLost
+from cellq import Client, LockLost, ops
 from cellq.adapters.langgraph import CellqStore
 from cellq_worker.cell.shown import REDACTED
 from tests.acceptance.ops.test_snapshots import answer, held_in, refusal, snapshot
@@ -52,7 +52,8 @@ def story(tmp_path_factory):
         client.cell("ada").delete(now=True)
         client.delete_caller("ada")
         client.cell("chat").append("note", "not in the snapshot")
-        client.cell("chat").redact([2, 3], keys=["pin"])
+        client.cell("chat").redact([2, 3])
+        client.cell("chat").commit([ops.redact(keys=["pin"])])
         client.cell("trashed").delete()
         client.cell("trashed").redact([1])
         for cell_id in "reused", "mistake":

@@ -1,12 +1,15 @@
-"""What `cellq status` learns of a chore that fails."""
+"""What `cellq status` learns of background work that fails."""
+
+from types import SimpleNamespace
 
 import pytest
 
 from cellq_core import failures
 from cellq_core.errors import Unavailable
-from cellq_core.positions import now_ms
+from cellq_core.positions import now_ms, rfc3339
+from cellq_core.redis import names
 from cellq_core.redis.address import parse_address
-from cellq_worker.jobs import chores, context
+from cellq_worker.jobs import chores, context, snapshots
 from cellq_worker.settings import WorkerSettings
 
 
@@ -56,3 +59,29 @@ def test_a_bug_is_told_by_its_type_alone_and_keeps_no_other_cell_from_its_turn(r
 def test_a_report_ends_when_the_work_is_no_longer_asked_for(run):
     run(a=OSError("full"))
     assert (len(run(1700, a=OSError("full"))), run(1900)) == (1, [])
+
+
+def test_a_failed_removal_of_old_snapshots_is_told_and_tried_until_it_succeeds(run, monkeypatch):
+    taken, outcomes, told = [], [OSError("denied"), OSError("denied"), None], []
+    archive = SimpleNamespace(snapshots=taken.copy, cluster_id=lambda: "ours", bucket=None)
+
+    async def take(*_):
+        taken.append(SimpleNamespace(time=rfc3339(now_ms()), cells=0, copied_cells=0, stale=[]))
+        return taken[-1]
+
+    async def prune(*_):
+        if error := outcomes.pop(0):
+            raise error
+
+    def sleep(_):
+        told.append(context.connection().hget(names.PROBLEMS, names.SNAPSHOT))
+        if len(told) == 4:
+            raise SystemExit
+
+    context.connection().delete(names.CLUSTER)
+    monkeypatch.setattr(snapshots, "taking", SimpleNamespace(take=take, prune=prune))
+    monkeypatch.setattr(snapshots.marks, "is_running", lambda *_: False)
+    monkeypatch.setattr(snapshots, "time", SimpleNamespace(time=lambda: now_ms() / 1000, sleep=sleep))
+    with pytest.raises(SystemExit):
+        snapshots.keep_taking(archive)
+    assert (told, len(taken), outcomes) == ([*[b"A snapshot failed: denied."] * 2, None, None], 1, [])
