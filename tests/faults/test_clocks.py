@@ -48,10 +48,11 @@ def check_time_is_kept(fleet, client, name):
     assert brief.fork().info().event_sequence == 1
 
     timed = client.cell(f"{name}-timed")
-    timed.wake(f"{name}-later", at=datetime.now(UTC) + timedelta(seconds=100))
+    later = timed.wake(f"{name}-later", at=datetime.now(UTC) + timedelta(seconds=100))
     timed.wake(name, delay_seconds=0.2)
     assert client.take(f"{name}-later", wait_seconds=0) is None
     assert [wake.state for wake in timed.wakes() if wake.queue != name] == ["scheduled"]
+    timed.cancel_wake(later.id)
     with client.take(name, wait_seconds=30):
         assert timed.holder().queue == name
         with pytest.raises(CellLocked), timed.lock(wait_seconds=0):
@@ -91,6 +92,8 @@ def test_a_jump_of_redis_clock_is_named_and_never_reaches_the_log(running, secon
 def test_a_worker_with_a_wrong_clock_goes_by_the_clusters(tmp_path, seconds):
     with cluster(tmp_path, seconds) as (fleet, client, _):
         check_time_is_kept(fleet, client, "a")
+        client.set_retention(1)
+        wait_until(lambda: not client.cell("a-timed").exists(), "the jobs to apply the retention", 30)
 
 
 def test_a_client_with_a_wrong_clock_is_served(running, monkeypatch):

@@ -60,8 +60,8 @@ class CellFilter(_Filters):
     updated_since_ms: int | None = None
     # Forks of these cells, and forks that know one of them as an earlier ancestor.
     descends_from: list[str] = []
-    # Cells that follow their workspace's default idle time, and have been idle since then or longer.
-    idle_before_ms: int | None = None
+    # Cells that follow their workspace's default idle time, and have been idle for at least so long.
+    idle_for_ms: int | None = None
     # In the trash: the cells whose id no later cell has had.
     is_latest: bool = False
 

@@ -10,7 +10,6 @@ from cellq_core import limits
 from cellq_core.api.base import Asked, Read, Sends, ShardOp, Steps, Write, check_count, declare
 from cellq_core.api.listing import CellFilter
 from cellq_core.identity import WORKSPACE_CELL
-from cellq_core.positions import now_ms
 
 _PATH = "/api/v1/retention"
 
@@ -48,7 +47,7 @@ class CountCells(ShardOp, tag="count_cells"):
 
 
 def idle_for(seconds: int) -> CellFilter:
-    return CellFilter("*", idle_before_ms=now_ms() - 1000 * seconds)
+    return CellFilter("*", idle_for_ms=1000 * seconds)
 
 
 async def read_retention(sender: Sends, workspace: str) -> int | None:

@@ -15,6 +15,7 @@ from cellq_core.identity import cell_name
 from cellq_core.positions import stream_id_of
 from cellq_core.redis.wire import COMMAND_VERSION, Envelope, encode
 from cellq_worker.cell import CellFile
+from cellq_worker.clock import Clock
 from cellq_worker.protocol.lease import Lease
 from cellq_worker.protocol.tenure import Round
 from cellq_worker.settings import WorkerSettings
@@ -45,6 +46,7 @@ async def shard(tmp_path):
         restorer=Restorer(binary, bucket),
         pool=Pool(10, 0, 1024),
         turns=Turns(),
+        clock=Clock(),
         restores=asyncio.Semaphore(),
         spawn=lambda work: (tasks.append(asyncio.create_task(work)), tasks[-1])[1],
     )

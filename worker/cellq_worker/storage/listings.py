@@ -39,7 +39,7 @@ _CONDITIONS = {
     "since_ms": "created_ms >= :since_ms",
     "until_ms": "created_ms <= :until_ms",
     "updated_since_ms": "updated_ms >= :updated_since_ms",
-    "idle_before_ms": "idle_ms <= :idle_before_ms",
+    "idle_for_ms": "idle_ms <= :now_ms - :idle_for_ms",
     "forked_from": "forked_from = :forked_from",
     "descends_from": """forked_from IS NOT NULL AND (
         forked_from IN (SELECT value FROM json_each(:descends_from)) OR name IN (
@@ -164,9 +164,9 @@ def _filter(workspace: str, wanted: CellFilter, now_ms: int) -> tuple[str, dict[
         conditions.append(f"kind = '{documents.KIND}'")
     elif "*" not in (wanted.kind, wanted.or_kind):
         conditions.append("kind IN (:kind, :or_kind)")
-    if wanted.idle_before_ms is not None:
+    if wanted.idle_for_ms is not None:
         # Likewise. Only an import from the future is missed, until its time has come.
-        conditions.append("updated_ms <= :idle_before_ms")
+        conditions.append("updated_ms <= :now_ms - :idle_for_ms")
     if wanted.open_only:
         conditions.append("outcome = 'open'")
     return " AND ".join(conditions), values
