@@ -9,7 +9,17 @@ from collections.abc import Callable
 
 from cellq_core.json.jsonstream import minify
 from cellq_core.json.values import NOTHING, Value
-from cellq_core.transcript.turn import Attachment, Call, Content, Part, Reasoning, Result, Text, Unread
+from cellq_core.transcript.turn import (
+    Attachment,
+    Call,
+    Content,
+    Native,
+    Part,
+    Reasoning,
+    Result,
+    Text,
+    Unread,
+)
 
 _DATA_URL = re.compile(r"data:([^;,]*)[^,]*;base64,")
 _MEDIA_KINDS = "image", "audio", "video"
@@ -56,7 +66,12 @@ def _text(part: Value) -> Part | None:
 def _reasoning(part: Value) -> Part:
     steps = (*part["summary"].elements, *part["content"].elements)
     text = part.first("thinking", "reasoning", "text").text
-    return Reasoning(text or "\n".join(step["text"].as_text() for step in steps), part)
+    made = Reasoning(text or "\n".join(step["text"].as_text() for step in steps), part)
+    if part["type"].text == "thinking":
+        made.signature = part["signature"].text or None
+    elif part["type"].text == "redacted_thinking":
+        made.redacted = part["data"].text or None
+    return made
 
 
 def _tool_use(part: Value) -> Part | None:
@@ -94,6 +109,33 @@ def _media(part: Value) -> Part | None:
     return made
 
 
+def _native(part: Value) -> Part | None:
+    return Native(part) if _NATIVE[part["type"].as_text()] in part else None
+
+
+def unknown(part: Value, noun: str = "a part", *names: str) -> Unread:
+    """Names it by its type, which is in one of these members, or else by its fields."""
+    if kind := part.first(*names, "type").text:
+        return Unread(part, f"{noun} of the type {kind[:60]!r}")
+    listed = ", ".join(repr(name[:40]) for name in list(part.members)[:6])
+    return Unread(part, f"{noun} with the fields {listed}" if listed else f"{noun} that is no object")
+
+
+# The types of Anthropic's own blocks, each with a field that it must have.
+_NATIVE = {
+    **dict.fromkeys(("server_tool_use", "mcp_tool_use"), "name"),
+    **{
+        f"{tool}_tool_result": "tool_use_id"
+        for tool in ("web_search", "web_fetch", "advisor", "tool_search", "mcp", "code_execution")
+    },
+    **{f"{tool}_code_execution_tool_result": "tool_use_id" for tool in ("bash", "text_editor")},
+    **dict.fromkeys(("compaction", "tool_addition", "tool_removal", "mcp_tool_listing"), "type"),
+    "browser_state": "type",
+    "container_upload": "file_id",
+    "fallback": "to",
+    "search_result": "source",
+    "tool_reference": "tool_name",
+}
 _Readers = dict[str | None, Callable[[Value], Part | None]]
 _BY_TYPE: _Readers = {
     **dict.fromkeys(("text", "input_text", "output_text", "refusal"), _text),
@@ -102,8 +144,11 @@ _BY_TYPE: _Readers = {
     **dict.fromkeys(("image_url", "input_image", "input_audio", "input_file", "computer_screenshot"), _media),
     **dict.fromkeys(("image", "audio", "video", "file", "document"), _media),
     "tool_result": _tool_result,
+    **dict.fromkeys(_NATIVE, _native),
 }
-_IN_OUTPUT: _Readers = {name: reader for name, reader in _BY_TYPE.items() if reader in (_text, _media)}
+_IN_OUTPUT: _Readers = {
+    name: reader for name, reader in _BY_TYPE.items() if reader in (_text, _media, _native)
+}
 
 
 def _parts(content: Value, readers: _Readers) -> list[Part]:
@@ -112,7 +157,7 @@ def _parts(content: Value, readers: _Readers) -> list[Part]:
     elements = content.elements
     known = [reader(each) if (reader := readers.get(each["type"].text)) else None for each in elements]
     if any(known):
-        return [part or Unread(each) for part, each in zip(known, elements, strict=True)]
+        return [part or unknown(each) for part, each in zip(known, elements, strict=True)]
     return [Unread(content)] if content else []
 
 

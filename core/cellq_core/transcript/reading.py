@@ -6,10 +6,10 @@ from cellq_core.errors import Refused
 from cellq_core.json import jsontext
 from cellq_core.json.jsonstream import minify
 from cellq_core.json.values import NOTHING, Value, fields
-from cellq_core.transcript import content
+from cellq_core.transcript import claude, content
 from cellq_core.transcript.content import call, id_in
 from cellq_core.transcript.messages import read_message
-from cellq_core.transcript.turn import Link, Result, Role, Text, Turn, Unread
+from cellq_core.transcript.turn import Result, Role, Text, Turn, Unread
 
 # The starts of the types of a Responses item that is no message, and of one of Claude's entries.
 ITEM, ENTRY = "item.", "entry."
@@ -124,17 +124,6 @@ def _item(kind: str, item: Value) -> Turn | None:
     return Turn("assistant", [Unread(item)]) if kind.endswith("_call") else None
 
 
-def _entry(kind: str, entry: Value) -> Turn:
-    message, turn = entry["message"], Turn("other", [Unread(entry)])
-    if kind in ("user", "assistant") and message.is_object:
-        turn = read_message(message, "user" if kind == "user" else "assistant")
-        turn.source, turn.cuts = NOTHING, entry["isCompactSummary"].is_true
-        turn.reply = message["id"].text if kind == "assistant" else None
-    if "uuid" in entry:
-        turn.link = Link(entry["uuid"].text, entry["parentUuid"].text, entry["isSidechain"].is_true)
-    return turn
-
-
 def _compaction(payload: Value) -> Turn | None:
     turn = Turn("summary", content.parts(payload["summary"] or _unwrapped(payload)["message"]))
     return turn if turn.content else None
@@ -171,7 +160,7 @@ def read(event_type: str, payload: bytes) -> Turn:
     if event_type in BOOKKEEPING:
         return Turn("note", [Text(BOOKKEEPING[event_type])])
     if event_type.startswith(ENTRY):
-        return _entry(event_type.removeprefix(ENTRY), value)
+        return claude.read_entry(event_type.removeprefix(ENTRY), value)
     if event_type.startswith(ITEM):
         turn = _item(event_type.removeprefix(ITEM), _unwrapped(value))
     else:

@@ -22,16 +22,25 @@ class Text(Struct):
 class Reasoning(Struct):
     text: str
     source: Value = NOTHING
+    # Only where Anthropic signed it: the signature of exactly this text, or the data of redacted thinking.
+    signature: str | None = None
+    redacted: str | None = None
 
 
 class Unread(Struct):
-    """What the reader does not know. It is shown as JSON."""
+    """JSON that is shown as it is: a tool's own data, or else something that the reader does not know."""
 
     source: Value
+    # What the reader does not know, such as "a part of the type 'chart'". None for data.
+    what: str | None = None
 
     @property
     def text(self) -> str:
         return self.source.as_text()
+
+
+class Native(Unread):
+    """One of Anthropic's blocks that no other API has, and that goes back to Anthropic as it is."""
 
 
 class Attachment(Struct):
@@ -95,6 +104,22 @@ class Turn(Struct):
     # Whether it takes the place of all before it.
     cuts: bool = False
     link: Link | None = None
+    # The system prompt from here on, for a framework that sends only its newest. Empty for none.
+    instructions: str | None = None
+    # If the event holds several messages, each of them. `parts` then has the parts of all, in that order.
+    steps: tuple["Turn", ...] = ()
+
+    @property
+    def unreadable(self) -> list[str]:
+        """What the reader does not know in this event, each with its name and its place."""
+        found = []
+        for number, part in enumerate(self.parts, 1):
+            if isinstance(part, Unread) and part.what:
+                found.append(part.what if len(self.parts) == 1 else f"{part.what} (part {number})")
+            elif isinstance(part, Result):
+                inner = (each.what for each in part.parts if isinstance(each, Unread) and each.what)
+                found += (f"{what} (in the result of {part.name or part.id or 'a tool'})" for what in inner)
+        return found
 
     def of(self, kind: type[P]) -> list[P]:
         return [part for part in self.parts if isinstance(part, kind)]
