@@ -207,6 +207,16 @@ def test_pruning_never_stops_a_threads_only_run(client, name, saver):
     assert [run.result() for run in runs] == [[3, 6, 9, 12, 15, 18]] * 3
 
 
+def test_pruning_erases_a_transcripts_other_branch_that_the_active_one_has_outgrown(saver, cell):
+    graph = chat(saver, state="transcript")
+    for text in ("one", "<rewound>"):
+        say(graph, text)
+    cell.restore(sequence=2)
+    said = say(graph, "instead")
+    saver.prune(["t"])
+    assert (b"<rewound>" in stored(cell), say(graph, "on")[:-2]) == (False, said)
+
+
 def test_pruning_leaves_alone_a_channel_that_only_lists_what_is_written(saver):
     class Audit(TypedDict):
         log: Annotated[list, DeltaChannel(extend)]

@@ -133,7 +133,12 @@ async def _remove(thread: Thread, contents: _Contents, doomed: set[bytes], more:
         if stored.node.parent in doomed or stored.node.parent == DIGEST + stored.key:
             proof = await _digest_ancestors(thread, stored, proof)
     keys = [stored.key for stored in every if stored.key in doomed]
-    keys += await transcripts.unneeded(thread, contents.segments, (e for e in every if e.key not in doomed))
+    # Another branch may share a segment in place, but no checkpoint in place needs one on the shelf.
+    for is_shelved, users in ((False, every), (True, contents.shelved)):
+        segments = [each for each in contents.segments if each.key.startswith(SHELF) == is_shelved]
+        keys += await transcripts.unneeded(
+            thread, segments, (each for each in users if each.key not in doomed)
+        )
     for some in batches(keys, len, _DELETE_AT_ONCE):
         deletions = [op for key in some for op in (DeleteRecords(key=key), *_belongings(key))]
         await _commit(thread, [*proof, *deletions])
