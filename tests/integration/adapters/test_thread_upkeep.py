@@ -217,6 +217,15 @@ def test_pruning_erases_a_transcripts_other_branch_that_the_active_one_has_outgr
     assert (b"<rewound>" in stored(cell), say(graph, "on")[:-2]) == (False, said)
 
 
+@pytest.mark.parametrize("durability", ["async", "exit"])
+def test_a_run_that_is_rolled_back_takes_its_writes_to_a_delta_channel_with_it(saver, cell, durability):
+    graph = chat(saver, lambda state: [AIMessage(state["messages"][-1].content)], "delta")
+    first = say(graph, "one")
+    graph.invoke({"messages": ["<secret>"]}, on("t", metadata={"run_id": "run"}), durability=durability)
+    saver.delete_for_runs(["run"])
+    assert (b"<secret>" in stored(cell), say(graph, "two")) == (False, [*first, "two", "two"])
+
+
 def test_pruning_leaves_alone_a_channel_that_only_lists_what_is_written(saver):
     class Audit(TypedDict):
         log: Annotated[list, DeltaChannel(extend)]
@@ -283,6 +292,13 @@ def test_a_branch_from_among_a_checkpoints_messages_starts_before_them(saver, ce
     ask(graph := agent(saver, numbered()), "one")
     assert cell.append("note", "again", parent_sequence=2).parent_sequence == 1
     assert state_of(graph) == contents(cell.context()) == ["one"]
+
+
+def test_the_command_line_says_where_it_landed(stack, saver, cell):
+    ask(agent(saver, numbered()), "one")
+    forked, restored = (stack.cli(verb, cell.id, "--sequence", "2") for verb in ("fork", "restore"))
+    assert all("sequence 1 was taken" in done.stderr for done in (forked, restored))
+    assert f"Restored {cell.id} to sequence 1." in restored.stdout
 
 
 def test_an_event_with_what_was_written_after_it_is_a_point_that_does_not_move(saver, cell):

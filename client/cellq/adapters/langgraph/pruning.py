@@ -12,7 +12,9 @@ depends on what stays first has the cell confirm the newest record of that.
 """
 
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from typing import NamedTuple
+from uuid import UUID, uuid5
 
 from msgspec.structs import replace
 
@@ -81,19 +83,31 @@ def _has_returned(thread: Thread, stored: Stored, latest: dict[str, Stored]) -> 
 
 async def remove_runs(thread: Thread, run_ids: Collection[str]) -> None:
     def plan(contents: _Contents) -> _Plan:
-        runs = {
-            each.key: thread.metadata(each).get("run_id")
-            for each in (*contents.checkpoints, *contents.shelved)
-        }
+        every = {each.key: each for each in (*contents.checkpoints, *contents.shelved)}
+        runs = {key: thread.metadata(each).get("run_id") for key, each in every.items()}
         doomed = {key for key, run_id in runs.items() if run_id is not None and str(run_id) in run_ids}
         for stored in reversed(contents.shelved):
             if stored.node.parent in doomed and delta_channels(thread.metadata(stored), stored.node.named):
                 doomed.add(stored.key)
-        return doomed, []
+        needed = {each.node.parent for each in every.values() if each.key not in doomed}
+        starts = {every[key].node.parent for key in doomed} - doomed - needed
+        return doomed, [op for key in starts if key in every for op in _run_writes(thread, every[key])]
 
     queries = [RecordQuery(key=threads.run_key(run_id), values=False) for run_id in run_ids]
     if any([any(await thread.read(some)) for some in batches(queries, lambda _: 0, MOST_QUERIES)]):
         await _carry_out(thread, plan)
+
+
+def _run_writes(thread: Thread, start: Stored) -> list[DeleteRecords]:
+    """What a run stores for its delta channels on the checkpoint that it starts from.
+
+    That is its input, or with `durability="exit"` all its writes. LangGraph makes up their tasks' ids.
+    """
+    step = thread.metadata(start).get("step")
+    tasks = ["ffffffff-", f"{step + 1:08d}-", f"{step + 2:08d}-"] if isinstance(step, int) else []
+    with suppress(ValueError):
+        tasks.append(str(uuid5(UUID(start.address[1]), "__input__")))
+    return [DeleteRecords(prefix=WRITE + start.key + task.encode()) for task in tasks]
 
 
 async def _carry_out(thread: Thread, plan: Callable[[_Contents], _Plan]) -> None:
@@ -142,8 +156,9 @@ async def _remove(thread: Thread, contents: _Contents, doomed: set[bytes], more:
     for some in batches(keys, len, _DELETE_AT_ONCE):
         deletions = [op for key in some for op in (DeleteRecords(key=key), *_belongings(key))]
         await _commit(thread, [*proof, *deletions])
-    if every:
-        await _commit(thread, [*proof, *more, CollectRecords(PIECE)])
+    last: list[AskedOp] = [*more, CollectRecords(PIECE)] if every else []
+    for ops in batches(last, lambda _: 0, _DELETE_AT_ONCE):
+        await _commit(thread, [*proof, *ops])
 
 
 async def _commit(thread: Thread, ops: list[AskedOp]) -> CommitResult:
