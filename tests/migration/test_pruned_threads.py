@@ -44,7 +44,8 @@ def archive(tmp_path):
 
 def from_snapshot(archive, thread):
     async def read():
-        async with restoring.exported(archive, archive.at(None), "default", f"langgraph/{thread}") as path:
+        cell_id = f"langgraph/{thread}"
+        async with restoring.exported(archive, archive.at(None), "default", cell_id, None) as path:
             return json.loads(path.read_bytes())
 
     return stored.run(read())

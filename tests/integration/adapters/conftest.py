@@ -8,6 +8,7 @@ import pytest
 from psycopg.rows import dict_row
 
 from cellq import Client, background
+from cellq.cell.records import Records
 from cellq_ops.bench.postgres import postgres_server
 from tests.support.stack import Stack
 
@@ -42,6 +43,26 @@ def client(url):
 def name():
     """Keeps a test's cells apart from all others on the shared stack."""
     return uuid4().hex
+
+
+@pytest.fixture
+def saver(client, name):
+    # Not at the top, since LangGraph must find the environment set.
+    from cellq.adapters.langgraph import CellqSaver
+
+    return CellqSaver(client, prefix=name)
+
+
+@pytest.fixture
+def cell(client, saver):
+    return client.cell(saver.cell_id("t"))
+
+
+@pytest.fixture
+def unadopted(monkeypatch):
+    """Commits as a saver of 0.1.0 sends them."""
+    commit = Records.commit
+    monkeypatch.setattr(Records, "commit", lambda *args, thread=False, **options: commit(*args, **options))
 
 
 @pytest.fixture(scope="session")

@@ -19,7 +19,7 @@ from cellq.adapters.langgraph import CellqSaver, CellqStore
 from cellq.adapters.langgraph.thread import Thread
 from cellq_core import threads
 from tests.integration.adapters.graphs import STATES, agent, chat, extend, on
-from tests.integration.adapters.test_threads import contents, say, state_of, stored, unadopted  # noqa: F401
+from tests.integration.adapters.test_threads import contents, say, state_of, stored
 from tests.unit.cell.harness import anonymous
 
 # The first three start as the keys of a piece, a checkpoint and a transcript do. The fourth is as long as a
@@ -33,16 +33,6 @@ def url(request, stack):
 
 
 on_both_transports = pytest.mark.parametrize("url", ["http", "redis"], indirect=True)
-
-
-@pytest.fixture
-def saver(client, name):
-    return CellqSaver(client, prefix=name)
-
-
-@pytest.fixture
-def cell(client, saver):
-    return client.cell(saver.cell_id("t"))
 
 
 def numbered():
@@ -81,7 +71,7 @@ def test_a_users_records_stand_beside_the_thread(client, saver, cell):
     assert state_of(graph) == state_of(graph, "u") == state_of(graph, "v") == first
 
 
-def test_a_users_records_outlast_the_pruning_and_adoption_of_an_old_thread(saver, cell, unadopted):  # noqa: F811
+def test_a_users_records_outlast_the_pruning_and_adoption_of_an_old_thread(saver, cell, unadopted):
     said = say(chat(saver), "one")
     cell.commit([ops.put_record(key, b"%PDF") for key in KEYS])
     saver.prune(["t"])

@@ -13,7 +13,6 @@ from langgraph.types import Command
 
 from cellq import CheckpointNotFound, Client, Conflict, RecordQuery
 from cellq.adapters.langgraph import CellqSaver
-from cellq.cell.records import Records
 from tests.integration.adapters.graphs import STATES, chat, on, review, story
 from tests.support.serializers import SERIALIZERS
 
@@ -21,16 +20,6 @@ from tests.support.serializers import SERIALIZERS
 @pytest.fixture
 def url(stack):
     return stack.url
-
-
-@pytest.fixture
-def saver(client, name):
-    return CellqSaver(client, prefix=name)
-
-
-@pytest.fixture
-def cell(client, saver):
-    return client.cell(saver.cell_id("t"))
 
 
 def say(graph, text, config=None):
@@ -237,13 +226,6 @@ def test_a_run_that_is_rolled_back_leaves_the_conversation_and_every_branch(save
     assert state_of(graph) == contents(cell.context()) == first
     assert (b"<hidden>" in stored(cell), b"<last>" in stored(cell)) == (False, False)
     assert say(graph, "two") == contents(cell.context())
-
-
-@pytest.fixture
-def unadopted(monkeypatch):
-    """Commits as a saver of 0.1.0 sends them."""
-    commit = Records.commit
-    monkeypatch.setattr(Records, "commit", lambda *args, thread=False, **options: commit(*args, **options))
 
 
 @pytest.mark.parametrize("state", ["list", "delta"])
