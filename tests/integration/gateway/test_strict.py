@@ -24,7 +24,7 @@ VALUES |= {"vector": "AAAAAA==", "vectors": ["AAAAAA=="]}
 EMPTY_MEANS = {
     "is stored as it is": "name summary label caller_id turn_id key value tags scopes payload metadata",
     "names nothing, beside a field that does": "sequences keys",
-    "asks for nothing": "events ops queries refresh delete put known lineage vectors",
+    "asks for nothing": "events ops queries refresh delete put known lineage vectors expected_records",
     "is the widest, as documented": "namespace prefix start end join prefixes suffixes",
     "is left out, as by Axonio's clients": "type memory_type session_id from target target_id strategy role",
 }
