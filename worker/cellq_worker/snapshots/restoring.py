@@ -25,7 +25,7 @@ from cellq_worker.snapshots.archive import Archive, DamagedFile, Snapshot, cell_
 from cellq_worker.snapshots.erasures import LaterErasures
 from cellq_worker.storage import layout
 from cellq_worker.storage.bucket import Bucket, check_create_only
-from cellq_worker.storage.catalog import Catalog
+from cellq_worker.storage.catalog import Catalog, report_unlisted
 from cellq_worker.storage.changes import Changes, ReplicaRow
 from cellq_worker.storage.listings import Entry
 from cellq_worker.storage.litestream import Daemon
@@ -152,7 +152,7 @@ class _Restore:
             for at in range(0, len(files), _CELLS_A_WRITE):
                 await for_each(files[at : at + _CELLS_A_WRITE], replicate, progress)
                 highest = max(highest, *(row.position for row, _ in changes.rows.values()))
-                catalog.write(Round(epoch, highest, highest, {}), changes, now_ms())
+                report_unlisted(catalog.write(Round(epoch, highest, highest, {}), changes, now_ms()))
                 changes = Changes()
             await self._upload(path, layout.catalog(number, epoch))
         await asyncio.to_thread(target.create, layout.founded(number), b"founded")
