@@ -6,7 +6,7 @@ turns, so that a long conversation need not be in memory.
 """
 
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -134,6 +134,29 @@ def _on_the_last_branch(newest_first: Iterator[Numbered]) -> Iterator[Numbered]:
         passed, parent_id = [], link.parent_id if link and turn.role == "user" else None
         yield number, turn
     yield from passed
+
+
+class LeftOut(NamedTuple):
+    calls: int
+    results: int
+
+
+def left_out(turns: Sequence[Turn]) -> LeftOut:
+    """How many calls have no result, and how many results no call, among these turns, which are oldest first.
+
+    What a framework has itself gone back on or compacted is not counted.
+    """
+    calls = results = 0
+
+    def counted() -> Iterator[Numbered]:
+        nonlocal calls, results
+        for number, turn in _on_the_last_branch((n, turns[n]) for n in reversed(range(len(turns)))):
+            calls, results = calls + len(turn.of(Call)), results + len(turn.of(Result))
+            yield number, turn
+
+    steps = list(plan(counted()))
+    paired, told = sum(len(step.pairs) for step in steps), sum(step.lone_result is not None for step in steps)
+    return LeftOut(calls - paired, results - paired - told)
 
 
 def unique(name: str, used: dict[str, int]) -> str:

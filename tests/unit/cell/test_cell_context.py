@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from cellq_core.api.branches import Point, Restore
 from cellq_core.api.cells import Delete, Redact
+from cellq_core.transcript import pairing, read
 from tests.support.sdk_types import assert_anthropic_accepts, assert_openai_accepts
 from tests.unit.cell.harness import World, event
 
@@ -180,3 +181,11 @@ def test_any_history_gives_a_well_formed_context_at_every_length(tmp_path):
                 assert len(cut) - len(newest) == len(whole) - len(spoken)
 
         check()
+
+
+def test_what_the_context_would_leave_out_is_counted():
+    told = {"role": "tool", "content": "told"}
+    messages = [told, user("u"), tool("x"), agent(None, "a", "b", "c"), tool("a"), tool("a"), tool("y")]
+    turns = [read(each.event_type, each.payload) for each in map(stored, messages)]
+    assert pairing.left_out(turns) == (2, 3)
+    assert pairing.left_out(turns[:2]) == (0, 0)
