@@ -7,11 +7,12 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import apsw
+from msgspec.structs import replace
 
 from cellq_core.api.transfer import ReadFile
 from cellq_worker.cell import schema, trash
 from cellq_worker.cell.registry import reads
-from cellq_worker.cell.state import DESCRIPTION_PART, CellState, write_part
+from cellq_worker.cell.state import DESCRIPTION_PART, HEADER_PART, CellState, write_part
 
 _CHUNK_BYTES = 2**20
 # Receipts hold other callers' idempotency keys, and outlive a deletion. A reader has no right to them.
@@ -29,7 +30,12 @@ def read_file(cell: CellState, op: ReadFile) -> Iterator[bytes]:
         cell.db.execute("COMMIT; VACUUM INTO ?", (schema.uri(path, "mode=rwc"),))
         with closing(apsw.Connection(str(path))) as db:
             db.execute(_WITHOUT_RECEIPTS).fetchall()
-            trash.purge(copy := CellState(db, path, cell.header.workspace, cell.id), lambda _: True)
+            copy = CellState(db, path, cell.header.workspace, cell.id)
+            header = replace(copy.header)
+            trash.purge(copy, lambda _: True)
+            # A split page keeps stale bytes of its rows. Only emptying the table overwrites all of them.
+            db.execute("DELETE FROM header")
+            write_part(db, HEADER_PART, header)
             write_part(db, DESCRIPTION_PART, copy.description)
             db.execute("PRAGMA incremental_vacuum").fetchall()
         with path.open("rb") as file:
