@@ -8,6 +8,7 @@ import httpx
 import pytest
 
 from cellq import CellLocked, Client
+from cellq_core.redis import names
 from tests.support.buckets import FileBucket
 from tests.support.clocks import RedisClock, python_ahead_by
 from tests.support.fleet import Fleet, Role, Worker
@@ -94,6 +95,26 @@ def test_a_worker_with_a_wrong_clock_goes_by_the_clusters(tmp_path, seconds):
         check_time_is_kept(fleet, client, "a")
         client.set_retention(1)
         wait_until(lambda: not client.cell("a-timed").exists(), "the jobs to apply the retention", 30)
+
+
+def test_a_loss_after_a_jump_is_told_with_the_true_times(tmp_path):
+    with cluster(tmp_path, worker_ahead_seconds=-120) as (fleet, client, clock):
+        client.cell("a").append("note", 1)
+        fleet.wait_for_status(lambda shard: not shard.backlog_bytes, "a round")
+        clock.set(HOUR)
+        for _ in range(2):
+            pulse = fleet.redis.call("HGET", names.CLUSTER, "pulse")
+            wait_until(lambda p=pulse: fleet.redis.call("HGET", names.CLUSTER, "pulse") != p, "a pulse")
+        clock.set(0)
+        written_at = client.cell("a").append("note", 2).created_at
+        fleet.workers[0].kill_with_disk()
+        fleet.redis.wipe()
+        fleet.redis.start()
+        fleet.workers[0].start()
+        (shard,) = fleet.wait_for_status(lambda shard: shard.possible_loss, "the loss to be told")
+        since, until = map(datetime.fromisoformat, (shard.possible_loss.since, shard.possible_loss.until))
+        assert is_now(since)
+        assert written_at < until
 
 
 def test_a_client_with_a_wrong_clock_is_served(running, monkeypatch):

@@ -129,7 +129,7 @@ def _all_shard_keys(shards: int) -> list[str]:
 
 
 async def survey(connection: RedisConnection, shards: int, lease_ms: int) -> Survey:
-    keys = [names.WORKERS, *_all_shard_keys(shards)]
+    keys = [names.WORKERS, names.CLUSTER, *_all_shard_keys(shards)]
     workers, entries, confirmed, released, oldest_ms = await connection.script(
         _SURVEY, keys, connection.run, lease_ms
     )

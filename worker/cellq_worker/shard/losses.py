@@ -11,7 +11,7 @@ import re
 from typing import NamedTuple
 
 from cellq_core.api.shard import PossibleLoss
-from cellq_core.positions import ms_of, now_ms, rfc3339
+from cellq_core.positions import ms_of, rfc3339
 from cellq_worker.shard.loop import Shard
 from cellq_worker.storage import layout
 
@@ -58,14 +58,14 @@ class Losses:
     async def record(self, watermark: int, safe_ms: int) -> None:
         """The bucket holds all that was logged up to the watermark, and all that was before `safe_ms`."""
         since_ms = max(ms_of(watermark), safe_ms)
-        span = _Span(since_ms, max(now_ms(), since_ms), ms_of(watermark) + 1)
+        span = _Span(since_ms, max(self._shard.clock_ms(), since_ms), ms_of(watermark) + 1)
         await self._store(span, "")
         self._unacknowledged.add(span)
         self._tell()
 
     async def record_accepted(self, position: int) -> None:
         """An operator is knowingly giving up writes before `position`. Only streams have to find out."""
-        await self._store(_Span(0, now_ms(), max(ms_of(position), 1)), _ACKNOWLEDGED)
+        await self._store(_Span(0, self._shard.clock_ms(), max(ms_of(position), 1)), _ACKNOWLEDGED)
 
     async def acknowledge(self) -> PossibleLoss | None:
         loss = self.describe()
