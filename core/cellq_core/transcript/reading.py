@@ -2,18 +2,18 @@
 
 from collections.abc import Callable
 
-from cellq_core.errors import Refused
-from cellq_core.json import jsontext
-from cellq_core.json.jsonstream import minify
-from cellq_core.json.values import NOTHING, Value, fields
+from cellq_core.json.values import NOTHING, Value
 from cellq_core.transcript import claude, content
 from cellq_core.transcript.content import call, id_in
+from cellq_core.transcript.dialects import adk, langchain, pydantic_ai, responses
 from cellq_core.transcript.messages import read_message
-from cellq_core.transcript.turn import Result, Role, Text, Turn, Unread
+from cellq_core.transcript.turn import Role, Text, Turn, Unread
 
 # The starts of the types of a Responses item that is no message, and of one of Claude's entries.
 ITEM, ENTRY = "item.", "entry."
 TOOL_CALL, TOOL_RESULT, COMPACTION, REMOVED = "tool_call", "tool_result", "compaction", "messages_removed"
+# An event of ADK that has no content, such as a change of state, a rewind or a compaction.
+ADK_EVENT = "adk_event"
 # The adapters' own bookkeeping, and what a reader is told of it.
 SESSION_CREATED, SAVED, UPDATED = "adk_session_created", "conversation_saved", "conversation_updated"
 BOOKKEEPING = {
@@ -27,7 +27,7 @@ MESSAGE_ROLES: dict[str, Role] = {
     "system_message": "system",
 }
 # Replies that are stored as several events, and have no id.
-OWN_CALLS, RESPONSE = "tool_call events", "Responses items"
+OWN_CALLS, RESPONSE = "tool_call events", responses.RESPONSE
 
 _EVENT_TYPES = {
     **dict.fromkeys(("system", "developer"), "system_message"),
@@ -36,7 +36,11 @@ _EVENT_TYPES = {
     **dict.fromkeys(("aimessagechunk", "function_call", "tool_call"), "agent_message"),
     **dict.fromkeys(("tool", "function", "ipython", "observation", "function_response"), TOOL_RESULT),
 }
-_ITEM_OWN_FIELDS = {"type": None, "id": None, "call_id": None, "callId": None, "status": None}
+_TYPE_OF_ROLE: dict[Role | None, str] = {
+    **{role: event_type for event_type, role in MESSAGE_ROLES.items()},
+    "tool": TOOL_RESULT,
+    None: ADK_EVENT,
+}
 
 
 def role_in(message: Value) -> str | None:
@@ -46,8 +50,31 @@ def role_in(message: Value) -> str | None:
     return (message.first("role", "from") or message["author"]["role"] or message["type"]).text
 
 
+def events_in(message: Value) -> list[tuple[str, Value]]:
+    """The events that should hold a message, each with its type. Nearly always there is one."""
+    if pydantic_ai.is_message(message):
+        return [(_TYPE_OF_ROLE[role], payload) for role, payload in pydantic_ai.by_role(message)]
+    return [(event_type, message)] if (event_type := event_type_for(message)) else []
+
+
 def event_type_for(payload: Value) -> str | None:
     """The type of event that should hold a message or a Responses item. None if it is neither."""
+    if adk.is_event(payload):
+        return _TYPE_OF_ROLE[adk.role_of(payload)]
+    if pydantic_ai.is_message(payload):
+        return _TYPE_OF_ROLE[pydantic_ai.by_role(payload)[-1][0]]
+    if found := event_type_by_role(payload):
+        return found
+    kind = payload["type"].text or ""
+    if "role" not in payload and (kind in responses.WITHOUT_CONTENT or ("callId" in payload and kind)):
+        return ITEM + kind
+    # LangChain's chunks, and its message with a role of any name.
+    role = langchain.unwrapped(payload)["role"].text or kind.removesuffix("MessageChunk")
+    return _EVENT_TYPES.get(role.lower()) if "lc" in payload or kind in langchain.TYPES else None
+
+
+def event_type_by_role(payload: Value) -> str | None:
+    """The type that a thread gives a message. Logged commands replay through this, so it never changes."""
     message = payload["payload"] if payload["type"].text == "response_item" else payload
     kind = message["type"].text
     if kind and "role" not in message and _is_item(message, kind):
@@ -65,8 +92,7 @@ def _unwrapped(payload: Value) -> Value:
         return payload
     if payload["type"].text in ("response_item", "compacted"):
         return payload["payload"]
-    inner = payload["kwargs"] if "lc" in payload else payload["data"] if "type" in payload else NOTHING
-    return inner if "content" in inner else payload
+    return langchain.unwrapped(payload)
 
 
 def _message(payload: Value, role: Role) -> Turn:
@@ -85,43 +111,6 @@ def _tool_call(payload: Value) -> Turn | None:
     made = call(NOTHING, id_in(payload, "call_id"), payload["tool"], NOTHING)
     made.arguments = payload["args"].as_text() if payload["args"] else "{}"
     return Turn("assistant", [made], reply=OWN_CALLS)
-
-
-def _arguments(item: Value) -> Value:
-    if "arguments" in item:
-        text = item["arguments"].as_text().encode(errors="backslashreplace")
-        try:
-            jsontext.canonical(text)
-        except Refused:
-            return item["arguments"]
-        return Value(minify(text)) if text.lstrip().startswith(b"{") else item["arguments"]
-    if "input" in item:
-        return Value(fields(input=item["input"].source))
-    return Value(item.patched(**_ITEM_OWN_FIELDS))
-
-
-def _item(kind: str, item: Value) -> Turn | None:
-    if "__enc__" in item:
-        return Turn("note", [Text("This item is encrypted, so cellq cannot read it.")])
-    if kind == "reasoning":
-        return Turn("assistant", content.parts(Value(b"[%b]" % item.source)), reply=RESPONSE)
-    # The Agents SDK for JavaScript has its own spelling.
-    if kind.endswith("_output") or (kind.endswith("_result") and "callId" in item):
-        given = item["output"]
-        parts = content.output(Value(b"[%b]" % given.source) if given["type"].text else given)
-        failed = item["status"].text in ("failed", "errored")
-        return Turn("tool", [Result(id_in(item, "call_id", "callId", "id"), None, parts, failed)])
-    if "call_id" in item or "callId" in item:
-        name = item["name"] or Value(jsontext.dumps(kind.removesuffix("_call")))
-        return Turn(
-            "assistant",
-            [call(NOTHING, id_in(item, "call_id", "callId"), name, _arguments(item))],
-            reply=RESPONSE,
-        )
-    if kind == "image_generation_call" and item["result"].text:
-        return Turn("assistant", [content.attachment("image", data=item["result"])], reply=RESPONSE)
-    # The provider ran this tool itself, so the item is all there is of it.
-    return Turn("assistant", [Unread(item)]) if kind.endswith("_call") else None
 
 
 def _compaction(payload: Value) -> Turn | None:
@@ -147,6 +136,7 @@ _READERS: dict[str, Callable[[Value], Turn | None]] = {
     COMPACTION: _compaction,
     REMOVED: _removed,
     "rewound": _rewound,
+    ADK_EVENT: lambda payload: adk.read(payload, None) if adk.is_event(payload) else None,
 }
 
 
@@ -162,7 +152,6 @@ def read(event_type: str, payload: bytes) -> Turn:
     if event_type.startswith(ENTRY):
         return claude.read_entry(event_type.removeprefix(ENTRY), value)
     if event_type.startswith(ITEM):
-        turn = _item(event_type.removeprefix(ITEM), _unwrapped(value))
-    else:
-        turn = _READERS[event_type](value) if event_type in _READERS else None
+        return responses.read(event_type.removeprefix(ITEM), _unwrapped(value))
+    turn = _READERS[event_type](value) if event_type in _READERS else None
     return turn or Turn("other", [Unread(value)])

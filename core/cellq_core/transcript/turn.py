@@ -93,6 +93,17 @@ class Link(Struct, frozen=True):
     is_side_chain: bool
 
 
+class AdkEvent(Struct):
+    """What decides whether ADK shows an event to its model."""
+
+    invocation_id: str | None
+    seconds: float | None
+    # The invocation that this event takes back, with all after it.
+    rewinds_to: str | None = None
+    # The times of the first and the last event that this one summarizes.
+    compacts: tuple[float, float] | None = None
+
+
 class Turn(Struct):
     role: Role
     parts: list[Part] = []
@@ -104,6 +115,7 @@ class Turn(Struct):
     # Whether it takes the place of all before it.
     cuts: bool = False
     link: Link | None = None
+    adk: AdkEvent | None = None
     # The system prompt from here on, for a framework that sends only its newest. Empty for none.
     instructions: str | None = None
     # If the event holds several messages, each of them. `parts` then has the parts of all, in that order.

@@ -6,16 +6,14 @@ That is the active branch, and the number is the sequence. Only a thread's has a
 from collections.abc import Iterator
 from typing import Any
 
-from cellq_core.transcript.reading import ENTRY, ITEM, MESSAGE_ROLES, TOOL_CALL, TOOL_RESULT
+from cellq_core.transcript.reading import ADK_EVENT, ENTRY, ITEM, MESSAGE_ROLES, TOOL_CALL, TOOL_RESULT
 from cellq_worker.cell import events, paths, tree
 from cellq_worker.cell.state import CellState
 from cellq_worker.cell.thread import conversation
 
 _ENTRIES = f"event_type GLOB '{ENTRY}*'"
 MESSAGES = f"({events.of_types(*MESSAGE_ROLES)} OR {_ENTRIES})"
-ALL = (
-    f"({events.of_types(*MESSAGE_ROLES, TOOL_CALL, TOOL_RESULT)} OR {_ENTRIES} OR event_type GLOB '{ITEM}*')"
-)
+ALL = f"({events.of_types(*MESSAGE_ROLES, TOOL_CALL, TOOL_RESULT, ADK_EVENT)} OR {_ENTRIES} OR event_type GLOB '{ITEM}*')"
 
 
 class Spoken:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from cellq_core import transcript
 from cellq_core.api.events import ReadMessages
 from cellq_core.json.values import Value, fields, string
-from cellq_core.transcript.messages import is_adk_event
+from cellq_core.transcript.dialects import adk
 from cellq_core.transcript.reading import MESSAGE_ROLES
 from cellq_core.transcript.turn import text_of
 from cellq_worker.cell import costs, spoken
@@ -20,12 +20,13 @@ def messages(cell: CellState, shown_types: list[str] | None = None) -> Iterator[
     for _, sequence, event_id, event_type, created_at, payload in rows:
         cell.spend(costs.ROW_READ + len(payload))
         given, role = Value(payload.strip()), MESSAGE_ROLES.get(event_type)
-        content = given["content"].source if role and not is_adk_event(given) else b""
+        content = given["content"].source if role and not adk.is_event(given) else b""
         if not content:
             cell.spend(costs.of_turn(payload))
             turn = transcript.read(event_type, payload)
             role = role or (turn.role if turn.role in ("user", "assistant") and turn.content else None)
-            content = string(text_of(turn.content))
+            steps = [step for step in turn.steps if step.role == role] if turn.steps else [turn]
+            content = string(text_of(part for step in steps for part in step.content))
         if role:
             yield fields(
                 id=event_id,
