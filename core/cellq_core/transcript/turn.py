@@ -91,6 +91,13 @@ class Link(Struct, frozen=True):
     id: str | None
     parent_id: str | None
     is_side_chain: bool
+    # It names no parent, and follows the entry before it.
+    is_linear: bool = False
+    is_summary: bool = False
+    # The id of the prompt that a queued one may also be stored under.
+    repeats: str | None = None
+    # A boundary's `compactMetadata`.
+    compaction: Value = NOTHING
 
 
 class AdkEvent(Struct):

@@ -13,7 +13,8 @@ from cellq_worker.cell.thread import conversation
 
 _ENTRIES = f"event_type GLOB '{ENTRY}*'"
 MESSAGES = f"({events.of_types(*MESSAGE_ROLES)} OR {_ENTRIES})"
-ALL = f"({events.of_types(*MESSAGE_ROLES, TOOL_CALL, TOOL_RESULT, ADK_EVENT)} OR {_ENTRIES} OR event_type GLOB '{ITEM}*')"
+_TYPES = *MESSAGE_ROLES, TOOL_CALL, TOOL_RESULT, ADK_EVENT
+ALL = f"({events.of_types(*_TYPES)} OR {_ENTRIES} OR event_type GLOB '{ITEM}*')"
 
 
 class Spoken:

@@ -16,9 +16,8 @@ def is_event(payload: Value) -> bool:
     has_id = "invocation_id" in payload or "invocationId" in payload
     if not (has_id and "author" in payload):
         return False
-    return not (given := payload["content"]) or (
-        given.is_object and given.members.keys() <= {"role", "parts"}
-    )
+    given = payload["content"]
+    return not given or (given.is_object and given.members.keys() <= {"role", "parts"})
 
 
 def role_of(event: Value) -> Role | None:

@@ -21,8 +21,7 @@ from cellq_core.errors import Conflict, InvalidRequest
 from cellq_core.identity import check_label
 from cellq_core.json.values import Value
 from cellq_core.threads import PIECE, PIECE_KEY_BYTES
-from cellq_core.transcript import event_type_for
-from cellq_core.transcript.reading import REMOVED
+from cellq_core.transcript.reading import REMOVED, event_type_by_role
 from cellq_worker.cell import costs, events, lending, records
 from cellq_worker.cell.chunks import encode
 from cellq_worker.cell.shown import REDACTED
@@ -113,7 +112,7 @@ def _add(cell: CellState, message: Message) -> _Row:
     key = f"{_KEY}{message.digest.hex()}/{piece}/{cell.header.event_sequence + 1}"
     if events.by_key(cell, key):
         raise Conflict(f"An event has a key that starts with {_KEY!r}, which the thread needs for its own.")
-    event_type = event_type_for(Value(message.payload)) or _OTHER_TYPE
+    event_type = event_type_by_role(Value(message.payload)) or _OTHER_TYPE
     event = NewEvent(event_type if len(event_type) < 100 else _OTHER_TYPE, message.payload, None, key)
     if cell.header.thread and cell.header.thread.revised:
         mend_type(event)

@@ -9,7 +9,7 @@ from cellq_core import threads
 from cellq_core.api.records import Node
 from cellq_core.json.values import Value
 from cellq_core.threads import PAIR_ROLES, REMOVE_ALL, USUAL_CHANNEL, WRITE
-from cellq_core.transcript import event_type_for
+from cellq_core.transcript.reading import event_type_by_role
 from cellq_worker.cell import costs, records
 from cellq_worker.cell.chunks import encode
 from cellq_worker.cell.state import CellState
@@ -87,7 +87,7 @@ def channel_of(pieces: Pieces, checkpoint: Node, last: str) -> str:
                 if (
                     isinstance(first, dict)
                     and "content" in first
-                    and event_type_for(Value(payload_of(first)))
+                    and event_type_by_role(Value(payload_of(first)))
                 ):
                     return name
     return ""
