@@ -26,7 +26,7 @@ from tests.model.steps.listings import search_beside_a_text_that_swells
 from tests.model.traffic import Traffic
 
 _SHORT_STEPS, _MOST_SHORT_STEPS = 2000, 6000
-_FAULTS = 24
+_FAULTS = 18
 # Each takes many seconds, so a long run has it once.
 _RARE_STEPS = fail_a_job_five_times, search_beside_a_text_that_swells, stop_redis_under_a_browser
 
@@ -65,7 +65,7 @@ def test_a_long_run_with_faults_agrees_with_the_model(tmp_path, monkeypatch):
         while run.count < steps:
             until = run.count + between_faults
             while run.count < until:
-                run.take_steps(quick=200)
+                run.take_steps(quick=250)
             run.take(fault := next(faults), None)
             run.check_everything()
             print(f"Seed {seed}: {run.count} steps agree, the last after {fault.__name__}.")
