@@ -122,9 +122,7 @@ async def _status(owner: Owner) -> ShardStatus:
 async def _carry_out(owner: Owner, envelope: Envelope, op: Control, restart: Callable[[bool], None]) -> bytes:
     services = owner.shard.services
     if isinstance(op, ReadStatus):
-        # Gateways are upgraded after workers, and those of 0.2.0 take no null for a count.
-        fields = msgspec.structs.asdict(await _status(owner))
-        return msgspec.json.encode({name: value for name, value in fields.items() if value is not None})
+        return msgspec.json.encode(await _status(owner))
     await services.pairing.look()
     match op:
         case AcknowledgeLoss():
