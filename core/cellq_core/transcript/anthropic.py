@@ -1,145 +1,193 @@
 """Exchanges as the `system` and `messages` of a request to Anthropic.
 
-That API refuses a field that it does not know, so a block is made anew, with those of its own that it had.
+Signed thinking is valid only after exactly what the model was sent when it wrote it, so two things hold here.
+What is written for an exchange does not depend on later ones. And where a block is left out that the model
+saw, the thinking that it wrote after seeing it is left out too. Thinking can always be left out: in the
+middle of a turn that uses tools, the API then goes on without it.
 """
 
-import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator
 
-from cellq_core.errors import Refused
-from cellq_core.json import jsontext
-from cellq_core.json.values import Value, array, fields, string
-from cellq_core.transcript.openai import is_on_the_web, tool_name
-from cellq_core.transcript.pairing import Exchange, unique
-from cellq_core.transcript.turn import Attachment, Call, Content, Part, Reasoning, Result, Text, Turn, Unread
+from msgspec import Struct
 
-_NOT_IN_AN_ID = re.compile(r"[^a-zA-Z0-9_-]")
-_IMAGE_TYPES = "image/jpeg", "image/png", "image/gif", "image/webp"
-_MEDIA_TYPES = {"image": _IMAGE_TYPES, "document": ("application/pdf", "text/plain")}
+from cellq_core.json.values import Value, array, string
+from cellq_core.transcript import anthropic_blocks as blocks
+from cellq_core.transcript import repairs
+from cellq_core.transcript.anthropic_blocks import SERVER_USES, THINKING, Block
+from cellq_core.transcript.cache_marks import CacheMarks, mark_of
+from cellq_core.transcript.pairing import Exchange
+from cellq_core.transcript.turn import Call, Content, Native, Part, Reasoning, Result, Turn
 
-
-def _cached(part: Part) -> bytes | None:
-    found = part.source["cache_control"]
-    return found.source if found else None
+_ID_CHARACTERS = 64
 
 
-def _is_native(part: Content, role: str) -> bool:
-    kind = part.source["type"].text or ""
-    if role == "assistant":
-        # What Anthropic's own tools did.
-        return kind in ("server_tool_use", "mcp_tool_use") or kind.endswith("_tool_result")
-    if isinstance(part, Unread):
-        return kind == "search_result" and "source" in part.source
-    source = part.source["source"]
-    fits = source["media_type"].text in (None, *_MEDIA_TYPES.get(kind, ()))
-    return kind in _MEDIA_TYPES and source.is_object and fits and role != "system"
+class _Message(Struct, gc=False):
+    role: str
+    blocks: list[Block]
 
 
-def _attachment(part: Attachment) -> bytes | None:
-    is_pdf = part.media_type == "application/pdf"
-    if part.data and (is_pdf or part.media_type in _IMAGE_TYPES):
-        source = fields(type="base64", media_type=part.media_type, data=part.data)
-    elif is_on_the_web(part.url) and (is_pdf or part.kind == "image"):
-        source = fields(type="url", url=part.url)
-    else:
-        return None
-    return fields(type="document" if is_pdf else "image", source=source)
+def _sendable(turn: Turn) -> list[Part]:
+    """Less what a compaction block stands for, and the calls and thinking of a model that then declined."""
+    if not turn.of(Native):
+        return turn.parts
+    found = blocks.compactions(turn)
+    first = found[-1][0] if len(found) > 1 or (found and found[0][1]) else 0
+    fallback = max(blocks.own(turn, "fallback"), default=0)
+    return [
+        part
+        for index, part in enumerate(turn.parts)
+        if index >= first and (index >= fallback or not isinstance(part, Call | Reasoning))
+    ]
 
 
-def _block(part: Content, role: str) -> bytes:
-    if _is_native(part, role):
-        return part.source.source
-    if role == "user" and isinstance(part, Attachment) and (made := _attachment(part)):
-        return made
-    citations = part.source["citations"]
-    cited = citations.source if role == "assistant" and citations.elements else None
-    return fields(type="text", text=part.text, citations=cited, cache_control=_cached(part))
+class _Drafts:
+    def __init__(self) -> None:
+        # An id may come only once in a whole request.
+        self._used_ids: dict[str, int] = {}
+        self._citable = Counter[str]()
+
+    def messages(self, exchanges: Iterable[Exchange]) -> Iterator[_Message]:
+        # Results open the user's next message.
+        answers: list[Block] = []
+        for turn, results, is_stale in exchanges:
+            said, ids = self._said(turn, is_stale)
+            if answers and turn.role == "user":
+                said = answers + said
+            elif answers:
+                yield _Message("user", answers)
+            if said:
+                yield _Message(turn.role, said)
+            answers = self._answers(results, ids) if results else []
+        if answers:
+            yield _Message("user", answers)
+
+    def _said(self, turn: Turn, is_stale: bool) -> tuple[list[Block], dict[str | None, str]]:
+        """The blocks, and the id that each call got."""
+        said: list[Block] = []
+        ids: dict[str | None, str] = {}
+        for part in _sendable(turn):
+            if isinstance(part, Content):
+                if part.text.strip():
+                    # A citation counts the documents from the start of the request that it answered.
+                    said.append(
+                        self._noted(blocks.content(part, turn.role, {} if is_stale else self._citable))
+                    )
+            elif isinstance(part, Call):
+                ids[part.id] = repairs.unique(
+                    repairs.plain_name(part.id or ""), self._used_ids, _ID_CHARACTERS
+                )
+                said.append(blocks.call(part, ids[part.id]))
+            elif isinstance(part, Reasoning) and turn.role == "assistant" and not is_stale:
+                said += filter(None, [blocks.thinking(part)])
+        return said, ids
+
+    def _noted(self, block: Block) -> Block:
+        if block.kind in ("document", "search_result"):
+            self._citable[block.kind] += 1
+        elif block.kind in SERVER_USES:
+            use_id = Value(block.source)["id"].as_text()
+            block.is_left_out = use_id in self._used_ids
+            self._used_ids.setdefault(use_id, 1)
+        return block
+
+    def _answers(self, results: list[Result], ids: dict[str | None, str]) -> list[Block]:
+        written = [blocks.result(result, ids[result.id]) for result in results if result.id in ids]
+        for _, inside, outside in written:
+            for block in inside + outside:
+                self._noted(block)
+        return [block for block, _, _ in written] + [block for _, _, outside in written for block in outside]
 
 
-def _thinking(part: Reasoning) -> bytes | None:
-    """Only Anthropic's own can go back, which it has signed."""
-    kind, stored = part.source["type"].text, part.source
-    if kind == "thinking" and (signature := stored["signature"].text):
-        return fields(type=kind, thinking=part.text, signature=signature)
-    return (
-        fields(type=kind, data=stored["data"].text)
-        if kind == "redacted_thinking" and stored["data"].text
-        else None
-    )
+def _with_server_tools_paired(messages: Iterable[_Message]) -> Iterator[list[_Message]]:
+    """Messages in runs, each of which ends when none of Anthropic's own tools is still running.
+
+    Such a tool's result comes in a later reply if the turn paused, or called the user's tools meanwhile. The
+    API waits for it until the user says something else, or another model takes over.
+    """
+    run: list[_Message] = []
+    running: dict[str | None, Block] = {}
+    for message in messages:
+        for block in message.blocks:
+            if running and (
+                block.kind == "fallback" or (message.role == "user" and block.kind != "tool_result")
+            ):
+                for each in running.values():
+                    each.is_left_out = True
+                running.clear()
+            if block.kind in SERVER_USES and not block.is_left_out:
+                running[Value(block.source)["id"].text] = block
+            elif block.kind.endswith("_tool_result"):
+                block.is_left_out = running.pop(Value(block.source)["tool_use_id"].text, None) is None
+        run.append(message)
+        if not running:
+            yield run
+            run = []
+    yield run
 
 
-def _input(arguments: str) -> bytes:
-    source = arguments.strip().encode(errors="backslashreplace")
-    try:
-        jsontext.canonical(source or b"{}")
-    except Refused:
-        return fields(input=arguments)
-    return source or b"{}" if source[:1] in b"{" else fields(input=source)
+def _repaired(run: list[_Message]) -> Iterator[_Message]:
+    has_gap = False
+    callers: set[str | None] = {None}
+    for message in run:
+        kept = []
+        for block in message.blocks:
+            # What the model that declined left unfinished was never shown to the next.
+            has_gap = (has_gap or block.is_left_out) and block.kind != "fallback"
+            if block.is_left_out or (has_gap and block.kind == THINKING):
+                continue
+            if not block.plain and b'"caller"' in block.source:
+                made = Value(block.source)
+                if made["caller"]["tool_id"].text not in callers:
+                    block.source = made.patched(caller=None)
+            if block.kind in SERVER_USES:
+                callers.add(Value(block.source)["id"].text)
+            kept.append(block)
+        while kept and kept[-1].kind == THINKING:
+            kept.pop()
+        if kept:
+            yield _Message(message.role, kept)
 
 
-def _content(parts: Sequence[Content], role: str) -> bytes:
-    """A lone plain text is a string. The API refuses a block of blank text."""
-    if len(parts) == 1 and isinstance(parts[0], Text | Unread) and not _is_native(parts[0], role):
-        block = Value(_block(parts[0], role))
-        if len(block.members) == 2:
-            return block["text"].source
-    blocks = [_block(part, role) for part in parts if part.text.strip()]
-    return array(blocks) if blocks else b'""'
+def _messages(exchanges: Iterable[Exchange]) -> Iterator[_Message]:
+    last, has_thinking = None, False
+    for run in _with_server_tools_paired(_Drafts().messages(exchanges)):
+        for message in _repaired(run):
+            if last:
+                yield last
+            last = message
+            has_thinking = has_thinking or THINKING in [block.kind for block in message.blocks]
+    if last is None:
+        return
+    # The API continues a last message of the assistant's, unless it ends in a space. A model that thinks
+    # continues none, so then a message will follow, and this one must stay as it is.
+    if last.role == "assistant" and (end := last.blocks[-1]).kind == "text" and not has_thinking:
+        words = string(Value(end.source)["text"].as_text().rstrip())
+        end.source, end.plain = Value(end.source).patched(text=words), end.plain and words
+    yield last
 
 
 class Request:
-    """`system` is complete once `messages` has ended."""
+    def __init__(self, system: Iterable[Turn]) -> None:
+        self._marks = CacheMarks()
+        said = [part for turn in system for part in turn.content if part.text.strip()]
+        if any(mark_of(part.source) for part in said):
+            self.system = array(self._marks.limited(blocks.text(p.text, p.source).source) for p in said)
+        else:
+            self.system = string("\n\n".join(part.text for part in said))
 
-    def __init__(self) -> None:
-        self._system: list[Content] = []
-        self._used_ids: dict[str, int] = {}
-
-    def system(self) -> bytes:
-        if any(map(_cached, self._system)):
-            return _content(self._system, "system")
-        return string("\n\n".join(part.text for part in self._system))
+    def count_marks(self, exchanges: Iterable[Exchange]) -> None:
+        """Call this first if the messages may have too many cache marks, so that the newest stay."""
+        counted = CacheMarks()
+        for message in _messages(exchanges):
+            for block in message.blocks:
+                counted.limited(block.source)
+        self._marks.total = self._marks.seen + counted.seen
 
     def messages(self, exchanges: Iterable[Exchange]) -> Iterator[bytes]:
-        # Results open the user's next message.
-        answers: list[bytes] = []
-        for turn, results in exchanges:
-            said = [part for part in turn.content if part.text.strip()]
-            if turn.role in ("system", "summary"):
-                self._system += said
-                continue
-            if answers:
-                more = [_block(part, "user") for part in said] if turn.role == "user" else []
-                yield fields(role="user", content=array(answers + more))
-                answers, said = [], [] if more else said
-            # An id may come only once in a whole request.
-            ids = {r.id: unique(_NOT_IN_AN_ID.sub("_", r.id or ""), self._used_ids) for r in results}
-            if results or (said and turn.role == "assistant" and any(map(_thinking, turn.of(Reasoning)))):
-                yield fields(role="assistant", content=array(filter(None, _reply(turn, ids))))
-            elif said:
-                yield fields(role=turn.role, content=_content(said, turn.role))
-            answers = [_result(result, ids[result.id]) for result in results]
-        if answers:
-            yield fields(role="user", content=array(answers))
-
-
-def _reply(turn: Turn, ids: dict[str | None, str]) -> Iterator[bytes | None]:
-    for part in turn.parts:
-        if isinstance(part, Call):
-            name, given = tool_name(part.name), _input(part.arguments)
-            yield fields(
-                type="tool_use", id=ids[part.id], name=name, input=given, cache_control=_cached(part)
-            )
-        elif isinstance(part, Reasoning):
-            yield _thinking(part)
-        elif not isinstance(part, Result) and part.text.strip():
-            yield _block(part, "assistant")
-
-
-def _result(result: Result, call_id: str) -> bytes:
-    return fields(
-        type="tool_result",
-        tool_use_id=call_id,
-        content=_content(result.parts, "user"),
-        is_error=b"true" if result.failed else None,
-        cache_control=_cached(result),
-    )
+        """The exchanges are the user's and the assistant's."""
+        for message in _messages(exchanges):
+            for block in message.blocks:
+                if not block.plain:
+                    block.source = self._marks.limited(block.source)
+            yield b'{"role":"%b","content":%b}' % (message.role.encode(), blocks.listed(message.blocks))

@@ -1,7 +1,7 @@
 """Turns as *exchanges*: a message with only its answered calls, and their results directly after it.
 
 A conversation is planned backwards. Going that way a result is met before its call, so a message's fate is
-known on reaching it, and the walk can stop anywhere. A plan holds only the numbers that its caller gave the
+known on reaching it, and the walk can stop anywhere. A plan holds only the places of the
 turns, so that a long conversation need not be in memory.
 """
 
@@ -12,21 +12,35 @@ from typing import NamedTuple
 from msgspec import Struct
 from msgspec.structs import replace
 
+from cellq_core.transcript import adk_history
 from cellq_core.transcript.reading import OWN_CALLS, RESPONSE
-from cellq_core.transcript.turn import Call, Part, Result, Text, Turn
+from cellq_core.transcript.repairs import unique
+from cellq_core.transcript.turn import Call, Native, Part, Reasoning, Result, Text, Turn
+
+# OpenAI takes no more in one message.
+MOST_CALLS = 128
+_ROLES = "system", "user", "assistant", "tool"
 
 Numbered = tuple[int, Turn]
-# A turn's number, and the index of one of its parts.
-Spot = tuple[int, int]
+# An event's number, and the index of one of its messages. Nearly every event has only one.
+Place = tuple[int, int]
+Placed = tuple[Place, Turn]
+# A turn's place, and the index of one of its parts.
+Spot = tuple[Place, int]
 
 
 class Step(Struct, array_like=True, gc=False):
     """The turns that make one message, and each of its answered calls with its result."""
 
-    numbers: list[int]
+    places: list[Place]
     pairs: list[tuple[Spot, Spot]] = []
     # Or else the index of a result that has no id and no call. Nothing shows it to be stale, so it is told.
     lone_result: int | None = None
+
+    @property
+    def size(self) -> int:
+        """How many of OpenAI's messages it makes."""
+        return len(self.pairs) + max(1, -(-len(self.pairs) // MOST_CALLS))
 
 
 class Exchange(NamedTuple):
@@ -34,6 +48,8 @@ class Exchange(NamedTuple):
 
     turn: Turn
     results: list[Result]
+    # Whether the context before it is no longer the one that the model answered.
+    is_stale: bool = False
 
 
 class _Found(NamedTuple):
@@ -52,24 +68,31 @@ def _match(calls: list[_Found], results: list[_Found]) -> dict[Spot, Spot]:
     return pairs | dict(zip(*left, strict=False))
 
 
+def _is_signed(turn: Turn) -> bool:
+    return turn.role == "assistant" and any(part.signature or part.redacted for part in turn.of(Reasoning))
+
+
 class _Planner:
     def __init__(self) -> None:
         # Results that wait for their calls, by id, and the turns of the message at hand. Newest first.
         self._waiting: defaultdict[str | None, list[_Found]] = defaultdict(list)
-        self._message: list[Numbered] = []
+        self._message: list[Placed] = []
         self._has_content = False
 
-    def take(self, number: int, turn: Turn) -> Iterator[Step]:
+    def take(self, place: Place, turn: Turn) -> Iterator[Step]:
         results = [(index, part) for index, part in enumerate(turn.parts) if isinstance(part, Result)]
         has_content, has_calls = bool(turn.content), bool(turn.of(Call))
         if not (results or has_content or has_calls or turn.reply):
+            if self._message and self._message[0][1].reply == OWN_CALLS and _is_signed(turn):
+                # The thinking that led to these calls.
+                self._message.append((place, turn))
             return
         if self._message and not self._continues(turn):
             yield from self.finish()
         for index, result in reversed(results):
-            self._waiting[result.id].append(_Found((number, index), result.name))
+            self._waiting[result.id].append(_Found((place, index), result.name))
         if turn.role in ("user", "assistant"):
-            self._message.append((number, turn))
+            self._message.append((place, turn))
             self._has_content |= has_content
 
     def _continues(self, earlier: Turn) -> bool:
@@ -83,10 +106,10 @@ class _Planner:
         turns, has_content = self._message[::-1], self._has_content
         self._message, self._has_content = [], False
         by_id: defaultdict[str | None, list[_Found]] = defaultdict(list)
-        for number, turn in turns:
+        for place, turn in turns:
             for index, part in enumerate(turn.parts if turn.role == "assistant" else ()):
                 if isinstance(part, Call):
-                    by_id[part.id].append(_Found((number, index), part.name))
+                    by_id[part.id].append(_Found((place, index), part.name))
         pairs: dict[Spot, Spot] = {}
         for call_id in filter(None, by_id):
             pairs |= _match(by_id[call_id], self._waiting.pop(call_id, [])[::-1])
@@ -98,17 +121,28 @@ class _Planner:
             taken = set(pairs.values())
             yield from (Step([spot[0]], lone_result=spot[1]) for spot, _ in without_id if spot not in taken)
         if pairs or has_content:
-            yield Step([number for number, _ in turns], sorted(pairs.items()))
+            yield Step([place for place, _ in turns], sorted(pairs.items()))
 
 
-def plan(newest_first: Iterable[Numbered]) -> Iterator[Step]:
+def message_at(turn: Turn, index: int) -> Turn:
+    return turn.steps[index] if turn.steps else turn
+
+
+def messages(newest_first: Iterator[Numbered], load: Callable[[int], Turn]) -> Iterator[Placed]:
+    """The messages of these events that their framework would still show its model, newest first."""
+    for number, turn in adk_history.shown(_on_the_last_branch(newest_first), load):
+        for index in reversed(range(len(turn.steps) or 1)):
+            yield (number, index), message_at(turn, index)
+        if turn.cuts:
+            return
+
+
+def plan(newest_first: Iterable[Placed]) -> Iterator[Step]:
     """The steps, newest first. System messages are the caller's to put between them."""
     planner = _Planner()
-    for number, turn in _on_the_last_branch(iter(newest_first)):
-        if turn.role in ("system", "user", "assistant", "tool"):
-            yield from planner.take(number, turn)
-        if turn.cuts:
-            break
+    for place, turn in newest_first:
+        if turn.role in _ROLES:
+            yield from planner.take(place, turn)
     # The first message may itself hold results.
     for _ in range(2):
         yield from planner.finish()
@@ -148,25 +182,17 @@ def left_out(turns: Sequence[Turn]) -> LeftOut:
     """
     calls = results = 0
 
-    def counted() -> Iterator[Numbered]:
+    def counted() -> Iterator[Placed]:
         nonlocal calls, results
-        for number, turn in _on_the_last_branch((n, turns[n]) for n in reversed(range(len(turns)))):
-            calls, results = calls + len(turn.of(Call)), results + len(turn.of(Result))
-            yield number, turn
+        newest_first = ((number, turns[number]) for number in reversed(range(len(turns))))
+        for place, turn in messages(newest_first, turns.__getitem__):
+            if turn.role in _ROLES:
+                calls, results = calls + len(turn.of(Call)), results + len(turn.of(Result))
+            yield place, turn
 
     steps = list(plan(counted()))
     paired, told = sum(len(step.pairs) for step in steps), sum(step.lone_result is not None for step in steps)
     return LeftOut(calls - paired, results - paired - told)
-
-
-def unique(name: str, used: dict[str, int]) -> str:
-    """The name, or if it is used already, one like it."""
-    made = name
-    while made in used:
-        used[name] += 1
-        made = f"{name}_{used[name]}"
-    used[made] = 1
-    return made
 
 
 def _told(result: Part) -> Exchange:
@@ -175,22 +201,32 @@ def _told(result: Part) -> Exchange:
     return Exchange(Turn("user", [Text(text)]), [])
 
 
-def exchange(step: Step, load: Callable[[int], Turn]) -> Exchange:
+def exchange(step: Step, load: Callable[[Place], Turn], is_stale: bool = False) -> Exchange:
+    first = load(step.places[0])
     if step.lone_result is not None:
-        return _told(load(step.numbers[0]).parts[step.lone_result])
-    turns = {number: load(number) for number in {*step.numbers, *(result[0] for _, result in step.pairs)}}
+        return _told(first.parts[step.lone_result])
+    turns = {step.places[0]: first}
+    for place in (*step.places[1:], *(result[0] for _, result in step.pairs)):
+        if place not in turns:
+            turns[place] = load(place)
     answers, used = dict(step.pairs), dict[str, int]()
     parts: list[Part] = []
     results: list[tuple[Spot, Result]] = []
-    for number in step.numbers:
-        for index, part in enumerate(turns[number].parts):
-            if isinstance(part, Call) and (spot := answers.get((number, index))):
-                call_id = unique(part.id or f"call_{number}_{index}", used)
+    # Thinking that follows a call is valid only with that call, unless another model took over between them.
+    lacks_a_call = False
+    for place in step.places:
+        for index, part in enumerate(turns[place].parts):
+            if isinstance(part, Call) and (spot := answers.get((place, index))):
+                call_id = unique(part.id or f"call_{place[0]}_{index}", used)
                 result = turns[spot[0]].parts[spot[1]]
                 assert isinstance(result, Result)
                 parts.append(replace(part, id=call_id))
                 results.append((spot, replace(result, id=call_id)))
-            elif not isinstance(part, Call | Result):
+            elif isinstance(part, Call):
+                lacks_a_call = True
+            elif not (isinstance(part, Result) or (lacks_a_call and isinstance(part, Reasoning))):
                 parts.append(part)
+                if lacks_a_call and isinstance(part, Native) and part.source["type"].text == "fallback":
+                    lacks_a_call = False
     results.sort(key=lambda each: each[0])
-    return Exchange(replace(turns[step.numbers[0]], parts=parts), [result for _, result in results])
+    return Exchange(replace(first, parts=parts), [result for _, result in results], is_stale)

@@ -134,6 +134,8 @@ def test_anthropics_own_fields_come_back_in_its_format(cell):
     ]
     system = [{"type": "text", "text": "Rules", **cached}]
     store(cell, {"role": "system", "content": system}, *messages)
+    # A failed result can hold only text, so its image follows it.
+    messages[2]["content"][:1] = [failed | {"content": "The tool failed."}, image]
     assert cell.request() == {"system": system, "messages": messages}
     assert_anthropic_accepts(cell.request())
     _, asked, _, result, after = context = cell.context()
