@@ -12,7 +12,11 @@ from msgspec import Raw
 
 from cellq import Branch, CellInfo, Checkpoint, Event, Holder, ListedWake
 from cellq_core import transcript
+from cellq_core.json.values import Value
+from cellq_core.transcript.reading import ADK_EVENT, ENTRY, ITEM
 from cellq_core.transcript.turn import Call, Reasoning, Result, Turn, Unread
+from cellq_ops.importing.sessions import CODEX
+from cellq_ops.message_times import time_in
 
 _INDENT = "    "
 
@@ -22,7 +26,7 @@ def count(number: int, noun: str) -> str:
 
 
 def when(time: datetime) -> str:
-    return f"{time:%Y-%m-%dT%H:%M:%SZ}"
+    return f"{time:%Y-%m-%dT%H:%M:%S}{'Z' if time.tzinfo else ''}"
 
 
 def compact(value: Raw) -> str:
@@ -88,7 +92,10 @@ def transcribe(event: Event) -> Iterator[str]:
     )
     parent = event.parent_sequence or 0
     jump = f"  (after {parent})" if parent != event.sequence - 1 and event.event_type != "rewound" else ""
-    yield f"[{event.sequence}] {when(event.created_at)}  {heading}{jump}"
+    # A time in an event of the caller's own could be that of anything.
+    is_known = turn.role != "other" or event.event_type.startswith((ENTRY, CODEX, ADK_EVENT, ITEM))
+    written = time_in(Value(bytes(event.payload).strip())) if is_known else None
+    yield f"[{event.sequence}] {when(written or event.created_at)}  {heading}{jump}"
     for paragraph in filter(None, paragraphs):
         for line in re.split(r"\r?\n", paragraph):
             yield (_INDENT + line.expandtabs(4)).rstrip(" ")

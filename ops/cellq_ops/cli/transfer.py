@@ -56,16 +56,22 @@ def _seekable(path: Path) -> Iterator[IO[bytes]]:
             yield copy
 
 
-def _import_transcripts(client: Client, file: IO[bytes], cell_id: str | None) -> Report:
+def _import_transcripts(client: Client, file: IO[bytes], cell_id: str | None, keep_unread: bool) -> Report:
     with progress_bar(progress.MofNCompleteColumn()) as bar:
         task = bar.add_task("Checking", total=None)
         # Reading all of it first means that a broken file stores nothing.
-        total = sum(1 for _ in read_transcripts(file))
+        total = calls = results = 0
+        for found in read_transcripts(file, keep_unread=keep_unread):
+            left_out = found.left_out()
+            total, calls, results = total + 1, calls + left_out.calls, results + left_out.results
         if cell_id is not None and total > 1:
             fail(f"--id names one cell, and the file holds {total} transcripts.")
         bar.update(task, description="Importing", total=total)
-        transcripts = (replace(found, id=cell_id or found.id) for found in read_transcripts(file))
-        return asyncio.run(load(client.as_async(), transcripts, lambda: bar.advance(task)))
+        # The first reading has refused what it must, and this one need not look again.
+        again = read_transcripts(file, keep_unread=True)
+        transcripts = (replace(found, id=cell_id or found.id) for found in again)
+        report = asyncio.run(load(client.as_async(), transcripts, lambda: bar.advance(task)))
+        return replace(report, calls_left_out=calls, results_left_out=results)
 
 
 def _import_export(client: Client, file: IO[bytes], cell_id: str) -> Report:
@@ -80,6 +86,10 @@ def import_file(
     cell_id: Annotated[
         str | None, typer.Option("--id", metavar="ID", help="The cell's id, if the file holds one cell.")
     ] = None,
+    keep_unread: Annotated[
+        bool,
+        typer.Option("--keep-unread", help="Store as it is what cellq cannot read, and do not refuse it."),
+    ] = False,
     json: JsonOption = False,
     url: UrlOption = None,
     workspace: WorkspaceOption = None,
@@ -89,7 +99,7 @@ def import_file(
         check_id(cell_id)
     with connect(url, workspace) as client, _seekable(file) as source:
         if (own_id := exported_id(source)) is None:
-            report = _import_transcripts(client, source, cell_id)
+            report = _import_transcripts(client, source, cell_id, keep_unread)
         else:
             report = _import_export(client, source, cell_id or own_id)
     if json:
@@ -102,6 +112,11 @@ def import_file(
                 f"Imported {count(report.cells, 'cell')} and {count(report.events, 'event')}{where}{held}."
             )
         )
+        if report.calls_left_out or report.results_left_out:
+            print(
+                f"A context leaves out {count(report.calls_left_out, 'call')} with no result"
+                f" and {count(report.results_left_out, 'result')} with no call."
+            )
     for conflict in report.conflicts:
         print(printable(conflict), file=sys.stderr)
     if report.conflicts:

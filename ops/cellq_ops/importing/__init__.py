@@ -1,4 +1,5 @@
-"""`cellq import`. `transcripts` reads a file, `formats` knows what products write, and `loading` stores it.
+"""`cellq import`. `transcripts` reads a file into `conversation`s, and `loading` stores them.
 
-An export document takes another way, through `reimport`.
+`formats` and `sessions` know what products write, and `foreign` names what cellq cannot read. An export
+document takes another way, through `reimport`.
 """

@@ -1,89 +1,74 @@
-"""The conversations in other products' files. Each message is kept as the JSON that the file holds.
-
-Most formats have a whole conversation in one object. A session file has one *entry* to a line. Whatever is
-beside the messages becomes the cell's metadata, so nothing in a file is left out.
-"""
+"""The formats that have a whole conversation in one object. Each is known by fields that it must have."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from collections.abc import Callable
 from typing import NamedTuple
 
 from msgspec import Raw
 
-from cellq import NewEvent
-from cellq_core import limits
-from cellq_core.api import events as api
-from cellq_core.errors import InvalidRequest, Refused
-from cellq_core.json import jsontext
-from cellq_core.json.values import NOTHING, Value, fields
+from cellq_core.errors import InvalidRequest
+from cellq_core.json.values import NOTHING, Value, array, fields
 from cellq_core.transcript import event_type_for
-from cellq_core.transcript.reading import COMPACTION, ENTRY, ITEM, role_in
+from cellq_core.transcript.reading import ITEM, role_in
+from cellq_ops.importing.conversation import Conversation
 
-# What a request needs beside its one message.
-_MESSAGE_BYTES = limits.REQUEST_BYTES - 1024
-# A line of a batch file holds its request or its response under one of these.
-_WRAPPERS = "params", "body", "request", "response", "result", "message"
-
-
-@dataclass
-class Conversation:
-    # What has not been taken for messages.
-    rest: dict[str, Raw] = field(default_factory=dict)
-    id: Value = NOTHING
-    name: str | None = None
-    events: list[NewEvent] = field(default_factory=list)
-    # For each event that does not follow the one before it, by its sequence: the sequence that it follows.
-    parents: dict[int, int] = field(default_factory=dict)
-
-    def take(self, *names: str) -> Value:
-        """The first of these fields that is set, which then is no metadata."""
-        name = next((name for name in names if Value(bytes(self.rest.get(name, b"")))), None)
-        return NOTHING if name is None else Value(bytes(self.rest.pop(name)))
-
-    def add(self, payload: Value, event_type: str | None = None, after: int | None = None) -> None:
-        number = len(self.events) + 1
-        if (event_type := event_type or event_type_for(payload)) is None:
-            found = f"the role {role[:40]!r}" if (role := role_in(payload)) else "no role"
-            raise InvalidRequest(f"Message {number} has {found}; a role is system, user, assistant or tool.")
-        if len(payload.source) > _MESSAGE_BYTES:
-            raise InvalidRequest(f"Message {number} is over {limits.REQUEST_BYTES // 2**20} MiB.")
-        jsontext.check_nesting(payload.source)
-        api.NewEvent(event_type, b"").check()
-        self.events.append(NewEvent(event_type, Raw(payload.source)))
-        if after not in (None, number - 1):
-            self.parents[number] = after or 0
-
-    def say(self, role: str, content: Value) -> None:
-        """Add a message that the file has only the content of."""
-        if content and content.source != b'""':
-            self.add(Value(fields(role=role, content=content.source)))
-
-    def add_each(self, messages: Value) -> None:
-        for message in messages.elements:
-            self.add(message)
-
-    def add_answers(self, *answers: Value) -> None:
-        """Each is a branch of its own, and the last is the active one."""
-        asked = len(self.events)
-        for answer in filter(None, answers):
-            for index, message in enumerate(answer.elements if answer.is_array else [answer]):
-                self.add(message, after=None if index else asked)
+# A line of a batch file holds its request or its response under one of these, and LangGraph its state.
+_WRAPPERS = (
+    *("params", "body", "request", "response", "result", "message", "modelInput"),
+    *("values", "channel_values", "checkpoint"),
+)
+# Where a request that was logged has the model's response beside it.
+_RESPONSES = "response", "body", "output", "modelOutput", "message"
+# What a request to a model may have beside a prompt that is plain text.
+_SETTINGS = {"id", "instructions", "tools", "metadata", "config", "systemInstruction", "system_instruction"}
 
 
-def _item_type(item: Value) -> str | None:
+def item_type(item: Value) -> str | None:
+    """The type of event for one of the items of OpenAI's Responses."""
     kind = item["type"].text
     return event_type_for(item) or (ITEM + kind if kind and "role" not in item else None)
+
+
+def _replies_in(response: Value) -> tuple[list[Value], bytes | None]:
+    """The model's messages in a response of OpenAI, Anthropic, Gemini or Bedrock, and the rest of it."""
+    if response["role"].text == "assistant":
+        return [response], None
+    for name, inner in (("choices", "message"), ("candidates", "content")):
+        choices = response[name].elements
+        if replies := [each[inner] for each in choices if "role" in each[inner]]:
+            others = array(each.patched(**{inner: None}) for each in choices)
+            return replies[::-1], response.patched(**{name: others})
+    for name in filter(response.__contains__, _RESPONSES):
+        replies, rest = _replies_in(response[name])
+        if replies:
+            return replies, response.patched(**{name: rest})
+    return [], response.source
+
+
+def _add_answers(found: Conversation) -> None:
+    """Those beside the messages: a preferred and a rejected one, or the model's response."""
+    if found.get("chosen").is_object:
+        found.add_answers(found.take("rejected"), found.take("chosen"))
+        return
+    beside = {name: found.get(name).source for name in (*_RESPONSES, "choices", "candidates")}
+    replies, rest = _replies_in(Value(fields(**{name: each or None for name, each in beside.items()})))
+    # A log may have the reply in both places.
+    if replies and not (found.events and found.events[-1].event_type == "agent_message"):
+        found.add_answers(*replies)
+        found.rest = {n: each for n, each in found.rest.items() if n not in beside} | Value(
+            rest or b""
+        ).members
 
 
 def _chat(found: Conversation) -> None:
     found.say("system", found.take("system"))
     found.add_each(found.take("messages"))
+    _add_answers(found)
 
 
 def _completion(found: Conversation) -> None:
-    found.say("user", found.take("prompt"))
-    found.say("assistant", found.take("completion"))
+    for role, given in (("user", found.take("prompt")), ("assistant", found.take("completion"))):
+        found.add_each(given) if "role" in _first(given) else found.say(role, given)
 
 
 def _preference(found: Conversation) -> None:
@@ -99,26 +84,29 @@ def _responses(found: Conversation) -> None:
     for part in (found.take("input"), found.take("output"), found.take("data", "items")):
         found.say("user", NOTHING if part.is_array else part)
         for item in part.elements:
-            found.add(item, _item_type(item))
+            found.add(item, item_type(item))
 
 
 def _gemini(found: Conversation) -> None:
-    config = Value(bytes(found.rest.get("config", b"")))
     names = "systemInstruction", "system_instruction"
-    system, contents = found.take(*names) or config.first(*names), found.take("contents")
+    system, contents = found.take(*names) or found.get("config").first(*names), found.take("contents")
     found.add(system, "system_message") if "parts" in system else found.say("system", system)
     for each in contents.elements if contents.is_array else [contents]:
         if "parts" in each:
             found.add(each, None if each["role"] else "user_message")
         else:
             found.add(Value(fields(role="user", parts=b"[%b]" % each.source)))
+    _add_answers(found)
 
 
 def _sharegpt(found: Conversation) -> None:
     found.say("system", found.take("system"))
     found.add_each(found.take("conversations", "conversation", "items"))
-    if Value(bytes(found.rest.get("chosen", b""))).is_object:
-        found.add_answers(found.take("rejected"), found.take("chosen"))
+    _add_answers(found)
+
+
+def _adk(found: Conversation) -> None:
+    found.add_each(found.take("events"))
 
 
 def _chatgpt(found: Conversation) -> None:
@@ -129,7 +117,7 @@ def _chatgpt(found: Conversation) -> None:
         key: parent if (parent := node["parent"].text) in nodes else None for key, node in nodes.items()
     }
     shown: set[str] = set()
-    at = Value(bytes(found.rest.get("current_node", b""))).text
+    at = found.get("current_node").text
     if at is not None and at not in nodes:
         raise InvalidRequest("Its current_node is not in its mapping.")
     while at is not None and at not in shown:
@@ -145,28 +133,60 @@ def _chatgpt(found: Conversation) -> None:
     while pending:
         (key, after), reached = pending.pop(), reached + 1
         if message := nodes[key]["message"]:
-            found.add(message, after=after)
+            found.add(message, after=after, place=f"The message {key[:60]!r}")
             after = len(found.events)
         pending += ((child, after) for child in children[key])
     if reached < len(nodes):
         raise InvalidRequest("The parents of its messages run in a circle.")
-    found.id = found.id or Value(bytes(found.rest.get("conversation_id", b"")))
-    found.name = Value(bytes(found.rest.get("title", b""))).text
+    found.id = found.id or found.get("conversation_id")
+    found.name = found.get("title").text
+
+
+def _first(listed: Value) -> Value:
+    return next(iter(listed.elements), NOTHING)
+
+
+def _is_request(value: Value, prompt: str) -> bool:
+    """Data sets have texts under the same names, and their answers in fields that would pass for metadata."""
+    return "model" in value or value.members.keys() - {prompt} <= _SETTINGS
 
 
 def _has_items(value: Value) -> bool:
     if "instruction" in value or (value["output"] and not value["output"].is_array):
         return False
-    listed = value.first("data", "items").elements[:1]
-    return bool(
-        value.first("input", "output").source[:1] in (b"[", b'"') or (listed and _item_type(listed[0]))
-    )
+    if any(item_type(_first(value[name])) for name in ("input", "output")):
+        return True
+    if value["input"].source[:1] in (b"[", b'"') or value["output"].is_array:
+        return _is_request(value, "input")
+    return bool(event_type_for(_first(value.first("data", "items"))))
+
+
+def _has_contents(value: Value) -> bool:
+    contents = value["contents"]
+    return bool(contents) and ("parts" in (_first(contents) or contents) or _is_request(value, "contents"))
 
 
 def _has_turns(value: Value) -> bool:
-    return value.first("conversations", "conversation").is_array or any(
-        "from" in e for e in value["items"].elements[:1]
-    )
+    listed = value.first("conversations", "conversation")
+    first = _first(listed)
+    return (listed.is_array and bool(not first or role_in(first))) or "from" in _first(value["items"])
+
+
+def _has_nodes(value: Value) -> bool:
+    mapping = value["mapping"]
+    has_node = any(mapping[key].members.keys() & {"message", "children"} for key in mapping.members)
+    return has_node or (mapping.is_object and "current_node" in value)
+
+
+def _is_bedrocks(value: Value) -> bool:
+    """Its parts have no type, but one field that is named for it."""
+    part = _first(_first(value["messages"])["content"])
+    return len(part.members) == 1 and "type" not in part
+
+
+def _is_chat(value: Value) -> bool:
+    first = _first(value["messages"])
+    return "role" in first and "parts" not in first
 
 
 class Format(NamedTuple):
@@ -178,21 +198,34 @@ class Format(NamedTuple):
 
 
 WHOLE = (
+    Format("a Bedrock Converse request", b'"messages" "toolUse"', _is_bedrocks, _chat),
+    Format("an Anthropic request", b'"system": "messages"', lambda v: v["system"] and _is_chat(v), _chat),
+    Format("OpenAI's chat messages", b'"messages"', _is_chat, _chat),
+    Format("a list of messages", b'"messages"', lambda v: v["messages"].is_array, _chat),
     Format(
-        "an Anthropic request",
-        b'"system": "messages"',
-        lambda v: v["messages"].is_array and v["system"],
-        _chat,
+        "an ADK session",
+        b'"events" "author"',
+        lambda v: v["events"].is_array and v.first("appName", "app_name"),
+        _adk,
     ),
-    Format("OpenAI's chat messages", b'"messages"', lambda v: v["messages"].is_array, _chat),
-    Format("a ChatGPT export", b'"mapping"', lambda v: v["mapping"].is_object, _chatgpt),
+    Format("a ChatGPT export", b'"mapping"', _has_nodes, _chatgpt),
     Format("ShareGPT", b'"conversations"', _has_turns, _sharegpt),
-    Format("a Gemini request", b'"contents"', lambda v: v["contents"], _gemini),
+    Format("a Gemini request", b'"contents"', _has_contents, _gemini),
     Format("an OpenAI fine-tuning file", b'preferred_output"', lambda v: v["preferred_output"], _preference),
     Format(
         "an OpenAI fine-tuning file", b'"completion"', lambda v: v["prompt"] and v["completion"], _completion
     ),
     Format("OpenAI Responses", b'"input"', _has_items, _responses),
+    Format(
+        "a model's response",
+        b'"choices"',
+        lambda v: (
+            _first(v["choices"])["message"]["role"]
+            or _first(v["candidates"])["content"]["role"]
+            or v["output"]["message"]["role"]
+        ),
+        _add_answers,
+    ),
 )
 
 
@@ -204,95 +237,11 @@ def format_of(value: Value) -> Format | None:
     return found or (format_of(inner) if (inner := value.first(*_WRAPPERS)).is_object else None)
 
 
-def conversation_in(value: Value, kind: Format) -> Conversation:
-    found = Conversation(dict(value.members))
+def conversation_in(value: Value, kind: Format, keeps_unread: bool) -> Conversation:
+    found = Conversation(keeps_unread, dict(value.members))
     while not kind.fits(value):
         value = found.take(*_WRAPPERS)
         found.rest |= value.members
     found.id = Value(bytes(found.rest.pop("id", b"")))
     kind.read(found)
     return found
-
-
-def _message(found: Conversation, message: Value) -> None:
-    found.add(message, "user_message" if "parts" in message and not message["role"] else None)
-
-
-def _claude_entry(found: Conversation, entry: Value) -> None:
-    if not (kind := entry["type"].text):
-        raise InvalidRequest("The entry has no type.")
-    found.add(entry, ENTRY + kind)
-    # A resumed session starts with the entries of the one before. A subagent's has its parent's id.
-    if session := entry.first("sessionId", "session_id").text:
-        agent = entry["agentId"].text if entry["isSidechain"].is_true else None
-        if not (agent and found.id):
-            found.id = Value(jsontext.dumps(f"{session}/agent-{agent}" if agent else session))
-
-
-def _codex_entry(found: Conversation, entry: Value) -> None:
-    """Early files have bare items, and a first line with no type."""
-    kind = entry.first("type", "record_type").text
-    if not (kind or entry.first("id", "role")):
-        raise InvalidRequest("The entry has no type.")
-    if not found.id and kind in (None, "session_meta"):
-        found.id = (entry["payload"] or entry)["id"]
-    item = _item_type(entry["payload"]) if kind == "response_item" else event_type_for(entry)
-    found.add(entry, COMPACTION if kind == "compacted" else item or f"codex.{kind or 'session_meta'}")
-
-
-def _is_claudes(entry: Value) -> bool:
-    return "type" in entry and any(
-        map(entry.__contains__, ("sessionId", "session_id", "uuid", "leafUuid", "messageId"))
-    )
-
-
-def _is_codexs(entry: Value) -> bool:
-    if "payload" in entry:
-        return entry["type"].text in (
-            "session_meta",
-            "response_item",
-            "event_msg",
-            "turn_context",
-            "compacted",
-        )
-    return "timestamp" in entry and "id" in entry and "instructions" in entry
-
-
-class SessionFormat(NamedTuple):
-    name: str
-    marker: bytes
-    fits: Callable[[Value], object]
-    add: Callable[[Conversation, Value], None]
-
-
-MESSAGES = SessionFormat("a list of messages", b'"role"', lambda v: role_in(v) or "parts" in v, _message)
-SESSIONS = (
-    SessionFormat(
-        "a Claude Code session", b'"sessionId"', lambda v: "role" not in v and _is_claudes(v), _claude_entry
-    ),
-    SessionFormat("a Codex session", b'"session_meta"', _is_codexs, _codex_entry),
-    MESSAGES,
-)
-
-
-def session_in(entries: Iterable[tuple[str, Value]], kind: SessionFormat) -> Conversation:
-    """Each entry comes with its place in the file."""
-    found = Conversation()
-    for place, entry in entries:
-        try:
-            kind.add(found, entry)
-        except Refused as error:
-            raise InvalidRequest(f"{place}: {error}") from None
-    return found
-
-
-def name_by_marker(start: bytes) -> str | None:
-    """What a file that cannot be parsed seems to be."""
-    return next(
-        (
-            each.name
-            for each in (*SESSIONS[:-1], *WHOLE, MESSAGES)
-            if all(map(start.__contains__, each.marker.split()))
-        ),
-        None,
-    )

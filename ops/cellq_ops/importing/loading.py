@@ -36,9 +36,12 @@ class Report:
     events: int = 0
     # Cells that already held all that the file has for them.
     unchanged: int = 0
-    # Every cell that now holds its part of the file, changed or not.
+    # Every cell that now holds its part of the file, changed or not. Both lists are in the file's order.
     ids: list[str] = field(default_factory=list)
     conflicts: list[str] = field(default_factory=list)
+    # What is stored, and would not be in a context: calls with no result, and results with no call.
+    calls_left_out: int = 0
+    results_left_out: int = 0
 
 
 def _batches(transcript: Transcript, start: int, end: int | None = None) -> Iterator[list[NewEvent]]:
@@ -103,7 +106,6 @@ async def _load(client: AsyncClient, transcript: Transcript, report: Report) -> 
                 held, changed = held + len(batch), True
                 report.events += len(batch)
             break
-    report.ids.append(cell.id)
     report.cells += changed
     report.unchanged += not changed
 
@@ -114,12 +116,15 @@ async def load(
     """Load many at once, and those with one id in the file's order. A conflict does not stop the others."""
     report = Report()
     running: dict[asyncio.Task[None], tuple[str, int]] = {}
+    ids: dict[int, str] = {}
+    conflicts: dict[int, str] = {}
 
-    async def load_one(transcript: Transcript) -> None:
+    async def load_one(number: int, transcript: Transcript) -> None:
         try:
             await _load(client, transcript, report)
+            ids[number] = transcript.id
         except Conflict as error:
-            report.conflicts.append(f"{transcript.place} was not imported into {transcript.id!r}. {error}")
+            conflicts[number] = f"{transcript.place} was not imported into {transcript.id!r}. {error}"
         on_loaded()
 
     async def finish_one() -> None:
@@ -129,19 +134,20 @@ async def load(
             del running[task]
 
     def must_wait(cell_id: str) -> bool:
-        ids, sizes = zip(*running.values(), strict=True)
-        return cell_id in ids or len(ids) >= _AT_ONCE or sum(sizes) >= _BYTES_AT_ONCE
+        busy, sizes = zip(*running.values(), strict=True)
+        return cell_id in busy or len(busy) >= _AT_ONCE or sum(sizes) >= _BYTES_AT_ONCE
 
     try:
-        for transcript in transcripts:
+        for number, transcript in enumerate(transcripts):
             while running and must_wait(transcript.id):
                 await finish_one()
             size_bytes = sum(len(event.payload) for event in transcript.events)
-            running[asyncio.create_task(load_one(transcript))] = transcript.id, size_bytes
+            running[asyncio.create_task(load_one(number, transcript))] = transcript.id, size_bytes
         while running:
             await finish_one()
     finally:
         for task in running:
             task.cancel()
         await asyncio.gather(*running, return_exceptions=True)
+    report.ids, report.conflicts = ([each[n] for n in sorted(each)] for each in (ids, conflicts))
     return report

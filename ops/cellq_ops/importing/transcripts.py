@@ -2,7 +2,7 @@
 
 import io
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from hashlib import blake2b
@@ -18,19 +18,22 @@ from cellq_core.api.cells import Create
 from cellq_core.errors import InvalidRequest, Refused
 from cellq_core.identity import check_id
 from cellq_core.json import jsontext
-from cellq_core.json.values import Value
-from cellq_ops.importing import formats
-from cellq_ops.importing.formats import Conversation
+from cellq_core.json.values import NOTHING, Value
+from cellq_core.transcript import pairing, read
+from cellq_ops.importing import foreign, formats, sessions
+from cellq_ops.importing.conversation import Conversation, Unreadable, active_branch
+from cellq_ops.importing.sessions import SessionFormat
 
 _PLACE = re.compile(r": line (\d+) column (\d+) \(char \d+\)")
-_ZIP = b"PK\3\4"
 _START_BYTES = 64 * 2**10
 # How far down a file's messages can stand.
 _OUTER_LEVELS = 6
 _UNKNOWN = (
     'A transcript is {"id": ..., "messages": [...]}, an array of messages, or in a format of Claude Code,'
-    " Codex, OpenAI, Anthropic, Gemini, ShareGPT or ChatGPT."
+    " Codex, OpenAI, Anthropic, Gemini, Bedrock, ADK, LangChain, Pydantic AI, the AI SDK, ShareGPT"
+    " or ChatGPT."
 )
+_ADVICE = "With --keep-unread it is stored as it is."
 
 
 @dataclass(frozen=True)
@@ -45,23 +48,38 @@ class Transcript:
     # The fields beside its id and its messages, if there are any.
     metadata: Raw | None
 
+    def left_out(self) -> pairing.LeftOut:
+        """The calls with no result and the results with no call, on the branch that will be active."""
+        events = [event for _, event in active_branch(self.events, self.parents)]
+        return pairing.left_out([read(event.event_type, bytes(event.payload)) for event in events[::-1]])
 
-def read_transcripts(file: IO[bytes]) -> Iterator[Transcript]:
+
+def read_transcripts(file: IO[bytes], *, keep_unread: bool = False) -> Iterator[Transcript]:
     """Read from the start of a file that can seek. Raises `InvalidRequest`, naming line and format."""
     file.seek(0)
-    if (start := file.read(_START_BYTES)).startswith(_ZIP):
-        raise InvalidRequest(
-            "This is a zip archive. Unpack it; of a ChatGPT export, import conversations.json."
-        )
+    if refusal := foreign.refusal_by_start(start := file.read(_START_BYTES)):
+        raise InvalidRequest(refusal)
     file.seek(0)
-    text, reader = io.TextIOWrapper(file, encoding="utf-8-sig", errors="surrogateescape"), _Reader()
+    text, reader = (
+        io.TextIOWrapper(file, encoding="utf-8-sig", errors="surrogateescape"),
+        _Reader(keep_unread),
+    )
     try:
         yield from reader.read((line, _checked(line, document)) for line, document in _documents(text))
+    except Unreadable as error:
+        named = [f"The file was read as {reader.format_name}."] if reader.format_name else []
+        raise InvalidRequest(" ".join([str(error), _ADVICE, *named])) from None
     except InvalidRequest as error:
-        name = reader.format_name or formats.name_by_marker(start)
+        name = reader.format_name or _name_by_marker(start)
         raise InvalidRequest(f"{error} The file was read as {name}." if name else str(error)) from None
     finally:
         text.detach()
+
+
+def _name_by_marker(start: bytes) -> str | None:
+    """What a file that cannot be parsed seems to be."""
+    known = (*sessions.AGENTS, *formats.WHOLE, sessions.MESSAGES)
+    return next((each.name for each in known if all(map(start.__contains__, each.marker.split()))), None)
 
 
 def _documents(text: IO[str]) -> Iterator[tuple[int, bytes]]:
@@ -121,51 +139,79 @@ def _at(place: str) -> Iterator[None]:
     try:
         yield
     except Refused as error:
-        raise InvalidRequest(f"{place}: {error}") from None
+        kind = Unreadable if isinstance(error, Unreadable) else InvalidRequest
+        raise kind(f"{place}: {error}") from None
 
 
-def _session_format(first: Value) -> formats.SessionFormat | None:
+def _session_format(first: Value) -> SessionFormat | None:
     """The format in which this is only one entry of a conversation."""
-    kind = next((each for each in formats.SESSIONS if each.fits(first)), None)
-    is_whole = first["messages"].is_array or (kind is formats.MESSAGES and formats.format_of(first))
+    kind = next((each for each in (*sessions.AGENTS, sessions.MESSAGES) if each.fits(first)), None)
+    is_whole = first["messages"].is_array or (kind is sessions.MESSAGES and formats.format_of(first))
     return None if is_whole else kind
 
 
 class _Reader:
-    def __init__(self) -> None:
+    def __init__(self, keeps_unread: bool) -> None:
+        self._keeps_unread = keeps_unread
         self.format_name: str | None = None
 
     def read(self, documents: Iterator[tuple[int, Value]]) -> Iterator[Transcript]:
-        first = next(documents)
-        placed = ((f"Line {line}", value) for line, value in chain([first], documents))
-        if kind := _session_format(first[1]):
+        line, first = next(documents)
+        placed = ((f"Line {line}", value) for line, value in chain([(line, first)], documents))
+        if not first.is_array and (kind := self._listed_as(f"Line {line}", first)):
             yield self._session("The file", placed, kind)
             return
         for place, value in placed:
-            elements = value.elements
-            if not elements:
+            if not (elements := value.elements):
                 yield self._whole(place, value)
-            elif formats.format_of(elements[0]) and not _session_format(elements[0]):
+            elif kind := self._listed_as(place, elements[0]):
+                # A plain message is known by its number.
+                entry = "" if kind is sessions.MESSAGES else ", entry {}"
+                yield self._session(
+                    place, ((place + entry.format(n), each) for n, each in enumerate(elements, 1)), kind
+                )
+            else:
                 for number, element in enumerate(elements, 1):
                     yield self._whole(f"Session {number} of the array", element)
-            else:
-                kind = _session_format(elements[0]) or formats.MESSAGES
-                yield self._session(place, ((place, element) for element in elements), kind)
 
-    def _session(
-        self, place: str, entries: Iterator[tuple[str, Value]], kind: formats.SessionFormat
-    ) -> Transcript:
-        self.format_name = kind.name
-        found = formats.session_in(entries, kind)
+    def _listed_as(self, place: str, first: Value) -> SessionFormat | None:
+        """The format of a list that starts with this, or None if it is a list of whole conversations."""
+        name = foreign.never_read(first)
+        kind = _session_format(first)
+        if name or not (kind or formats.format_of(first) or first.is_array):
+            self._cannot_read(place, first, name)
+            return sessions.AS_IT_IS
+        self.format_name = kind and (foreign.sometimes_read(first) or kind.name)
+        return kind
+
+    def _cannot_read(self, place: str, value: Value, name: str | None) -> None:
+        if self._keeps_unread:
+            return
+        self.format_name = None
+        if name:
+            raise Unreadable(f"{place}: This is {name}, which cellq cannot read.")
+        names = ", ".join(repr(each[:40]) for each in list(value.members)[:8])
+        found = f"an object with the fields {names}" if names else repr(value.source.decode()[:20] or "[]")
+        raise Unreadable(f"{place}: {_UNKNOWN} This is {found}, in no format that cellq knows.")
+
+    def _session(self, place: str, entries: Iterable[tuple[str, Value]], kind: SessionFormat) -> Transcript:
+        """Each entry comes with its place in the file."""
+        found = Conversation(self._keeps_unread)
+        for entry_place, entry in entries:
+            with _at(entry_place):
+                kind.add(found, entry)
         with _at(place):
             return _transcript(place, found)
 
     def _whole(self, place: str, value: Value) -> Transcript:
+        if value.is_array and (kind := self._listed_as(place, next(iter(value.elements), NOTHING))):
+            return self._session(place, ((place, each) for each in value.elements), kind)
+        if (name := foreign.never_read(value)) or (whole := formats.format_of(value)) is None:
+            self._cannot_read(place, value, name)
+            return self._session(place, [(place, value)], sessions.AS_IT_IS)
+        self.format_name = foreign.sometimes_read(value) or whole.name
         with _at(place):
-            if (kind := formats.format_of(value)) is None:
-                raise InvalidRequest(_UNKNOWN)
-            self.format_name = kind.name
-            return _transcript(place, formats.conversation_in(value, kind))
+            return _transcript(place, formats.conversation_in(value, whole, self._keeps_unread))
 
 
 def _transcript(place: str, found: Conversation) -> Transcript:

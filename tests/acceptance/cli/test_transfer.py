@@ -77,6 +77,27 @@ def test_fields_beside_the_messages_become_metadata(cellq, client, name):
     assert client.cell(report["ids"][0]).info().metadata == {"tools": [name]}
 
 
+def test_the_report_has_the_ids_in_the_files_order(cellq, name):
+    ids = [f"{name}-{n}" for n in range(12, 0, -1)]
+    # The first takes the longest.
+    sessions = ({"id": each, "messages": conversation(1, 1 if n else 2000)} for n, each in enumerate(ids))
+    assert json.loads(cellq("import", "-", "--json", input=lines(*sessions)))["ids"] == ids
+
+
+def test_what_cannot_be_read_is_refused_unless_it_is_to_be_kept(stack, cellq, client, name):
+    messages = [
+        {"role": "user", "content": [{"type": "chart"}], "timestamp": "2024-03-01T10:00:00Z"},
+        {"role": "assistant", "tool_calls": [{"id": "c", "function": {"name": "plot", "arguments": "{}"}}]},
+    ]
+    done = stack.cli("import", "-", "--id", name, input=json.dumps(messages))
+    assert (done.returncode, client.cell(name).exists()) == (1, False)
+    assert "Message 1 has a part of the type 'chart'" in done.stderr
+    report = cellq("import", "-", "--id", name, "--keep-unread", input=json.dumps(messages))
+    assert "leaves out 1 call with no result and 0 results with no call" in report
+    assert payloads(client, name) == messages
+    assert "[1] 2024-03-01T10:00:00Z  user" in cellq("show", name)
+
+
 def test_a_session_larger_than_a_request_is_split_and_survives_an_export(cellq, client, name, tmp_path):
     messages = [{"role": "tool", "tool_call_id": "c", "content": f"{n}" * 3_000_000} for n in range(6)]
     (tmp_path / "chat.json").write_text(json.dumps(messages))

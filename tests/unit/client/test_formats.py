@@ -3,39 +3,26 @@
 import io
 import json
 import zipfile
-from contextlib import closing
 
 import pytest
+from google.adk.events import Event
+from google.adk.sessions import Session
+from langchain_core.load import dumpd
+from langchain_core.messages import AIMessage, HumanMessage, ToolMessage, messages_to_dict
+from pydantic_ai import Agent
+from pydantic_ai.messages import ModelResponse, TextPart, ToolCallPart
+from pydantic_ai.models.function import FunctionModel
 
 from cellq import InvalidRequest
-from cellq_ops.importing.transcripts import read_transcripts
 from tests.support import spellings
+from tests.support.imported import lines, read
 from tests.support.spellings import ANSWER, CHAT, CHATGPT, QUESTION, RULES, said
-from tests.unit.cell.harness import World, event
 
-
-def lines(*values):
-    return "".join(json.dumps(value) + "\n" for value in values)
-
-
-def read(text):
-    return list(read_transcripts(io.BytesIO(text if isinstance(text, bytes) else text.encode())))
-
-
-@pytest.fixture
-def load(tmp_path):
-    def into_a_cell(text):
-        (found,), cell = read(text), world.cell()
-        for sequence, new in enumerate(found.events, 1):
-            cell.batch(
-                [event(new.event_type, bytes(new.payload))], parent_sequence=found.parents.get(sequence)
-            )
-        return found, cell
-
-    with closing(World(tmp_path)) as world:
-        yield into_a_cell
-
-
+PRICED = [
+    ("user", QUESTION, []),
+    ("assistant", None, [("price", {"item": "tea"}, "3 euros")]),
+    ("assistant", ANSWER, []),
+]
 FILES = {
     "a Claude Code session": lines({"type": "summary", "leafUuid": "u0"}, *spellings.CLAUDE),
     "a Codex session": lines(*spellings.CODEX),
@@ -111,6 +98,117 @@ def test_a_response_gives_its_output(load):
     assert load(json.dumps({"input": QUESTION}))[1].context() == CHAT[:1]
 
 
+def test_pydantic_ais_dump_is_read_whole(load):
+    def model(messages, _):
+        reply = [TextPart(ANSWER)] if len(messages) > 1 else [ToolCallPart("price", {"item": "tea"})]
+        return ModelResponse(reply)
+
+    def price(item: str) -> str:
+        return "3 euros"
+
+    agent = Agent(FunctionModel(model), system_prompt=RULES, tools=[price])
+    assert said(load(agent.run_sync(QUESTION).all_messages_json())[1].context()) == [
+        ("system", RULES, []),
+        *PRICED,
+    ]
+
+
+@pytest.mark.parametrize("options", [{}, {"by_alias": True, "exclude_none": True}])
+def test_adks_session_is_read_whole(load, options):
+    steps = [
+        ("user", "user", {"text": QUESTION}),
+        ("shop", "model", {"function_call": {"id": "c", "name": "price", "args": {"item": "tea"}}}),
+        ("shop", "user", {"function_response": {"id": "c", "name": "price", "response": {"euros": 3}}}),
+        ("shop", "model", {"text": ANSWER}),
+    ]
+    events = [Event(invocation_id="i", author=by, content={"role": r, "parts": [p]}) for by, r, p in steps]
+    events.append(Event(invocation_id="i", author="shop", actions={"state_delta": {"cart": 1}}))
+    session = Session(id="s1", app_name="shop", user_id="ada", state={"cart": 1}, events=events)
+    found, cell = load(session.model_dump_json(**options))
+    assert (found.id, json.loads(bytes(found.metadata))["state"], len(found.events)) == ("s1", {"cart": 1}, 5)
+    assert said(cell.context()) == [
+        PRICED[0],
+        ("assistant", None, [("price", {"item": "tea"}, '{"euros":3}')]),
+        PRICED[2],
+    ]
+
+
+LANGCHAINS = [
+    HumanMessage(QUESTION),
+    AIMessage("", tool_calls=[{"id": "c", "name": "price", "args": {"item": "tea"}}]),
+    ToolMessage("3 euros", tool_call_id="c"),
+    AIMessage(ANSWER),
+]
+CONVERSE = [
+    {"role": "user", "content": [{"text": QUESTION}]},
+    {
+        "role": "assistant",
+        "content": [{"toolUse": {"toolUseId": "c", "name": "price", "input": {"item": "tea"}}}],
+    },
+    {"role": "user", "content": [{"toolResult": {"toolUseId": "c", "content": [{"text": "3 euros"}]}}]},
+    {"role": "assistant", "content": [{"text": ANSWER}]},
+]
+CALL = {"toolCallId": "c", "input": {"item": "tea"}}
+SDK_RESULT = {"type": "tool-result", "toolCallId": "c", "output": {"type": "text", "value": "3 euros"}}
+ITEMS = [
+    CHAT[0],
+    {"type": "function_call", "call_id": "c", "name": "price", "arguments": '{"item":"tea"}'},
+    {"type": "function_call_output", "call_id": "c", "output": "3 euros"},
+    {"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": ANSWER}]},
+]
+FRAMEWORKS = {
+    "LangChain's dumpd": dumpd(LANGCHAINS),
+    "LangChain's messages_to_dict": messages_to_dict(LANGCHAINS),
+    "LangGraph's state": {"values": {"messages": [each.model_dump() for each in LANGCHAINS]}, "next": []},
+    "LangGraph's checkpoint": {"v": 4, "channel_values": {"messages": dumpd(LANGCHAINS)}},
+    "OpenAI Agents": ITEMS,
+    "Converse": {"modelId": "m", "messages": CONVERSE},
+    "Converse with its response": {"messages": CONVERSE[:3], "output": {"message": CONVERSE[3]}},
+    "a request with its response": {
+        "request": {"messages": CONVERSE[:3]},
+        "response": {"choices": [{"index": 0, "message": CHAT[-1]}]},
+    },
+    "the AI SDK's model messages": [
+        CHAT[0],
+        {"role": "assistant", "content": [{"type": "tool-call", "toolName": "price", **CALL}]},
+        {"role": "tool", "content": [SDK_RESULT | {"toolName": "price"}]},
+        CHAT[-1],
+    ],
+    "the AI SDK's UI messages": [
+        {"id": "1", "role": "user", "parts": [{"type": "text", "text": QUESTION}]},
+        {
+            "id": "2",
+            "role": "assistant",
+            "parts": [
+                {"type": "step-start"},
+                {"type": "tool-price", "state": "output-available", "output": "3 euros", **CALL},
+                {"type": "step-start"},
+                {"type": "text", "text": ANSWER},
+            ],
+        },
+    ],
+}
+
+
+@pytest.mark.parametrize("name", FRAMEWORKS)
+def test_a_frameworks_messages_are_read_whole(load, name):
+    found, cell = load(json.dumps(FRAMEWORKS[name]))
+    assert [(role, text or None, calls) for role, text, calls in said(cell.context())] == PRICED
+    assert found.left_out() == (0, 0)
+    # Or a redaction of the reply would leave a copy.
+    assert json.dumps(ANSWER).encode() not in bytes(found.metadata or b"")
+
+
+def test_a_prompt_and_a_completion_may_be_messages(load):
+    assert load(lines({"prompt": CHAT[:1], "completion": CHAT[-1:]}))[1].context() == [CHAT[0], CHAT[-1]]
+
+
+def test_calls_with_no_result_and_results_with_no_call_are_counted():
+    stray = {"type": "function_call_output", "call_id": "gone", "output": "?"}
+    (found,) = read(json.dumps([*ITEMS, stray, ITEMS[1] | {"call_id": "a"}, ITEMS[1] | {"call_id": "b"}]))
+    assert found.left_out() == (2, 1)
+
+
 @pytest.mark.parametrize("name", FILES)
 def test_a_file_that_is_cut_short_is_refused_with_its_formats_name(name):
     with pytest.raises(InvalidRequest, match=rf"Line \d+, column \d+: .* read as {name}\.$"):
@@ -129,7 +227,7 @@ def zipped():
         (lines({"conversations": [{"from": "narrator", "value": "x"}]}), "the role 'narrator'.* ShareGPT"),
         (FILES["a Claude Code session"] + "{}", "Line 9: The entry has no type.* Claude Code"),
         (FILES["a ChatGPT export"].replace('"parent": "root"', '"parent": "out"'), "circle.* ChatGPT"),
-        (lines({"instruction": "Add", "input": "2, 2", "output": "4"}), "A transcript is"),
+        (lines({"instruction": "Add", "input": "2, 2", "output": "4"}), "This is an Alpaca data set"),
         (lines(CHAT[0], {"messages": CHAT}), "Line 2: Message 2 has no role"),
         (json.dumps(CHATGPT | {"current_node": "gone"}), "current_node is not.* ChatGPT"),
         (zipped(), "import conversations.json"),

@@ -1,5 +1,33 @@
+import json
+from datetime import UTC, datetime
+from types import SimpleNamespace
+
+import pytest
+
 from cellq import Branch
-from cellq_ops.rendering import tree
+from cellq_ops.rendering import transcribe, tree
+
+STORED = "2026-05-06T00:00:00Z"
+
+
+@pytest.mark.parametrize(
+    ("event_type", "fields", "shown"),
+    [
+        ("entry.system", {"timestamp": "2024-03-01T12:00:00.5+02:00"}, "2024-03-01T10:00:00Z"),
+        ("codex.event_msg", {"timestamp": "2024-03-01T10:00:00Z"}, "2024-03-01T10:00:00Z"),
+        ("user_message", {"create_time": 1709287200.25}, "2024-03-01T10:00:00Z"),
+        ("user_message", {"createdAt": 1709287200250}, "2024-03-01T10:00:00Z"),
+        ("user_message", {"parts": [{"timestamp": "2024-03-01T10:00:00Z"}]}, "2024-03-01T10:00:00Z"),
+        ("user_message", {"timestamp": "2024-03-01 10:00:00"}, "2024-03-01T10:00:00"),
+        *(("user_message", {"timestamp": each}, STORED) for each in ("soon", 12, 1e300, True, None, [1])),
+        ("booking", {"timestamp": "2024-03-01T10:00:00Z"}, STORED),
+    ],
+)
+def test_a_message_that_has_a_time_of_its_own_is_shown_with_it(event_type, fields, shown):
+    payload, stored = json.dumps({"content": "Hi"} | fields).encode(), datetime(2026, 5, 6, tzinfo=UTC)
+    event = SimpleNamespace(sequence=1, parent_sequence=None, created_at=stored)
+    event.event_type, event.payload = event_type, payload
+    assert next(transcribe(event)).split()[1] == shown
 
 
 def test_side_branches_hang_off_the_largest():

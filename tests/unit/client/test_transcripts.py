@@ -9,7 +9,7 @@ from cellq_ops.importing.transcripts import read_transcripts
 MESSAGES = [
     {"role": "developer", "content": "Be brief.\u2028"},
     {"role": "user", "content": "Où?"},
-    {"role": "assistant", "content": None, "tool_calls": [{"id": "c"}]},
+    {"role": "assistant", "content": None, "tool_calls": [{"id": "c", "name": "count"}]},
     {"role": "tool", "tool_call_id": "c", "content": 2**64},
 ]
 SESSIONS = [{"id": "a", "messages": MESSAGES}, {"messages": MESSAGES[:2]}]

@@ -1,0 +1,114 @@
+"""The formats that have one conversation as a list of *entries*, mostly one to a line."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from cellq_core.json import jsontext
+from cellq_core.json.values import Value
+from cellq_core.transcript import codex, event_type_for, read
+from cellq_core.transcript.reading import COMPACTION, ENTRY
+from cellq_ops.importing.conversation import UNREAD, Conversation, active_branch
+from cellq_ops.importing.formats import item_type
+
+# Other products copy Claude's entries, and add these for their tools.
+_NOT_CLAUDES = "tool_call", "tool_use", "tool_result", "function_call", "message"
+_CODEXS = "session_meta", "response_item", "event_msg", "turn_context", "compacted"
+# The starts of the types of Codex's entries that its model is not sent.
+CODEX = "codex."
+
+
+def _message(found: Conversation, message: Value) -> None:
+    """Gemini takes parts with no role for the user's."""
+    is_users = message.members.keys() - {"role"} == {"parts"} and not message["role"]
+    found.add(message, "user_message" if is_users else None)
+
+
+def _claude_entry(found: Conversation, entry: Value) -> None:
+    if not (kind := entry["type"].text):
+        found.cannot_read("The entry has no type.")
+    elif kind in _NOT_CLAUDES:
+        found.cannot_read(f"The entry has the type {kind!r}, which cellq cannot read.")
+    found.add(entry, ENTRY + kind if kind else UNREAD, place="The entry")
+    # A resumed session starts with the entries of the one before. A subagent's has its parent's id.
+    if session := entry.first("sessionId", "session_id").text:
+        agent = entry["agentId"].text if entry["isSidechain"].is_true else None
+        if not (agent and found.id):
+            found.id = Value(jsontext.dumps(f"{session}/agent-{agent}" if agent else session))
+
+
+def _codex_entry(found: Conversation, entry: Value) -> None:
+    """Early files have bare items, and a first line with no type. Undone turns become a branch."""
+    kind, payload = entry.first("type", "record_type").text, entry["payload"]
+    if not (kind or entry.first("id", "role")):
+        found.cannot_read("The entry has no type.")
+    if not found.id and kind in (None, "session_meta"):
+        found.id = (payload or entry)["id"]
+    item = item_type(payload) if kind == "response_item" else event_type_for(entry)
+    if not item and (kind in ("response_item", "inter_agent_communication") or "role" in entry):
+        found.cannot_read("The entry has a message that cellq cannot read.")
+    after = None
+    if payload["type"].text == "thread_rolled_back" and (turns := payload["num_turns"].source).isdigit():
+        after = _before_turns(found, int(turns[:9]))
+    event_type = COMPACTION if kind == "compacted" else item or CODEX + (kind or "session_meta")
+    found.add(entry, event_type, after=after, place="The entry")
+
+
+def _before_turns(found: Conversation, turns: int) -> int | None:
+    """The last sequence that Codex keeps when it undoes that many of the user's turns, if it undoes any."""
+    branch = list(active_branch(found.events, found.parents))
+    prompts = [
+        index
+        for index, (_, event) in enumerate(branch)
+        if event.event_type == "user_message"
+        and codex.is_prompt(read(event.event_type, bytes(event.payload)))
+    ]
+    if not (turns and prompts):
+        return None
+    oldest = prompts[:turns][-1]
+    # What Codex wrote to prepare that turn goes with it, though not the session's opening.
+    is_in_turn = any(_starts_turn(bytes(event.payload)) for _, event in branch[oldest:])
+    for index, (_, event) in enumerate(branch[oldest + 1 :] if turns < len(prompts) else (), oldest + 1):
+        if event.event_type.startswith(CODEX):
+            is_in_turn &= not _starts_turn(bytes(event.payload))
+        elif (event.event_type == COMPACTION and is_in_turn) or codex.is_context(
+            read(event.event_type, bytes(event.payload))
+        ):
+            oldest = index
+        else:
+            break
+    return branch[oldest + 1][0] if oldest + 1 < len(branch) else 0
+
+
+def _starts_turn(entry: bytes) -> bool:
+    return Value(entry)["payload"]["type"].text in ("task_started", "turn_started")
+
+
+def _is_claudes(entry: Value) -> bool:
+    names = "sessionId", "session_id", "uuid", "leafUuid", "messageId"
+    return "type" in entry and "role" not in entry and any(map(entry.__contains__, names))
+
+
+def _is_codexs(entry: Value) -> bool:
+    if "payload" in entry:
+        return entry["type"].text in _CODEXS
+    return "timestamp" in entry and "id" in entry and "instructions" in entry and not event_type_for(entry)
+
+
+def _is_message(entry: Value) -> bool:
+    return bool(event_type_for(entry)) or any(map(entry.__contains__, ("role", "from", "parts")))
+
+
+class SessionFormat(NamedTuple):
+    name: str
+    # As in `Format`.
+    marker: bytes
+    fits: Callable[[Value], object]
+    add: Callable[[Conversation, Value], None]
+
+
+MESSAGES = SessionFormat("a list of messages", b'"role"', _is_message, _message)
+AGENTS = (
+    SessionFormat("a Claude Code session", b'"sessionId" "uuid"', _is_claudes, _claude_entry),
+    SessionFormat("a Codex session", b'"session_meta"', _is_codexs, _codex_entry),
+)
+AS_IT_IS = SessionFormat("plain JSON", b"", bool, lambda found, entry: found.add(entry, UNREAD))
