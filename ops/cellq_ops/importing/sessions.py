@@ -12,6 +12,12 @@ from cellq_ops.importing.formats import item_type
 
 # Other products copy Claude's entries, and add these for their tools.
 _NOT_CLAUDES = "tool_call", "tool_use", "tool_result", "function_call", "message"
+# The entries of a session in which nobody has spoken yet.
+_BEFORE_MESSAGES = {
+    *("summary", "system", "progress", "attachment", "result", "file-history-snapshot", "queue-operation"),
+    *("custom-title", "ai-title", "agent-name", "agent-setting", "last-prompt", "permission-mode", "mode"),
+    *("tag", "pr-link", "worktree-state", "bridge-session"),
+}
 _CODEXS = "session_meta", "response_item", "event_msg", "turn_context", "compacted"
 # The starts of the types of Codex's entries that its model is not sent.
 CODEX = "codex."
@@ -26,7 +32,7 @@ def _message(found: Conversation, message: Value) -> None:
 def _claude_entry(found: Conversation, entry: Value) -> None:
     if not (kind := entry["type"].text):
         found.cannot_read("The entry has no type.")
-    elif kind in _NOT_CLAUDES:
+    elif kind in _NOT_CLAUDES or (kind not in ("user", "assistant") and "role" in entry["message"]):
         found.cannot_read(f"The entry has the type {kind!r}, which cellq cannot read.")
     found.add(entry, ENTRY + kind if kind else UNREAD, place="The entry")
     # A resumed session starts with the entries of the one before. A subagent's has its parent's id.
@@ -34,6 +40,21 @@ def _claude_entry(found: Conversation, entry: Value) -> None:
         agent = entry["agentId"].text if entry["isSidechain"].is_true else None
         if not (agent and found.id):
             found.id = Value(jsontext.dumps(f"{session}/agent-{agent}" if agent else session))
+
+
+def _check_claudes(found: Conversation) -> None:
+    """Any log of events may have a type and a session's id."""
+    kinds = {event.event_type.removeprefix(ENTRY) for event in found.events}
+    if kinds.isdisjoint(("user", "assistant")) and (unknown := kinds - _BEFORE_MESSAGES):
+        found.cannot_read(f"It has no message, and an entry of the type {min(unknown)!r}.")
+
+
+def _check_codexs(found: Conversation) -> None:
+    """Codex writes each prompt twice, for the screen and for the model. Only the second is read."""
+    if all(event.event_type != "user_message" for event in found.events) and any(
+        Value(bytes(event.payload))["payload"]["type"].text == "user_message" for event in found.events
+    ):
+        found.cannot_read("Its prompts are only in event_msg entries, which cellq cannot read.")
 
 
 def _codex_entry(found: Conversation, entry: Value) -> None:
@@ -104,11 +125,13 @@ class SessionFormat(NamedTuple):
     marker: bytes
     fits: Callable[[Value], object]
     add: Callable[[Conversation, Value], None]
+    # Looks at the whole, after the last entry.
+    check: Callable[[Conversation], None] | None = None
 
 
 MESSAGES = SessionFormat("a list of messages", b'"role"', _is_message, _message)
 AGENTS = (
-    SessionFormat("a Claude Code session", b'"sessionId" "uuid"', _is_claudes, _claude_entry),
-    SessionFormat("a Codex session", b'"session_meta"', _is_codexs, _codex_entry),
+    SessionFormat("a Claude Code session", b'"sessionId" "uuid"', _is_claudes, _claude_entry, _check_claudes),
+    SessionFormat("a Codex session", b'"session_meta"', _is_codexs, _codex_entry, _check_codexs),
 )
 AS_IT_IS = SessionFormat("plain JSON", b"", bool, lambda found, entry: found.add(entry, UNREAD))

@@ -181,7 +181,8 @@ class _Reader:
         if name or not (kind or formats.format_of(first) or first.is_array):
             self._cannot_read(place, first, name)
             return sessions.AS_IT_IS
-        self.format_name = kind and (foreign.sometimes_read(first) or kind.name)
+        name = foreign.sometimes_read(first) if kind is sessions.MESSAGES else None
+        self.format_name = name or (kind.name if kind else None)
         return kind
 
     def _cannot_read(self, place: str, value: Value, name: str | None) -> None:
@@ -201,6 +202,8 @@ class _Reader:
             with _at(entry_place):
                 kind.add(found, entry)
         with _at(place):
+            if kind.check:
+                kind.check(found)
             return _transcript(place, found)
 
     def _whole(self, place: str, value: Value) -> Transcript:

@@ -53,6 +53,12 @@ PLACES = {
         CODEX[0],
         {"type": "response_item", "payload": {"type": "dream"}},
     ],
+    r"Line 8: The entry has the type 'human'": [*CLAUDE, CLAUDE[0] | {"type": "human"}],
+    r"The file: It has no message, and an entry of the type 'click'": [{"type": "click", "session_id": "s"}],
+    r"The file: Its prompts are only in event_msg entries": [
+        CODEX[0],
+        {"type": "event_msg", "payload": {"type": "user_message", "message": "Hi"}},
+    ],
     # Each has a field that one of the formats has, and is none of them.
     r"Line 1: .* the fields 'input', 'answer', in no format": [{"input": "2 + 2?", "answer": "4"}],
     r"the fields 'path', 'contents', in no format": [{"path": "a.py", "contents": "pass"}],
