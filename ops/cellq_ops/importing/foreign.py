@@ -101,6 +101,10 @@ _NEVER_READ: dict[str, _Test] = {
     "Gemini's activity from Google Takeout": _has("header", "products", "time"),
     "a SillyTavern chat": _any(_has("user_name", "character_name"), _has("mes", "is_user")),
     "a Letta agent file": _any(_has("agent_type", "llm_config"), _has("agents.agent_type")),
+    "a Letta Code transcript": _has("kind", "captured_at"),
+    "a message of Strands Agents": _has("message.role", "message_id"),
+    "a Posit Assistant conversation": _has("id", "message.providerOptions"),
+    "an AgentScope session": _has("agent.memory"),
     "an AutoGen state": _any(_has("agent_states"), _has("llm_context"), _has("source", "models_usage")),
     "an ADK evaluation set": _any(
         _has("eval_cases"), _has("evalCases"), _has("eval_set_id"), _has("query", "expected_tool_use")

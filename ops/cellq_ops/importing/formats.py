@@ -9,6 +9,7 @@ from msgspec import Raw
 from cellq_core.errors import InvalidRequest
 from cellq_core.json.values import NOTHING, Value, array, fields
 from cellq_core.transcript import event_type_for
+from cellq_core.transcript.dialects import adk
 from cellq_core.transcript.reading import ITEM, role_in
 from cellq_ops.importing.conversation import Conversation
 
@@ -69,6 +70,15 @@ def _chat(found: Conversation) -> None:
 def _completion(found: Conversation) -> None:
     for role, given in (("user", found.take("prompt")), ("assistant", found.take("completion"))):
         found.add_each(given) if "role" in _first(given) else found.say(role, given)
+
+
+def _prompt(found: Conversation) -> None:
+    """Messages, as the AI SDK gives them to a model, and as data sets of preferences have them."""
+    found.say("system", found.take("system"))
+    found.add_each(found.take("prompt"))
+    if found.get("chosen").is_array:
+        found.add_answers(found.take("rejected"), found.take("chosen"))
+    _add_answers(found)
 
 
 def _preference(found: Conversation) -> None:
@@ -178,6 +188,11 @@ def _has_nodes(value: Value) -> bool:
     return has_node or (mapping.is_object and "current_node" in value)
 
 
+def _is_adks(value: Value) -> bool:
+    events = value["events"]
+    return events.is_array and bool(value.first("appName", "app_name") or adk.is_event(_first(events)))
+
+
 def _is_bedrocks(value: Value) -> bool:
     """Its parts have no type, but one field that is named for it."""
     part = _first(_first(value["messages"])["content"])
@@ -205,7 +220,7 @@ WHOLE = (
     Format(
         "an ADK session",
         b'"events" "author"',
-        lambda v: v["events"].is_array and v.first("appName", "app_name"),
+        _is_adks,
         _adk,
     ),
     Format("a ChatGPT export", b'"mapping"', _has_nodes, _chatgpt),
@@ -215,6 +230,7 @@ WHOLE = (
     Format(
         "an OpenAI fine-tuning file", b'"completion"', lambda v: v["prompt"] and v["completion"], _completion
     ),
+    Format("a prompt of messages", b'"prompt" "role"', lambda v: "role" in _first(v["prompt"]), _prompt),
     Format("OpenAI Responses", b'"input"', _has_items, _responses),
     Format(
         "a model's response",

@@ -34,6 +34,11 @@ def _claude_entry(found: Conversation, entry: Value) -> None:
         found.cannot_read("The entry has no type.")
     elif kind in _NOT_CLAUDES or (kind not in ("user", "assistant") and "role" in entry["message"]):
         found.cannot_read(f"The entry has the type {kind!r}, which cellq cannot read.")
+    elif any("responseParts" in block["content"] for block in entry["message"]["content"].elements):
+        # Its entries look like Claude's, but their parents mean something else.
+        found.cannot_read(
+            "The entry has a result in the form of iFlow CLI, whose sessions cellq cannot read."
+        )
     found.add(entry, ENTRY + kind if kind else UNREAD, place="The entry")
     # A resumed session starts with the entries of the one before. A subagent's has its parent's id.
     if session := entry.first("sessionId", "session_id").text:
@@ -106,7 +111,8 @@ def _starts_turn(entry: bytes) -> bool:
 
 def _is_claudes(entry: Value) -> bool:
     names = "sessionId", "session_id", "uuid", "leafUuid", "messageId"
-    return "type" in entry and "role" not in entry and any(map(entry.__contains__, names))
+    is_message = entry["type"].text in ("user", "assistant") and entry["message"].is_object
+    return "type" in entry and "role" not in entry and (is_message or any(map(entry.__contains__, names)))
 
 
 def _is_codexs(entry: Value) -> bool:

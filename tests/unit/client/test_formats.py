@@ -1,5 +1,6 @@
 """Other products' files are read whole, or refused with their format's name."""
 
+import asyncio
 import io
 import json
 import zipfile
@@ -107,7 +108,7 @@ def test_pydantic_ais_dump_is_read_whole(load):
         return "3 euros"
 
     agent = Agent(FunctionModel(model), system_prompt=RULES, tools=[price])
-    assert said(load(agent.run_sync(QUESTION).all_messages_json())[1].context()) == [
+    assert said(load(asyncio.run(agent.run(QUESTION)).all_messages_json())[1].context()) == [
         ("system", RULES, []),
         *PRICED,
     ]
@@ -201,6 +202,23 @@ def test_a_frameworks_messages_are_read_whole(load, name):
 
 def test_a_prompt_and_a_completion_may_be_messages(load):
     assert load(lines({"prompt": CHAT[:1], "completion": CHAT[-1:]}))[1].context() == [CHAT[0], CHAT[-1]]
+
+
+def test_a_prompt_of_messages_may_have_two_answers(load):
+    bad = {"role": "assistant", "content": "No idea."}
+    cell = load(lines({"prompt": CHAT[:1], "chosen": CHAT[-1:], "rejected": [bad]}))[1]
+    assert (cell.context(), len(cell.events(all_branches=True))) == ([CHAT[0], CHAT[-1]], 3)
+
+
+def test_claudes_entries_and_adks_sessions_are_known_without_their_ids(load):
+    entries = [{"type": each["type"], "message": each["message"]} for each in spellings.CLAUDE]
+    assert said(load(lines(*entries))[1].context()) == said(CHAT)
+    event = {
+        "invocation_id": "i",
+        "author": "user",
+        "content": {"role": "user", "parts": [{"text": QUESTION}]},
+    }
+    assert load(json.dumps({"id": "early", "events": [event]}))[1].context() == CHAT[:1]
 
 
 def test_calls_with_no_result_and_results_with_no_call_are_counted():

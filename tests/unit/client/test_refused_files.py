@@ -33,6 +33,7 @@ OTHERS = {
     "a SWE-agent trajectory": [{"trajectory": [], "history": [HI]}],
     "a Factory Droid session": [{"type": "message", "session_id": "s", "role": "user", "text": "Hi"}],
     "a session of Pi": [{"type": "session", "id": "s", "timestamp": "t"}, {"type": "message", "message": HI}],
+    "a message of Strands Agents": [{"message": HI, "message_id": 0}],
     "the output of codex exec": [{"type": "thread.started", "thread_id": "t"}],
 }
 PLACES = {
@@ -58,6 +59,10 @@ PLACES = {
     r"The file: Its prompts are only in event_msg entries": [
         CODEX[0],
         {"type": "event_msg", "payload": {"type": "user_message", "message": "Hi"}},
+    ],
+    r"Line 8: The entry has a result in the form of iFlow": [
+        *CLAUDE,
+        CLAUDE[0] | {"message": {"content": [{"tool_use_id": "c", "content": {"responseParts": {}}}]}},
     ],
     # Each has a field that one of the formats has, and is none of them.
     r"Line 1: .* the fields 'input', 'answer', in no format": [{"input": "2 + 2?", "answer": "4"}],
