@@ -135,11 +135,11 @@ def _source(part: Content, stored: Value) -> tuple[str, bytes] | None:
     media_type, data = repairs.inline(part) or (part.media_type, None)
     if data and media_type == "text/plain" and (text := b64decode(data).decode(errors="replace")).strip():
         return "document", fields(type="text", media_type=media_type, data=text)
+    if data and media_type == repairs.PDF:
+        return "document", fields(type="base64", media_type=media_type, data=data)
+    if data and media_type in repairs.IMAGE_TYPES and len(data) <= _IMAGE_BYTES:
+        return "image", fields(type="base64", media_type=media_type, data=data)
     kind = "document" if media_type == repairs.PDF or (kind, spelled) == ("document", "url") else part.kind
-    if data and (
-        media_type == repairs.PDF or (media_type in repairs.IMAGE_TYPES and len(data) <= _IMAGE_BYTES)
-    ):
-        return kind, fields(type="base64", media_type=media_type, data=data)
     if kind in ("image", "document") and part.url and part.url.startswith("https://"):
         return kind, fields(type="url", url=part.url)
     return None

@@ -13,6 +13,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from cellq_core.transcript import adk_history
+from cellq_core.transcript.branches import Numbered, on_its_branch
 from cellq_core.transcript.reading import OWN_CALLS, RESPONSE
 from cellq_core.transcript.repairs import unique
 from cellq_core.transcript.turn import Call, Native, Part, Reasoning, Result, Text, Turn
@@ -21,7 +22,6 @@ from cellq_core.transcript.turn import Call, Native, Part, Reasoning, Result, Te
 MOST_CALLS = 128
 _ROLES = "system", "user", "assistant", "tool"
 
-Numbered = tuple[int, Turn]
 # An event's number, and the index of one of its messages. Nearly every event has only one.
 Place = tuple[int, int]
 Placed = tuple[Place, Turn]
@@ -125,16 +125,14 @@ class _Planner:
 
 
 def message_at(turn: Turn, index: int) -> Turn:
-    return turn.steps[index] if turn.steps else turn
+    return replace(turn.steps[index], instructions=turn.instructions) if turn.steps else turn
 
 
 def messages(newest_first: Iterator[Numbered], load: Callable[[int], Turn]) -> Iterator[Placed]:
     """The messages of these events that their framework would still show its model, newest first."""
-    for number, turn in adk_history.shown(_on_the_last_branch(newest_first), load):
+    for number, turn in adk_history.shown(on_its_branch(newest_first), load):
         for index in reversed(range(len(turn.steps) or 1)):
             yield (number, index), message_at(turn, index)
-        if turn.cuts:
-            return
 
 
 def plan(newest_first: Iterable[Placed]) -> Iterator[Step]:
@@ -146,28 +144,6 @@ def plan(newest_first: Iterable[Placed]) -> Iterator[Step]:
     # The first message may itself hold results.
     for _ in range(2):
         yield from planner.finish()
-
-
-def _on_the_last_branch(newest_first: Iterator[Numbered]) -> Iterator[Numbered]:
-    """Claude keeps a subagent's entries, and those that a user went back on, in the same transcript.
-
-    Parallel results hang off their chain too, so only a stretch with a prompt in it counts as abandoned.
-    """
-    is_side_chain = parent_id = None
-    passed: list[Numbered] = []
-    for number, turn in newest_first:
-        if link := turn.link:
-            is_side_chain = link.is_side_chain if is_side_chain is None else is_side_chain
-            if link.is_side_chain != is_side_chain:
-                continue
-        if parent_id is not None and not (link and link.id == parent_id):
-            passed.append((number, turn))
-            continue
-        if not any(each.link and each.role == "user" for _, each in passed):
-            yield from passed
-        passed, parent_id = [], link.parent_id if link and turn.role == "user" else None
-        yield number, turn
-    yield from passed
 
 
 class LeftOut(NamedTuple):

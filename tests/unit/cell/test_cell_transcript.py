@@ -206,10 +206,10 @@ def test_claudes_context_is_its_last_branch_since_its_last_compaction(cell):
     )
 
 
-def _parts_of(value):
+def parts_of(value):
     yield value
     for part in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
-        yield from _parts_of(part)
+        yield from parts_of(part)
 
 
 SAMPLES = [
@@ -231,7 +231,7 @@ def damaged(draw):
     """A sample, with its type, and with one of its values replaced."""
     sample = draw(st.sampled_from(SAMPLES))
     message = json.loads(json.dumps(sample))
-    holder = draw(st.sampled_from([part for part in _parts_of(message) if isinstance(part, dict) and part]))
+    holder = draw(st.sampled_from([part for part in parts_of(message) if isinstance(part, dict) and part]))
     if draw(st.booleans()):
         holder[draw(st.sampled_from(sorted(holder)))] = draw(st.sampled_from(JUNK))
     return event(type_of(sample), message)

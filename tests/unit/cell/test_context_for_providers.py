@@ -92,6 +92,23 @@ def test_a_later_system_message_changes_what_all_thinking_came_after(cell):
     assert thoughts(cell) == "b"
 
 
+def _request(*parts, **more):
+    return event("user_message", {"kind": "request", "parts": parts, **more})
+
+
+def test_pydantic_ais_system_prompt_and_newest_instructions_are_never_cut(cell):
+    rules, asked = ({"part_kind": f"{role}-prompt", "content": role} for role in ("system", "user"))
+    cell.batch([_request(rules, asked, instructions="Old")])
+    reply(cell, "a")
+    assert (cell.request()["system"], thoughts(cell)) == ("system\n\nOld", "a")
+    cell.batch([_request(asked, instructions="New")])
+    for thought in "bcd":
+        reply(cell, thought, use(thought))
+        cell.batch([_request({"part_kind": "tool-return", "tool_name": "f", "tool_call_id": thought})])
+    assert thoughts(cell) == "bcd"
+    assert cell.context(0) == cell.context(2)[:2] == [system("system"), system("New")]
+
+
 def test_a_late_result_costs_only_the_thinking_that_did_not_see_it(cell):
     store(cell, user("Look"))
     reply(cell, "a", "Soon", use())

@@ -65,7 +65,7 @@ class Staleness:
             return 0
         header = self._cell.header
         erased_at, replied_at = rfc3339(ms_of(max(header.erased_position, header.incarnation))), None
-        for step in steps:
+        for step in (each for each in steps if each.places[0][0] > 0):
             created_at = self._spoken.get(step.places[0][0], "created_at")
             if replied_at and created_at > replied_at:
                 return step.places[0][0] - 1

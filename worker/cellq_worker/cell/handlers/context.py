@@ -12,8 +12,18 @@ from cellq_core import limits, transcript
 from cellq_core.api.events import ReadContext
 from cellq_core.json import jsontext
 from cellq_core.json.values import Value
-from cellq_core.transcript import Turn, anthropic, anthropic_blocks, cache_marks, openai, pairing, repairs
-from cellq_core.transcript.pairing import Exchange, Numbered, Place, Placed, Step
+from cellq_core.transcript import (
+    Turn,
+    anthropic,
+    anthropic_blocks,
+    cache_marks,
+    codex,
+    openai,
+    pairing,
+    repairs,
+)
+from cellq_core.transcript.branches import Numbered
+from cellq_core.transcript.pairing import Exchange, Place, Placed, Step
 from cellq_core.transcript.turn import Native, Text
 from cellq_worker.cell import costs, events, spoken, tree
 from cellq_worker.cell.chunks import joined
@@ -29,20 +39,30 @@ _KEPT_BYTES = 2**20
 class _Context:
     def __init__(self, cell: CellState, op: ReadContext) -> None:
         self._cell, self._spoken = cell, Spoken(cell, op.shown_types)
+        self._shown_types = op.shown_types
         self._staleness = Staleness(cell, self._spoken)
         self._kept: dict[int, Turn] = {}
         self._room_bytes = _KEPT_BYTES
         # At least as many as the events that were read have.
         self.cache_marks = 0
-        # The newest that were met, and the number of the first event that had them.
-        self._instructions: tuple[str, int] | None = None
-        self._instructions_changed = False
+        # The newest that were met, and the number of the first event since which they have been the same.
+        self._instructions: str | None = None
+        self._instructed_at, self._instructions_changed = 0, False
+        self._may_have_instructions = False
         # For each message that has Anthropic's compaction blocks, whether each is signed.
         self._compaction_blocks: dict[Place, list[bool]] = {}
         self._system_places: set[Place] = set()
+        # What Codex puts in place of all before its compaction, newest first. The numbers are negative.
+        self._replacement: dict[int, Turn] | None = None
 
         self._first, self._summary = self._compaction()
-        self._steps, is_cut = self._plan(op)
+        messages = self._messages()
+        self._steps, is_cut = self._plan(messages, op)
+        # The newest instructions hold even if their request is cut. Each run's first request has them.
+        while self._may_have_instructions and self._instructions is None and next(messages, None):
+            pass
+        if self._instructions or self._instructions_changed:
+            self._staleness.changed_at(self._staleness.sequence(self._instructed_at))
         if is_cut or op.shown_types is not None:
             self._staleness.changed_at(limits.INTEGER)
         self._system_steps = self._find_system_steps(is_cut)
@@ -59,11 +79,11 @@ class _Context:
         return self._with_system_messages(self._steps[::-1])
 
     def _with_system_messages(self, steps: list[Step]) -> Iterator[Exchange]:
-        earlier = [step for step in self._system_steps if step.places[0][0] < self._first]
+        earlier = [step for step in self._system_steps if 0 < step.places[0][0] < self._first]
         yield from (pairing.exchange(step, self._load) for step in earlier)
         if self._summary:
             yield Exchange(Turn("system", list(self._summary.content)), [])
-        instructions = self._instructions[0] if self._instructions else ""
+        instructions = self._instructions
         opening = self._steps[-1].places[0] if self._steps else (limits.INTEGER, 0)
         judged = (
             ((step, False) for step in self._system_steps[len(earlier) :]),
@@ -87,6 +107,7 @@ class _Context:
             self._kept[number] = turn
             self._room_bytes -= len(payload)
         self.cache_marks += payload.count(b'"cache_control"')
+        self._may_have_instructions = self._may_have_instructions or b'"part_kind"' in payload
         if turn.role == "redacted":
             self._staleness.redacted(number)
         return turn
@@ -104,16 +125,28 @@ class _Context:
             return 1, None
         self._staleness.changed_at(boundary)
         payload = events.by_sequence(self._cell, boundary, "payload")
-        if (summary := self._keep(boundary, tree.COMPACTION, payload)).role != "summary":
+        summary = self._keep(boundary, tree.COMPACTION, payload)
+        if (history := codex.history_at(Value(payload.strip()), self._prompts_before(boundary))) is not None:
+            self._replacement = {-number: turn for number, turn in enumerate(reversed(history), 1)}
+            self._kept |= self._replacement
+            return boundary, None
+        if summary.role != "summary":
             return 1, None
         written = Value(payload.strip())["keep_from"].source
         keep_from = jsontext.loads(written) if written.lstrip(b"-").isdigit() else None
         return max(1, min(keep_from, boundary)) if type(keep_from) is int else boundary, summary
 
+    def _prompts_before(self, sequence: int) -> Iterator[bytes]:
+        where = events.only_shown(events.of_types("user_message"), self._shown_types)
+        for (payload,) in events.scan(self._cell, "payload", last=sequence, where=where, descending=True):
+            self._cell.spend(costs.of_turn(payload))
+            yield payload
+
     def _events(self) -> Iterator[Numbered]:
         rows = self._spoken.scan("event_type, payload", spoken.ALL, self._first, descending=True)
         for number, event_type, payload in rows:
             yield number, self._keep(number, event_type, payload)
+        yield from (self._replacement or {}).items()
 
     def _messages(self) -> Iterator[Placed]:
         for place, turn in pairing.messages(self._events(), self._event):
@@ -128,19 +161,18 @@ class _Context:
     def _note_instructions(self, text: str, number: int) -> None:
         if self._instructions_changed:
             return
-        if self._instructions is None or text == self._instructions[0]:
-            self._instructions = text, number
+        if self._instructions in (None, text):
+            self._instructions, self._instructed_at = text, number
         else:
             self._instructions_changed = True
-            self._staleness.changed_at(self._staleness.sequence(self._instructions[1]))
 
-    def _plan(self, op: ReadContext) -> tuple[list[Step], bool]:
+    def _plan(self, messages: Iterator[Placed], op: ReadContext) -> tuple[list[Step], bool]:
         """The steps, newest first, and whether `max_messages` has left any out."""
         room = limits.INTEGER if op.max_messages is None else op.max_messages
         steps: list[Step] = []
         # Anthropic takes one compaction block, and a signed one only at the start. This many steps reach it.
         to_the_block = 0
-        for step in pairing.plan(self._messages()):
+        for step in pairing.plan(messages):
             found = self._compaction_blocks if op.format == "anthropic" else {}
             blocks = [each for place in step.places for each in found.get(place, ())] if found else []
             if blocks and to_the_block:
@@ -157,8 +189,14 @@ class _Context:
 
     def _find_system_steps(self, is_cut: bool) -> list[Step]:
         places = self._system_places
-        numbers = list(self._spoken.system_messages(1, limits.INTEGER))
-        if is_cut or self._first > 1:
+        numbers = list(
+            self._spoken.system_messages(1 if self._replacement is None else self._first, limits.INTEGER)
+        )
+        if self._replacement is not None:
+            places |= {
+                (n, 0) for n, turn in self._replacement.items() if turn.role == "system" and turn.content
+            }
+        elif is_cut or self._first > 1 or self._compaction_blocks:
             # A framework may store its system prompt in one event with the first request.
             rows = self._spoken.scan("instr(payload, 'system')", spoken.ALL)
             numbers += (number for number, may_have in islice(rows, 1) if may_have)
