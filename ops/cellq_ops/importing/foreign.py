@@ -49,8 +49,8 @@ def _is_clines(message: Value) -> bool:
 # Each is known by its first entry, or by its one object. Some would pass for a format that cellq reads.
 _NEVER_READ: dict[str, _Test] = {
     "a Gemini CLI session": _any(
-        _has("sessionId", "projectHash"),
-        _has("sessionId", "startTime", "messages.type"),
+        lambda v: "sessionId" in v and any(each["type"].text == "gemini" for each in v["messages"].elements),
+        lambda v: "projectHash" in v and "messages" not in v,
         _has("type=init", "session_id", "model", "timestamp"),
     ),
     "Gemini CLI's log of prompts": _has("sessionId", "messageId", "type=user", "message", "timestamp"),
@@ -117,6 +117,7 @@ _NEVER_READ: dict[str, _Test] = {
 # These are read as far as they keep to a provider's messages.
 _SOMETIMES_READ: dict[str, _Test] = {
     "the history of Cline or Roo Code": _is_clines,
+    "a Gemini CLI session": _has("sessionId", "startTime", "messages"),
     "an Amp thread": _has("v", "env", "messages"),
     "a mini-SWE-agent trajectory": _has("trajectory_format"),
     "a Grok CLI session": _has("type=system", "content"),

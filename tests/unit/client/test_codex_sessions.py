@@ -65,6 +65,8 @@ def rollout(seed):
 
     def compact():
         kept = [each for each in rebuilt(made) if is_prompt(each) and SUMMARY not in str(each)][-2:]
+        if not kept:
+            return
         rules = [message("developer", f"<permissions instructions>{word()}")] * choice.randrange(2)
         history = [*rules, *kept, message("user", summary := f"{SUMMARY}\n{word()}")]
         made.append(line("compacted", message=summary, replacement_history=history))

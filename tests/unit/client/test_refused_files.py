@@ -18,7 +18,7 @@ def user(*texts):
 
 OTHERS = {
     "a Gemini CLI session": [
-        {"sessionId": "s", "projectHash": "p", "messages": [{"type": "user", "content": "Hi"}]}
+        {"sessionId": "s", "projectHash": "p", "messages": [{"type": "gemini", "content": "Hi"}]}
     ],
     "a Qwen Code session": [CLAUDE[0] | {"message": {"role": "user", "parts": [{"text": "Hi"}]}}],
     "a Cursor transcript": [{"role": "user", "message": {"content": TEXT}}],
