@@ -42,17 +42,18 @@ def notice(cause: Unreadable, piece: bytes = b"") -> Message:
     return Message(encode({"role": "system", "content": str(cause)}), piece)
 
 
-def _message(value: Any, piece: bytes, is_own: bool = False) -> Message:
+def _message(pieces: Pieces, value: Any, piece: bytes, is_own: bool = False) -> Message:
     message_id = value.get("id") if isinstance(value, dict) else None
     try:
-        return Message(payload_of(value), piece, is_own, message_id if isinstance(message_id, str) else None)
+        payload = payload_of(value, pieces.is_revised)
+        return Message(payload, piece, is_own, message_id if isinstance(message_id, str) else None)
     except Unreadable as cause:
         return notice(cause, piece)
 
 
 def item(pieces: Pieces, key: bytes) -> Message:
     try:
-        return _message(pieces.value(key), key, is_own=True)
+        return _message(pieces, pieces.value(key), key, is_own=True)
     except Unreadable as cause:
         return notice(cause, key)
 
@@ -61,7 +62,7 @@ def in_value(pieces: Pieces, key: bytes) -> Iterator[Message]:
     if root := pieces.list_at(key):
         return (item(pieces, each) for each in pieces.items(root))
     value = pieces.value(key)
-    return (_message(each, key) for each in (value if isinstance(value, list) else []))
+    return (_message(pieces, each, key) for each in (value if isinstance(value, list) else []))
 
 
 def _delta_channels(pieces: Pieces, checkpoint: Node) -> list[str]:
@@ -87,7 +88,7 @@ def channel_of(pieces: Pieces, checkpoint: Node, last: str) -> str:
                 if (
                     isinstance(first, dict)
                     and "content" in first
-                    and event_type_by_role(Value(payload_of(first)))
+                    and event_type_by_role(Value(payload_of(first, pieces.is_revised)))
                 ):
                     return name
     return ""
@@ -109,7 +110,7 @@ def _changes(pieces: Pieces, key: bytes) -> Iterator[Change]:
         is_pair = isinstance(value, list) and len(value) == 2 and value[0] in PAIR_ROLES
         written = [(each, key) for each in (value if isinstance(value, list) and not is_pair else [value])]
     for value, piece in written:
-        message = _message(value, piece, is_own=bool(root))
+        message = _message(pieces, value, piece, is_own=bool(root))
         if isinstance(value, dict) and value.get("type") == "remove":
             yield Change(None if message.id == REMOVE_ALL else message.id or "", None)
         else:

@@ -17,6 +17,7 @@ from cellq_core.threads import CHUNKS, ENTRY, ITEMS, POINTER, VALUE, Typed
 from cellq_worker.cell import costs, records
 from cellq_worker.cell.chunks import encode
 from cellq_worker.cell.state import CellState
+from cellq_worker.cell.thread import shortening
 
 _DELTA_SNAPSHOT = 7
 _MOST_LEVELS = 24
@@ -47,7 +48,7 @@ def loads(typed: Typed) -> Any:
         raise Unreadable(_MALFORMED) from None
 
 
-def payload_of(message: Any) -> bytes:
+def payload_of(message: Any, may_shorten: bool) -> bytes:
     """A message as JSON, without its empty fields. It may be in any form that LangChain takes for one."""
     match message:
         case str():
@@ -58,6 +59,9 @@ def payload_of(message: Any) -> bytes:
             message = {k: v for k, v in message.items() if k == "content" or v not in (None, {}, [])}
     try:
         payload = encode(message)
+        for length in shortening.LENGTHS:
+            if may_shorten and len(payload) > limits.REQUEST_BYTES:
+                payload = encode(shortening.shortened(message, length))
         jsontext.check_nesting(payload)
     except (ValueError, TypeError, RecursionError, Refused):
         raise Unreadable(_MALFORMED) from None
@@ -71,6 +75,7 @@ class Pieces:
 
     def __init__(self, cell: CellState) -> None:
         self._cell = cell
+        self.is_revised = bool(cell.header.thread and cell.header.thread.revised)
         self._left_bytes = 8 * (cell.header.size_bytes + limits.REQUEST_BYTES)
 
     def node(self, key: bytes) -> Node:
