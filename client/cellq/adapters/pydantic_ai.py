@@ -11,9 +11,9 @@ from contextlib import aclosing, suppress
 from dataclasses import replace
 from datetime import datetime
 from functools import partial
-from itertools import takewhile
 from typing import Any, NamedTuple, Unpack
 
+from msgspec import Raw
 from pydantic import TypeAdapter
 from pydantic_ai.conversation_store import (
     ConversationConflict,
@@ -35,8 +35,8 @@ from cellq_core.api.cells import Patch
 from cellq_core.api.events import REWOUND
 from cellq_core.api.records import AppendOp, AskedOp
 from cellq_core.errors import CellExists, CellNotFound, EntryNotFound, SequenceConflict
-from cellq_core.json import jsontext
-from cellq_core.transcript.reading import SAVED, TOOL_RESULT, UPDATED
+from cellq_core.json.values import Value
+from cellq_core.transcript.reading import SAVED, UPDATED, events_in
 
 _PREFIX = "pydantic-ai/"
 _ID_BYTES = 480
@@ -59,17 +59,9 @@ def _entry_id(event: Event) -> str | None:
 
 
 def _appends(entry: ConversationEntry) -> Iterator[AppendOp]:
-    """System prompts that lead a request get an event of their own, since an event has one role."""
-    [message] = jsontext.loads(ModelMessagesTypeAdapter.dump_json([entry.message]))
-    lead = list(takewhile(lambda part: part["part_kind"] == "system-prompt", message["parts"]))
-    rest, turn_id = message["parts"][len(lead) :], _ENTRY + entry.id
-    if lead:
-        yield ops.append("system_message", message | {"parts": lead}, turn_id=turn_id)
-    if rest or not lead:
-        is_results = rest and all(part.get("tool_name") for part in rest)
-        asking = TOOL_RESULT if is_results else "user_message"
-        event_type = "agent_message" if message["kind"] == "response" else asking
-        yield ops.append(event_type, message | {"parts": rest}, turn_id=turn_id)
+    [message] = Value(ModelMessagesTypeAdapter.dump_json([entry.message])).elements
+    for event_type, payload in events_in(message):
+        yield ops.append(event_type, Raw(payload.source), turn_id=_ENTRY + entry.id)
 
 
 async def _event_of(cell: AsyncCell, entry_id: str) -> Event:

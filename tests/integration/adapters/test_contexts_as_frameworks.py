@@ -246,7 +246,7 @@ async def test_pydantic_ai(stack, name, seed):
     anthropic = AsyncAnthropic(api_key="none", base_url=NOWHERE, http_client=answering(reply))
     model = AnthropicModel("claude-sonnet-4-5", provider=AnthropicProvider(anthropic_client=anthropic))
     agent = Agent(model, system_prompt=["Be kind."] * (seed % 2), tools=[look], retries=50)
-    async with AsyncClient(stack.url, workspace=name) as client:
+    async with AsyncClient(stack.redis_url, workspace=name) as client:
         store = CellqConversationStore(client)
         for _ in range(8):
             prompt = [script.word("question"), *script.maybe(BinaryContent(PNG, media_type="image/png"))]

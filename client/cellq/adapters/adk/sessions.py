@@ -34,11 +34,9 @@ from cellq.models import CellInfo
 from cellq_core.api.events import REWOUND
 from cellq_core.api.records import AppendOp, AskedOp
 from cellq_core.errors import CellNotFound, SequenceConflict
-from cellq_core.transcript.reading import SESSION_CREATED, TOOL_RESULT
+from cellq_core.transcript.reading import ADK_EVENT, SESSION_CREATED, TOOL_RESULT
 
-# Of an event that has no content, such as a change of state.
-_SILENT = "adk_event"
-_TYPES = "user_message", "agent_message", TOOL_RESULT, _SILENT
+_TYPES = "user_message", "agent_message", TOOL_RESULT, ADK_EVENT
 
 
 class _Signature(msgspec.Struct):
@@ -105,7 +103,7 @@ def _append(event: Event) -> AppendOp:
     kept = {key: value for key, value in delta.items() if not key.startswith(State.TEMP_PREFIX)}
     stored = event.model_copy(update={"actions": event.actions.model_copy(update={"state_delta": kept})})
     if not (event.content and event.content.parts):
-        event_type = _SILENT
+        event_type = ADK_EVENT
     elif event.get_function_responses():
         event_type = TOOL_RESULT
     else:

@@ -35,6 +35,7 @@ BLOCKS: dict[str, Reader] = {
     "server_tool_result": _server_result,
     "non_standard": lambda part: content.block(part["value"]) or bedrock.block(part["value"]),
     "reasoning_content": _bedrock_reasoning,
+    "media": content.media,
     "text-plain": _plain_text,
     # OpenAI ran these tools itself, and the block is all there is of them.
     **dict.fromkeys(
