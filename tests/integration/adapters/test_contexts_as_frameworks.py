@@ -28,7 +28,7 @@ from pydantic_ai.conversation import Conversation
 from pydantic_ai.models.anthropic import AnthropicModel
 from pydantic_ai.providers.anthropic import AnthropicProvider
 
-from cellq import AsyncClient
+from cellq import AsyncClient, Client
 from cellq.adapters.adk import CellqSessionService
 from cellq.adapters.langgraph import CellqSaver
 from cellq.adapters.openai_agents import CellqSession
@@ -308,6 +308,7 @@ async def test_openai_agents(stack, name, seed):
 
 async def test_langchain(stack, name, seed):
     script, saver, thoughts = Script(seed), CellqSaver(stack.url), {}
+    cell = Client(stack.url).cell(saver.cell_id(name))
 
     def model(state):
         asked = script.tools(["look", "fail"], state["messages"][-1].type == "tool")
@@ -345,7 +346,7 @@ async def test_langchain(stack, name, seed):
         asked = script.choice([("user", text), HumanMessage([{"type": "text", "text": text}, image])])
         changes = [SystemMessage("Be kind.")] if not step else script.maybe(RemoveMessage(messages[-1].id))
         messages = (await graph.ainvoke({"messages": [*changes, asked]}, on(name)))["messages"]
-        assert chat_says(await saver.cell(name).context()) == chat_says(convert_to_openai_messages(messages))
-    _, said = request_says(await saver.cell(name).context(format="anthropic"))
+        assert chat_says(cell.context()) == chat_says(convert_to_openai_messages(messages))
+    _, said = request_says(cell.context(format="anthropic"))
     kept = [thoughts[message.id] for message in messages if message.id in thoughts]
     assert [block for _, block in said if block["type"] == "thinking"] == kept != []

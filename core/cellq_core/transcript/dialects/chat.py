@@ -15,6 +15,17 @@ from cellq_core.transcript.turn import Call, Content, Part, Reasoning, Result, R
 _NOT_CHAT = {"message", *langchain.TYPES}
 # A payload with no other field than these says nothing.
 _PLAIN = {"role", "type", "name", "id", "tool_call_id", "call_id", "ok", "tool", "tool_calls", "refusal"}
+_THOUGHT_FIELDS = frozenset(
+    (
+        "reasoning_content",
+        "reasoning",
+        "thinking",
+        "thinking_blocks",
+        "additional_kwargs",
+        "response_metadata",
+    )
+)
+_BESIDE_CONTENT = _THOUGHT_FIELDS | {"refusal", "audio", "tool_calls", "invalid_tool_calls", "function_call"}
 # Where other products keep a message's calls, results and files.
 _OTHERS_FIELDS = frozenset(
     (
@@ -72,9 +83,7 @@ def read(message: Value, role: Role) -> Turn:
             parts.append(Unread(NOTHING, "a tool's result as plain text, as in Cline's history"))
         if any("providerOptions" in part.source for part in parts):
             source = NOTHING
-    if role == "assistant" and (
-        len(message.members) > 2 or "content" not in message or "role" not in message
-    ):
+    if role == "assistant":
         parts = _reply(message, parts)
     if not parts and "content" not in message:
         parts += _unknown(message)
@@ -84,23 +93,29 @@ def read(message: Value, role: Role) -> Turn:
 
 def _reply(message: Value, parts: list[Part]) -> list[Part]:
     """An assistant's content, with what stands beside it."""
+    if _BESIDE_CONTENT.isdisjoint(message.members):
+        return parts
     more = message["additional_kwargs"]
+    if not _THOUGHT_FIELDS.isdisjoint(message.members):
+        parts = _with_thoughts(message, more, parts)
+    if said := (message["refusal"] or more["refusal"] or message["audio"]["transcript"]).text:
+        parts.append(Text(said))
+    calls = _calls(message) or (_calls(more) if more else [])
+    return _with_calls(parts, calls) if calls and parts else parts or calls
+
+
+def _with_thoughts(message: Value, more: Value, parts: list[Part]) -> list[Part]:
+    thought = message.first("reasoning_content", "reasoning", "thinking") or more["reasoning_content"]
     if blocks := (message["thinking_blocks"] or more["thinking_blocks"]).elements:
         thoughts = content.each(blocks, content.block)
         # LiteLLM gives Gemini's thinking the form of Anthropic's.
         if message["provider_specific_fields"]["thought_signatures"]:
             content.unsign(thoughts)
         parts = thoughts + [part for part in parts if not isinstance(part, Reasoning)]
-    elif thought := (
-        message.first("reasoning_content", "reasoning", "thinking") or more["reasoning_content"]
-    ).text:
-        parts.insert(0, Reasoning(thought))
-    if about := message["response_metadata"]:
-        langchain.check_signatures(parts, about)
-    if said := (message["refusal"] or more["refusal"] or message["audio"]["transcript"]).text:
-        parts.append(Text(said))
-    calls = _calls(message) or _calls(more)
-    return _with_calls(parts, calls) if calls else parts
+    elif text := thought.text:
+        parts.insert(0, Reasoning(text))
+    langchain.check_signatures(parts, message["response_metadata"])
+    return parts
 
 
 def _with_calls(parts: list[Part], calls: list[Part]) -> list[Part]:
