@@ -23,7 +23,7 @@ from langchain_core.messages.utils import convert_to_openai_messages
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.prebuilt import ToolNode, tools_condition
 from openai import AsyncOpenAI
-from pydantic_ai import Agent, BinaryContent, ModelRetry
+from pydantic_ai import Agent, BinaryContent, ImageUrl, ModelRetry
 from pydantic_ai.conversation import Conversation
 from pydantic_ai.models.anthropic import AnthropicModel
 from pydantic_ai.providers.anthropic import AnthropicProvider
@@ -35,7 +35,7 @@ from cellq.adapters.openai_agents import CellqSession
 from cellq.adapters.pydantic_ai import CellqConversationStore
 from tests.integration.adapters.graphs import on
 
-pytestmark = [pytest.mark.anyio, pytest.mark.parametrize("seed", range(2))]
+pytestmark = [pytest.mark.anyio, pytest.mark.parametrize("seed", range(int(__import__("os").environ.get("SEEDS", 2))))]
 
 # In base64 it has both of the letters that the alphabet for URLs spells differently.
 PNG = b"\x89PNG\r\n\x1a\n\xfb\xff\xfe\xfb\xef\xbe"
@@ -200,7 +200,7 @@ async def test_adk(stack, name, seed):
 
 
 async def test_pydantic_ai(stack, name, seed):
-    script, sent = Script(seed), []
+    script, sent, kinds = Script(seed), [], set()
     returns = {
         "text": lambda: script.word("found"),
         "picture": lambda: ["Here it is.", BinaryContent(PNG, media_type="image/png")],
@@ -208,8 +208,11 @@ async def test_pydantic_ai(stack, name, seed):
             "kind": script.choice(["binary", "image-url", "text-content"]),
             "url": "https://a.test",
         },
-        "lookalike": lambda: {"kind": "binary", "data": "aGk=", "media_type": "image/png"},
-        "nothing": lambda: None,
+        "link": lambda: [
+            ImageUrl("https://a.test/thé.png"),
+            {"kind": "image-url", "url": "https://a.test/b.png", "media_type": "image/png"},
+        ],
+        "nothing": lambda: "",
     }
 
     def reply(request):
@@ -244,24 +247,29 @@ async def test_pydantic_ai(stack, name, seed):
         return returns[what]()
 
     anthropic = AsyncAnthropic(api_key="none", base_url=NOWHERE, http_client=answering(reply))
-    model = AnthropicModel("claude-sonnet-4-5", provider=AnthropicProvider(anthropic_client=anthropic))
+    model = AnthropicModel("claude-scripted", provider=AnthropicProvider(anthropic_client=anthropic))
     agent = Agent(model, system_prompt=["Be kind."] * (seed % 2), tools=[look], retries=50)
     async with AsyncClient(stack.redis_url, workspace=name) as client:
         store = CellqConversationStore(client)
-        for _ in range(8):
+        for step in range(8):
             prompt = [script.word("question"), *script.maybe(BinaryContent(PNG, media_type="image/png"))]
             ran = await agent.run(
                 prompt,
                 conversation=await store.load("chat") or Conversation(conversation_id="chat"),
-                instructions=script.choice([None, "Be brief.", "Be exact."]),
+                instructions=script.choice([None, "Be brief.", "Be exact."]) if step > 4 else "Be brief.",
                 model_settings={"max_tokens": 2048, "thinking": script.choice(["low", False])},
             )
             await store.save(ran)
             system, said = request_says(await store.cell("chat").context(format="anthropic"))
             sent_system, sent_said = request_says(sent[-1])
-            assert (system, said[: len(sent_said)]) == (sent_system, sent_said)
+            kinds |= {block["type"] for _, block in said}
+            # Thinking that was signed under other instructions is left out.
+            if step > 4:
+                said, sent_said = ([e for e in each if "thinking" not in e[1]["type"]] for each in (said, sent_said))
+            assert system == sent_system
+            assert said[: len(sent_said)] == sent_said
             assert [block.get("text") for _, block in said[len(sent_said) :]][-1] == ran.output
-    assert {"thinking", "redacted_thinking", "tool_result", "image"} <= {block["type"] for _, block in said}
+    assert {"thinking", "redacted_thinking", "tool_result", "image"} <= kinds
 
 
 async def test_openai_agents(stack, name, seed):
@@ -307,13 +315,13 @@ async def test_openai_agents(stack, name, seed):
 
 
 async def test_langchain(stack, name, seed):
-    script, saver, thoughts = Script(seed), CellqSaver(stack.url), {}
+    script, saver, thoughts = Script(seed), CellqSaver(stack.url), []
     cell = Client(stack.url).cell(saver.cell_id(name))
 
     def model(state):
         asked = script.tools(["look", "fail"], state["messages"][-1].type == "tool")
         calls = [{"id": call_id, "name": tool, "args": {"of": "tea"}} for tool, call_id in asked]
-        text, message_id = script.word("answer"), script.word("m")
+        text = script.word("answer")
         thinking = {"type": "thinking", "thinking": script.word("t"), "signature": script.word("s")}
         uses = [{"type": "tool_use", "id": c["id"], "name": c["name"], "input": c["args"]} for c in calls]
         about = {"model_provider": "anthropic"}
@@ -322,8 +330,8 @@ async def test_langchain(stack, name, seed):
         )
         content = script.choice([text, [text], as_claude.content, as_claude.content_blocks])
         if content not in (text, [text]):
-            thoughts[message_id] = thinking
-        return {"messages": [AIMessage(content, id=message_id, tool_calls=calls, response_metadata=about)]}
+            thoughts.append(thinking)
+        return {"messages": [AIMessage(content, tool_calls=calls, response_metadata=about)]}
 
     async def look(of: str):
         """Look."""
@@ -344,9 +352,11 @@ async def test_langchain(stack, name, seed):
         image = {"type": "image", "base64": b64encode(PNG).decode(), "mime_type": "image/png"}
         text = script.word("question")
         asked = script.choice([("user", text), HumanMessage([{"type": "text", "text": text}, image])])
-        changes = [SystemMessage("Be kind.")] if not step else script.maybe(RemoveMessage(messages[-1].id))
+        changes = [] if step else [SystemMessage("Be kind.")]
+        changes += script.maybe(RemoveMessage(messages[-1].id)) if step > 4 else []
         messages = (await graph.ainvoke({"messages": [*changes, asked]}, on(name)))["messages"]
         assert chat_says(cell.context()) == chat_says(convert_to_openai_messages(messages))
-    _, said = request_says(cell.context(format="anthropic"))
-    kept = [thoughts[message.id] for message in messages if message.id in thoughts]
-    assert [block for _, block in said if block["type"] == "thinking"] == kept != []
+        # After a removal, thinking that may have followed what is gone is left out.
+        if step == 4:
+            _, said = request_says(cell.context(format="anthropic"))
+            assert [block for _, block in said if block["type"] == "thinking"] == thoughts != []

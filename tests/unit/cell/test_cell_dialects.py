@@ -1,6 +1,7 @@
 """Each product's messages are read whole, and what cannot be read is named."""
 
 import json
+import random
 from base64 import b64encode
 
 import pytest
@@ -20,16 +21,18 @@ from langchain_core.messages import (
 from pydantic_ai import messages as pai
 
 from cellq_core import transcript
+from cellq_core.api.cells import Delete
 from cellq_core.api.events import ReadMessages
 from cellq_core.json.values import Value
 from tests.support.sdk_types import assert_anthropic_accepts, assert_openai_accepts
 from tests.support.spellings import said
 from tests.unit.cell.harness import event
-from tests.unit.cell.test_cell_transcript import turns, user
+from tests.unit.cell.test_cell_transcript import JUNK, parts_of, turns, user
 
 PNG = b64encode(b"\x89PNG\r\n\x1a\n").decode()
 THINKING = {"type": "thinking", "thinking": "Hm.", "signature": "signed"}
 REDACTED = {"type": "redacted_thinking", "data": "c2VjcmV0"}
+LIKE_A_FILE = {"kind": "binary", "data": PNG, "media_type": "image/png"}
 TEA = {"of": "tea"}
 # What every dialect below says.
 SAID = [
@@ -319,7 +322,7 @@ def test_what_cannot_be_read_is_named(message, named):
 
 
 @pytest.mark.parametrize(
-    "output", [{"type": "hologram"}, [{"text": "a"}], [{"type": "compaction"}], ["a"], []]
+    "output", [{"type": "hologram"}, [{"text": "a"}], [{"type": "compaction"}], ["a"], [], LIKE_A_FILE]
 )
 def test_a_tools_own_data_is_no_part(cell, output):
     results = [
@@ -441,3 +444,19 @@ def test_adks_rewinds_and_compactions_hide_turns_from_the_context_only(cell):
     assert context() == ["1 to 1", "e"]
     assert [turn["role"] for turn in turns(cell)][-3:] == ["summary", "note", "user"]
     assert [message["content"] for message in cell.read(ReadMessages())["messages"]] == list("abcde")
+
+
+@pytest.mark.parametrize("name", DIALECTS)
+def test_a_damaged_message_still_gives_what_both_models_accept(world, name):
+    chance = random.Random(name)
+    for _ in range(25):
+        cell, messages = world.cell(name), json.loads(json.dumps(DIALECTS[name]))
+        kinds = [events_in(message)[0][0] for message in messages]
+        holders = [each for each in parts_of(messages) if isinstance(each, dict) and each]
+        for holder in chance.sample(holders, 6):
+            holder[chance.choice(sorted(holder))] = chance.choice(JUNK)
+        cell.batch([event(kind, message) for kind, message in zip(kinds, messages, strict=True)])
+        assert_openai_accepts(cell.context(), own_fields=True)
+        assert_anthropic_accepts(cell.request())
+        assert len(turns(cell)) == len(messages)
+        cell.write(Delete())

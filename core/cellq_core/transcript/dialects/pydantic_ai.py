@@ -1,5 +1,8 @@
 """Pydantic AI's messages. A request can hold system prompts, tools' results and the user's prompt at once."""
 
+import json
+from contextlib import suppress
+from hashlib import sha256
 from itertools import groupby, takewhile
 
 from cellq_core.json.values import NOTHING, Value, array, fields
@@ -58,11 +61,21 @@ def _prompt(given: Value) -> list[Part]:
     return parts
 
 
+def _is_listed(item: Value, digests: Value) -> bool:
+    """A tool's own data may look like a file, so the framework lists the digests of those that were."""
+    listed = {each.text for each in digests.elements}
+    if not listed or item["kind"].text == "binary":
+        return bool(listed) or not digests
+    with suppress(ValueError, RecursionError):
+        canonical = json.dumps(json.loads(item.source), sort_keys=True, separators=(",", ":"))
+        return sha256(canonical.encode()).hexdigest() in listed
+    return False
+
+
 def _returned(part: Value) -> list[Content]:
-    """A tool's own data may look like a file, so the framework lists those that were."""
     given, digests = part["content"], part["content_file_digests"]
     items = given.elements if given.is_array else [given]
-    files = [] if digests and not digests.elements else list(map(_file, items))
+    files = [file if (file := _file(item)) and _is_listed(item, digests) else None for item in items]
     if not any(files):
         return content.data(given)
     return [
@@ -143,12 +156,15 @@ def read(message: Value, role: Role) -> Turn:
     spoken = [(_speaker(part), each) for part in listed for each in _parts(part, message)]
     # The framework sends results first.
     spoken.sort(key=lambda each: each[0] != "tool")
-    steps = [Turn(by, [part for _, part in group]) for by, group in groupby(spoken, key=lambda each: each[0])]
-    turn = Turn("system" if role == "system" else "user", [part for _, part in spoken])
-    if role != "system" and (len(steps) > 1 or any(step.role == "system" for step in steps)):
-        turn.steps = tuple(steps)
     # A request that only goes on with a run may leave out the instructions of the one before.
-    turn.instructions = message["instructions"].text
-    if turn.instructions is None and any(part["part_kind"].text == "user-prompt" for part in listed):
-        turn.instructions = ""
+    instructions = message["instructions"].text
+    if instructions is None and any(part["part_kind"].text == "user-prompt" for part in listed):
+        instructions = ""
+    steps = tuple(
+        Turn(speaker, [part for _, part in group], instructions=instructions)
+        for speaker, group in groupby(spoken, key=lambda each: each[0])
+    )
+    turn = Turn("system" if role == "system" else "user", [p for _, p in spoken], instructions=instructions)
+    if role != "system" and (len(steps) > 1 or any(step.role == "system" for step in steps)):
+        turn.steps = steps
     return turn
