@@ -35,7 +35,7 @@ from cellq.adapters.openai_agents import CellqSession
 from cellq.adapters.pydantic_ai import CellqConversationStore
 from tests.integration.adapters.graphs import on
 
-pytestmark = [pytest.mark.anyio, pytest.mark.parametrize("seed", range(int(__import__("os").environ.get("SEEDS", 2))))]
+pytestmark = [pytest.mark.anyio, pytest.mark.parametrize("seed", range(2))]
 
 # In base64 it has both of the letters that the alphabet for URLs spells differently.
 PNG = b"\x89PNG\r\n\x1a\n\xfb\xff\xfe\xfb\xef\xbe"
@@ -97,11 +97,10 @@ def chat_says(messages):
 def blocks(content):
     """Anthropic's, without the fields that say nothing."""
     listed = [{"type": "text", "text": content}] if isinstance(content, str) else content
-    return [
-        {name: blocks(value) if name == "content" else value for name, value in block.items() if value}
-        for block in listed
-        if block.get("text") != ""
-    ]
+    whole = (
+        block | {"content": blocks(block.get("content", []))} for block in listed if block.get("text") != ""
+    )
+    return [{name: value for name, value in block.items() if value} for block in whole]
 
 
 def request_says(request):
@@ -227,8 +226,8 @@ async def test_pydantic_ai(stack, name, seed):
             "thinking": script.word("thought"),
             "signature": script.word("signed"),
         }
-        content = script.maybe(
-            thinking, *script.maybe({"type": "redacted_thinking", "data": script.word("d")})
+        content = script.maybe(thinking) + script.maybe(
+            {"type": "redacted_thinking", "data": script.word("d")}
         )
         said = [{"type": "text", "text": script.word("answer")}]
         return {
@@ -265,7 +264,9 @@ async def test_pydantic_ai(stack, name, seed):
             kinds |= {block["type"] for _, block in said}
             # Thinking that was signed under other instructions is left out.
             if step > 4:
-                said, sent_said = ([e for e in each if "thinking" not in e[1]["type"]] for each in (said, sent_said))
+                said, sent_said = (
+                    [e for e in each if "thinking" not in e[1]["type"]] for each in (said, sent_said)
+                )
             assert system == sent_system
             assert said[: len(sent_said)] == sent_said
             assert [block.get("text") for _, block in said[len(sent_said) :]][-1] == ran.output

@@ -62,13 +62,12 @@ def _prompt(given: Value) -> list[Part]:
 
 
 def _is_listed(item: Value, digests: Value) -> bool:
-    """A tool's own data may look like a file, so the framework lists the digests of those that were."""
-    listed = {each.text for each in digests.elements}
-    if not listed or item["kind"].text == "binary":
-        return bool(listed) or not digests
+    """A tool's own data may look like a link to a file, so the framework lists the digests of its links."""
+    if not digests or item["kind"].text == "binary":
+        return True
     with suppress(ValueError, RecursionError):
         canonical = json.dumps(json.loads(item.source), sort_keys=True, separators=(",", ":"))
-        return sha256(canonical.encode()).hexdigest() in listed
+        return sha256(canonical.encode()).hexdigest() in (each.text for each in digests.elements)
     return False
 
 
