@@ -7,9 +7,8 @@ from collections.abc import Callable, Iterator
 
 from msgspec.structs import replace
 
+from cellq_core.transcript.branches import Numbered
 from cellq_core.transcript.turn import Call, Reasoning, Result, Turn
-
-Numbered = tuple[int, Turn]
 
 
 def shown(newest_first: Iterator[Numbered], load: Callable[[int], Turn]) -> Iterator[Numbered]:

@@ -18,6 +18,7 @@ from cellq_core.transcript.turn import (
     Result,
     Text,
     Unread,
+    text_of,
 )
 
 # Gives no parts for one that tells a model nothing, and None for one that it does not know.
@@ -143,7 +144,7 @@ def media(part: Value) -> list[Part] | None:
     if about["type"].text == "text" and (text := about["data"].text) is not None:
         return [Text(text, part)]
     if about["type"].text == "content" and about["content"]:
-        return [*output(about["content"])]
+        return [Text(text_of(output(about["content"])), part)]
     inline = about.first("data", "base64", "file_data")
     url = about.first("url", "image_url", "file_url", "image", "file")
     file_id = about["id"] if part["source_type"].text == "id" else about["file_id"]

@@ -119,8 +119,6 @@ class Turn(Struct):
     source: Value = NOTHING
     # Some frameworks store one reply as several events, which then have the same.
     reply: str | None = None
-    # Whether it takes the place of all before it.
-    cuts: bool = False
     link: Link | None = None
     adk: AdkEvent | None = None
     # The system prompt from here on, for a framework that sends only its newest. Empty for none.

@@ -27,7 +27,7 @@ from cellq_core.json.values import Value
 from tests.support.sdk_types import assert_anthropic_accepts, assert_openai_accepts
 from tests.support.spellings import said
 from tests.unit.cell.harness import event
-from tests.unit.cell.test_cell_transcript import JUNK, _parts_of, turns, user
+from tests.unit.cell.test_cell_transcript import JUNK, parts_of, turns, user
 
 PNG = b64encode(b"\x89PNG\r\n\x1a\n").decode()
 THINKING = {"type": "thinking", "thinking": "Hm.", "signature": "signed"}
@@ -452,7 +452,7 @@ def test_a_damaged_message_still_gives_what_both_models_accept(world, name):
     for _ in range(25):
         cell, messages = world.cell(name), json.loads(json.dumps(DIALECTS[name]))
         kinds = [events_in(message)[0][0] for message in messages]
-        holders = [each for each in _parts_of(messages) if isinstance(each, dict) and each]
+        holders = [each for each in parts_of(messages) if isinstance(each, dict) and each]
         for holder in chance.sample(holders, 6):
             holder[chance.choice(sorted(holder))] = chance.choice(JUNK)
         cell.batch([event(kind, message) for kind, message in zip(kinds, messages, strict=True)])
@@ -460,3 +460,16 @@ def test_a_damaged_message_still_gives_what_both_models_accept(world, name):
         assert_anthropic_accepts(cell.request())
         assert len(turns(cell)) == len(messages)
         cell.write(Delete())
+
+
+@pytest.mark.parametrize(
+    ("image", "name"),
+    [
+        ("photos/a.jpg", "photos/a.jpg"),
+        ({"url": "https://a.test/a"}, "https://a.test/a"),
+        ({"openai": "f1"}, "f1"),
+    ],
+)
+def test_an_image_that_is_elsewhere_is_named(cell, image, name):
+    store(cell, user([{"type": "image", "image": image}]))
+    assert turns(cell)[0]["attachments"] == [{"kind": "image", "media_type": None, "name": name}]

@@ -4,12 +4,15 @@ A *model message* has `content`, whose parts are in `PARTS`. A *UI message* has 
 holds a whole run: several steps, each with its calls and their results.
 """
 
+import re
+
 from cellq_core.json.values import NOTHING, Value, string
 from cellq_core.transcript import content
 from cellq_core.transcript.content import Reader, call, id_in
 from cellq_core.transcript.turn import Content, Part, Reasoning, Result, Role, Text, Turn
 
 _DENIED = "The call was denied."
+_NOT_BASE64 = re.compile(r"[:.]")
 # How each kind of image starts in base64. The SDK needs no media type for one.
 _IMAGES = {"iVBORw": "image/png", "/9j/": "image/jpeg", "R0lGOD": "image/gif", "UklGR": "image/webp"}
 
@@ -19,22 +22,21 @@ def _nothing(part: Value) -> list[Part]:
 
 
 def _file(part: Value) -> list[Part] | None:
-    """Its bytes or its address stand in one field, bare or with a type of their own."""
+    """Its bytes, its address or its ids stand in one field, bare or with a type of their own."""
     given = part.first("data", "image", "url", "fileId", "providerReference")
     if given["type"].text == "text":
         return [Text(given["text"].as_text())]
     inner = given.first("data", "url", "reference") if "type" in given else given
-    is_reference = inner.is_object or "fileId" in part
-    if inner.text is None and not (is_reference and all(inner[name].text for name in inner.members)):
+    file_id = inner.first(*inner.members) if inner.is_object else part["fileId"]
+    if (text := file_id.text or inner.text) is None:
         return None
-    is_url = ":" in inner.as_text()[:32]
+    inline, is_url = NOTHING if file_id else inner, _NOT_BASE64.search(text[:2048])
     made = content.attachment(
         "image" if part["type"].as_text().startswith("image") else "file",
         media_type=part.first("mediaType", "mimeType", "contentType"),
-        data=NOTHING if is_url or is_reference else inner,
-        url=inner if is_url and not is_reference else NOTHING,
-        name=part.first("filename", "name")
-        or (inner.first(*inner.members) or inner if is_reference else NOTHING),
+        data=NOTHING if is_url else inline,
+        url=inline if is_url else NOTHING,
+        name=part.first("filename", "name") or file_id,
     )
     if made.data and made.media_type in (None, "image", "image/*"):
         made.media_type = next((name for start, name in _IMAGES.items() if made.data.startswith(start)), None)
@@ -43,16 +45,14 @@ def _file(part: Value) -> list[Part] | None:
 
 def _own_file(part: Value) -> list[Part] | None:
     """OpenAI, Anthropic and LangChain have parts of the same types."""
-    is_own = "mediaType" in part or part["image"].text or ("image" in part and "source" not in part)
-    return _file(part) if is_own and not part["image"]["source"] else content.media(part)
+    if "mediaType" in part or part["image"].text:
+        return _file(part)
+    return content.media(part) or (_file(part) if "image" in part else None)
 
 
 def _reasoning_file(part: Value) -> list[Part] | None:
-    return (
-        None
-        if (found := _file(part)) is None
-        else [Reasoning(each.text) for each in content.only_content(found)]
-    )
+    found = _file(part)
+    return found and [Reasoning(each.text) for each in content.only_content(found)]
 
 
 def _call(part: Value) -> list[Part] | None:
