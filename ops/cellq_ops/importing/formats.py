@@ -34,6 +34,8 @@ def _replies_in(response: Value) -> tuple[list[Value], bytes | None]:
     """The model's messages in a response of OpenAI, Anthropic, Gemini or Bedrock, and the rest of it."""
     if response["role"].text == "assistant":
         return [response], None
+    if event_type_for(_first(response["output"])):
+        return [response["output"]], response.patched(output=None)
     for name, inner in (("choices", "message"), ("candidates", "content")):
         choices = response[name].elements
         if replies := [each[inner] for each in choices if "role" in each[inner]]:
@@ -95,6 +97,7 @@ def _responses(found: Conversation) -> None:
         found.say("user", NOTHING if part.is_array else part)
         for item in part.elements:
             found.add(item, item_type(item))
+    _add_answers(found)
 
 
 def _gemini(found: Conversation) -> None:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from cellq_core.json import jsontext
 from cellq_core.json.values import Value
 from cellq_core.transcript import codex, event_type_for, read
-from cellq_core.transcript.reading import COMPACTION, ENTRY
+from cellq_core.transcript.reading import COMPACTION, ENTRY, role_in
 from cellq_ops.importing.conversation import UNREAD, Conversation, active_branch
 from cellq_ops.importing.formats import item_type
 
@@ -71,7 +71,9 @@ def _codex_entry(found: Conversation, entry: Value) -> None:
         found.id = (payload or entry)["id"]
     item = item_type(payload) if kind == "response_item" else event_type_for(entry)
     if not item and (kind in ("response_item", "inter_agent_communication") or "role" in entry):
-        found.cannot_read("The entry has a message that cellq cannot read.")
+        role = role_in(payload or entry)
+        what = f"the role {role[:40]!r}" if role else f"the type {kind!r}"
+        found.cannot_read(f"The entry has {what}, which cellq cannot read.")
     after = None
     if payload["type"].text == "thread_rolled_back" and (turns := payload["num_turns"].source).isdigit():
         after = _before_turns(found, int(turns[:9]))

@@ -169,6 +169,7 @@ FRAMEWORKS = {
         "request": {"messages": CONVERSE[:3]},
         "response": {"choices": [{"index": 0, "message": CHAT[-1]}]},
     },
+    "Responses with its response": {"request": {"input": ITEMS[:3]}, "response": {"output": ITEMS[3:]}},
     "the AI SDK's model messages": [
         CHAT[0],
         {"role": "assistant", "content": [{"type": "tool-call", "toolName": "price", **CALL}]},

@@ -64,6 +64,10 @@ PLACES = {
         *CLAUDE,
         CLAUDE[0] | {"message": {"content": [{"tool_use_id": "c", "content": {"responseParts": {}}}]}},
     ],
+    r"Line 2: The entry has the role 'critic'": [
+        CODEX[0],
+        {"type": "response_item", "payload": {"type": "message", "role": "critic", "content": "Hi"}},
+    ],
     # Each has a field that one of the formats has, and is none of them.
     r"Line 1: .* the fields 'input', 'answer', in no format": [{"input": "2 + 2?", "answer": "4"}],
     r"the fields 'path', 'contents', in no format": [{"path": "a.py", "contents": "pass"}],
