@@ -147,12 +147,18 @@ def decode(decoder: "msgspec.json.Decoder[T]", text: bytes) -> T:
     return first
 
 
-def _decode_masked(decoder: "msgspec.json.Decoder[T]", text: bytes, mask: bytes) -> T:
-    """Hide lone surrogates from msgspec. `Raw` fields are views of the buffer, so they get theirs back."""
+def without_lone_surrogates(text: bytes, mask: bytes = rb"\ufffd") -> bytearray:
+    """Valid JSON with another escape in place of each half of a surrogate pair that stands alone."""
     buffer = bytearray(text)
     for escape in _ESCAPE.finditer(text):
         if escape.lastindex:
             buffer[escape.start() : escape.end()] = mask
+    return buffer
+
+
+def _decode_masked(decoder: "msgspec.json.Decoder[T]", text: bytes, mask: bytes) -> T:
+    """Hide lone surrogates from msgspec. `Raw` fields are views of the buffer, so they get theirs back."""
+    buffer = without_lone_surrogates(text, mask)
     value = decoder.decode(buffer)
     buffer[:] = text
     return value

@@ -12,7 +12,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 from cellq_core.errors import InvalidRequest
-from cellq_ops.tables.rows import TABLES
+from cellq_ops.tables.rows import TABLES, VERSION
 
 _RECORD = """
 PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = TRUNCATE; PRAGMA secure_delete = ON;
@@ -27,6 +27,7 @@ CREATE INDEX IF NOT EXISTS cells_by_part ON cells (part);
 CREATE TABLE IF NOT EXISTS wanted (id TEXT PRIMARY KEY, failures INTEGER NOT NULL DEFAULT 0) WITHOUT ROWID;
 COMMIT;
 """
+_WANT_ALL = "INSERT OR IGNORE INTO wanted (id) SELECT id FROM cells"
 _WANTED_AT_ONCE = 1000
 
 
@@ -55,6 +56,10 @@ class Folder:
             db.execute("INSERT OR IGNORE INTO feed (rowid, format, cursor) VALUES (1, ?, '')", (format_name,))
         if (held := self._one("SELECT format FROM feed")) != format_name:
             raise InvalidRequest(f"The tables in {path} are {held}; give that format, or another folder.")
+        if self._one("PRAGMA user_version") != VERSION:
+            with db:
+                db.execute(_WANT_ALL)
+                db.execute(f"PRAGMA user_version = {VERSION}")
         # Somebody may have removed a file, or a whole table.
         for number in self._numbers("true"):
             if not all(self.file(table, number).exists() for table in TABLES):
@@ -76,7 +81,7 @@ class Folder:
 
     def start_over(self) -> None:
         """Read again every cell that is here, since any may be gone."""
-        self._db.execute("INSERT OR IGNORE INTO wanted (id) SELECT id FROM cells")
+        self._db.execute(_WANT_ALL)
         self.want((), "")
 
     def count(self, table: str) -> int:

@@ -9,8 +9,11 @@ from msgspec import Struct
 from cellq import Cell, CellInfo, Event
 from cellq_core import transcript
 from cellq_core.api.base import recast
+from cellq_core.json import jsontext
 from cellq_core.transcript.turn import Call, Result, Turn
 
+# Raise it when an event gives another row. Tables of an earlier version are then written again.
+VERSION = 1
 _PAGE_EVENTS = 200
 
 
@@ -58,9 +61,16 @@ Row = EventRow | CellRow
 TABLES: dict[str, type[EventRow] | type[CellRow]] = {"events": EventRow, "cells": CellRow}
 
 
+def _queryable(source: bytes) -> str:
+    """DuckDB refuses JSON with half a surrogate pair, and then fails the query of the whole table."""
+    return jsontext.without_lone_surrogates(source).decode()
+
+
 def cell_row(info: CellInfo) -> CellRow:
     parent = info.forked_from.cell_id if info.forked_from else None
-    return recast(info, CellRow, cell_id=info.id, forked_from=parent, metadata=bytes(info.metadata).decode())
+    return recast(
+        info, CellRow, cell_id=info.id, forked_from=parent, metadata=_queryable(bytes(info.metadata))
+    )
 
 
 def _events(cell: Cell, last: int, branch: Literal["active", "all"]) -> Iterator[Event]:
@@ -72,7 +82,7 @@ def _events(cell: Cell, last: int, branch: Literal["active", "all"]) -> Iterator
 
 
 def _storable(text: str) -> str:
-    """JSON can hold half a surrogate pair, and a column of text cannot. The payload keeps it."""
+    """JSON can hold half a surrogate pair, and a column of text cannot."""
     return text.encode(errors="replace").decode()
 
 
@@ -116,5 +126,5 @@ def event_rows(cell: Cell, info: CellInfo) -> Iterator[EventRow]:
             tool=main.tool,
             ok=main.ok,
             tools=uses,
-            payload=payload.decode(),
+            payload=_queryable(payload),
         )

@@ -50,7 +50,10 @@ def assert_true(client, folder):
     cells = sorted(client.list_cells(kind="*"), key=lambda info: info.id)
     assert select("cell_id, outcome", folder, "cells", "ORDER BY 1") == [(c.id, c.outcome) for c in cells]
     events = [event for info in cells for event in client.cell(info.id).events(branch="all", raw=True)]
-    expected = [(event.cell_id, event.sequence, bytes(event.payload).decode()) for event in events]
+    expected = [
+        (event.cell_id, event.sequence, bytes(event.payload).decode().replace("\\udc88", "\\ufffd"))
+        for event in events
+    ]
     assert select("cell_id, sequence, payload", folder, "events", "ORDER BY 1, 2") == expected
 
 
@@ -91,6 +94,40 @@ def test_tables_hold_every_event_and_follow_erasures(own, run, tmp_path, form):
     assert not any(b"secret" in data for data in files.values())
     assert refresh(own, tmp_path, form).read == 0
     assert {path for path in tmp_path.rglob("*") if path.is_file()} == files.keys()
+
+
+# JSON that not every parser takes, and the text that a query gives for it.
+ODD = {
+    r'"a\ud800b\uDC00"': "a\ufffdb\ufffd",
+    r'"\ud83d\ud83d\ude00\ude00"': "\ufffd😀\ufffd",
+    r'"\\ud800 \\\ud800"': "\\ud800 \\\ufffd",
+    r'{"\udfff":1}': '{"\ufffd":1}',
+    r'"a\u0000b"': "a\0b",
+    "1e999": "1e999",
+    "9" * 5000: "9" * 5000,
+    "[" * 190 + "]" * 190: "[" * 190 + "]" * 190,
+    '{"a":1,"a":2}': '{"a":1,"a":2}',
+}
+
+
+@FORMATS
+def test_no_payload_or_metadata_keeps_a_query_from_reading_the_table(own, tmp_path, form):
+    for number, odd in enumerate(ODD):
+        value = Raw(b'{"content":%b}' % odd.encode())
+        own.create(f"c{number}", metadata=value).append("user_message", value)
+    refresh(own, tmp_path, form)
+    for table, column in ("events", "payload"), ("cells", "metadata"):
+        found = select(f"{column}->>'content'", tmp_path, table, "ORDER BY cell_id")
+        assert found == [(text,) for text in ODD.values()]
+
+
+def test_tables_that_0_2_0_wrote_are_written_again_once(own, tmp_path):
+    own.cell("a").append("note", 1)
+    refresh(own, tmp_path)
+    with closing(sqlite3.connect(tmp_path / ".cellq" / "record")) as record:
+        record.execute("PRAGMA user_version = 0")
+    assert [refresh(own, tmp_path).read for _ in range(2)] == [1, 0]
+    assert_true(own, tmp_path)
 
 
 def test_every_frameworks_results_are_named_after_their_tools(own, run, tmp_path):
