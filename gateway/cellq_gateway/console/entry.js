@@ -117,7 +117,7 @@ function callOf(call, { event, calls }, key, context) {
     summary,
     sides,
   );
-  const [match] = words?.(call.arguments, true) ?? [];
+  const [match] = words?.(call.arguments) ?? [];
   element.open = context.opened.has(key) || answer?.sequence === context.target || Boolean(match);
   expand();
   return element;

@@ -22,9 +22,9 @@ export function marked(text, matches = [], start = 0) {
 }
 
 /** `upTo(end)` gives the text, and need give no more of it than that. */
-function clipped(selector, upTo, { limit = FIRST_CHARACTERS, words, isJson }) {
+function clipped(selector, upTo, { limit = FIRST_CHARACTERS, words }) {
   const element = h("div.clipped", { tabindex: -1 });
-  const [first] = words?.(upTo(SEARCHED_CHARACTERS), isJson) ?? [];
+  const [first] = words?.(upTo(SEARCHED_CHARACTERS)) ?? [];
   let start = first?.[1] > limit ? Math.max(first[0] - LEAD_CHARACTERS, 0) : 0;
   let end = start ? first[1] + limit : Math.max(limit, first?.[1] ?? 0);
 
@@ -47,7 +47,7 @@ function clipped(selector, upTo, { limit = FIRST_CHARACTERS, words, isJson }) {
     fill(
       element,
       start > 0 && widen("Show from the start", () => (start = 0)),
-      h(selector, { dir: "auto" }, start > 0 && "…", marked(head, words?.(head, isJson), from), isCut && "…"),
+      h(selector, { dir: "auto" }, start > 0 && "…", marked(head, words?.(head), from), isCut && "…"),
       isCut && widen("Show more", () => (end += 19 * (end - start))),
     );
   }
@@ -56,8 +56,7 @@ function clipped(selector, upTo, { limit = FIRST_CHARACTERS, words, isJson }) {
 }
 
 export const prose = (text, words, limit) => clipped("p.prose", () => text, { words, limit });
-export const jsonBlock = (source, words) =>
-  clipped("pre.code", (end) => indented(source, end), { words, isJson: true });
+export const jsonBlock = (source, words) => clipped("pre.code", (end) => indented(source, end), { words });
 
 /** A tool's arguments or output, indented if they are JSON. */
 export const valueBlock = (text, words) =>

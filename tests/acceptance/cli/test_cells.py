@@ -42,7 +42,7 @@ def test_show_prints_a_transcript_and_the_tree_and_keeps_text_as_text(cellq, cli
     assert found.splitlines()[1].split()[:3] == [name, "1", "[bold]x[/]"]
     found += (hits := cellq("search", '"found it"', "--prefix", name, "--json"))
     (hit,), cursor = json.loads(hits)["hits"], json.loads(hits)["next_cursor"]
-    assert (hit["cell_id"], hit["sequence"], hit["snippet"], cursor) == (name, 3, "c Found it", None)
+    assert (hit["cell_id"], hit["sequence"], hit["snippet"], cursor) == (name, 3, "Found it", None)
     assert (shown + as_json + listed + found).replace("\n", "").isprintable()
 
 

@@ -118,7 +118,7 @@ def test_a_bad_search_names_its_cause(client):
 
 
 def test_no_query_is_syntax_and_a_snippet_is_the_text_itself(url, name):
-    text = f'{name} NEAR(a, b) NOT col:val "; DROP TABLE events; -- <b>\\d+ 100% [x] ^$ \x1b[31m\0'
+    text = f'{name} NEAR(a, b) NOT col:val "; DROP TABLE events; -- <b>\\d+ 100% [x] ^$ \x1b\0'
     with Client(url) as client:
         say(client.cell(name), text)
         for part in (text, *text.split(), '"', '""', "'", "\\", "(?", "\0"):

@@ -7,8 +7,10 @@ import unicodedata
 import pytest
 
 from cellq_core.json import jsontext
-from cellq_worker.search.query import Query, snippet
-from cellq_worker.search.words import fold, text_of
+from cellq_core.transcript import read
+from cellq_worker.search.query import Query
+from cellq_worker.search.snippets import snippet, snippet_of
+from cellq_worker.search.words import fold, readings, text_of
 
 PAYLOAD_BYTES = 2**19
 
@@ -24,6 +26,13 @@ PAYLOAD_BYTES = 2**19
         ("", "\ud800a"),
         ("[", "\\n"),
         ("[", "北\\n"),
+        ("", "ab\\t"),
+        ("", "\\ufdfa"),
+        ("\\" * 200 + "n", "word "),
+        ("", "ab%41"),
+        ("", "ab&lt;"),
+        ("", "ab\x1b[m"),
+        ("", "abc\b"),
     ],
 )
 def test_a_payload_takes_at_most_twenty_times_its_size(start, unit):
@@ -32,11 +41,27 @@ def test_a_payload_takes_at_most_twenty_times_its_size(start, unit):
     tracemalloc.start()
     try:
         text = text_of("note", payload)
+        assert Query("absent").find(text) is None
         place, peak_bytes = Query("needle").find(text), tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
     assert "needle" in snippet(text, place)
     assert peak_bytes < 20 * PAYLOAD_BYTES
+
+
+@pytest.mark.parametrize("query", ["needle", "id7"])
+@pytest.mark.parametrize("unit", ["word ", "éab", "\ufdfa", "a long line\n"])
+def test_a_hit_with_its_snippet_fits_in_a_runner(unit, query):
+    output = jsontext.dumps([unit * (PAYLOAD_BYTES // len(unit.encode())) + "\nneedle 😀"]).decode()
+    payload = jsontext.dumps({"call_id": "id7", "output": output})
+    tracemalloc.start()
+    try:
+        line = snippet_of(Query(query), read("tool_result", payload), text_of("tool_result", payload))
+        peak_bytes = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert query in line
+    assert peak_bytes < 20 * len(payload)
 
 
 def test_a_long_run_of_marks_is_never_normalised_whole(monkeypatch):
@@ -60,4 +85,4 @@ def test_a_long_text_folds_as_its_words_do(seed):
 
 def test_escapes_are_undone_throughout_a_long_text():
     text = text_of("note", jsontext.dumps("[" + "a\\ud83d\\ude00\\\\n\\x" * 5000 + "\\"))
-    assert text == "[" + "a😀\\n\\x" * 5000 + "\\"
+    assert list(readings(text))[1] == "[" + "a😀\\n\\x" * 5000 + "\\"

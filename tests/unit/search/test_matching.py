@@ -8,9 +8,10 @@ import pytest
 
 from cellq_core.json import jsontext
 from cellq_worker.search import segments
-from cellq_worker.search.query import Query, snippet
+from cellq_worker.search.query import Query
 from cellq_worker.search.reach import Reach
-from cellq_worker.search.words import fold, text_of
+from cellq_worker.search.snippets import snippet
+from cellq_worker.search.words import fold, readings, text_of
 
 REACH = Reach(1, 1, 1)
 
@@ -20,7 +21,8 @@ def text_in(payload):
 
 
 def candidates(tmp_path, texts, query):
-    segments.build(tmp_path / "s", {f"{n:032}": (REACH, [fold(text)]) for n, text in enumerate(texts)})
+    cells = {f"{n:032}": (REACH, map(fold, readings(text))) for n, text in enumerate(texts)}
+    segments.build(tmp_path / "s", cells)
     return {int(name) for name in segments.matching([tmp_path / "s"], Query(query))}
 
 

@@ -18,6 +18,8 @@ ROW_WRITTEN = 2048
 BYTE_EXAMINED = 16
 # A byte of a memory, whose words become rows.
 BYTE_INDEXED = 256
+# Compiling a query's pattern, for each of its chunks.
+QUERY_CHUNK = 2**18
 _JSON_VALUE = 64
 _TURN, _TURN_PART = 2048, 2048
 

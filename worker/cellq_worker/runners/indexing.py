@@ -15,7 +15,7 @@ from cellq_worker.cell.events import payload_in
 from cellq_worker.cell.handling import Appended
 from cellq_worker.runners.work import write_in
 from cellq_worker.search.reach import Reach
-from cellq_worker.search.words import fold, text_of, type_word
+from cellq_worker.search.words import fold, readings, text_of, type_word
 
 # A file is read in parts of this size, and one more event.
 PART_BYTES = 4 * 2**20
@@ -27,12 +27,15 @@ def _build(path: Path, cells: Mapping[str, tuple[Reach, Iterable[str]]]) -> None
     segments.build(path, cells)
 
 
-def _text(event_type: str, payload: bytes) -> str:
-    return f"{fold(text_of(event_type, payload))} {type_word(event_type)}"
+def _texts(events: Iterable[tuple[str, bytes]]) -> Iterator[str]:
+    """Of events, each given as its type and its payload."""
+    for event_type, payload in events:
+        for reading in readings(text_of(event_type, payload)):
+            yield f"{fold(reading)} {type_word(event_type)}"
 
 
 def _rendered(events: list[Appended]) -> Iterator[str]:
-    return (_text(event_type, payload_in(event)) for _, event_type, event in events)
+    return _texts((event_type, payload_in(event)) for _, event_type, event in events)
 
 
 def from_events(path: Path, cells: Mapping[str, tuple[Reach, list[Appended]]]) -> None:
@@ -51,7 +54,7 @@ def _appended(messages: list[bytes], count: int) -> list[NewEvent] | None:
 def from_commands(path: Path, cells: Mapping[str, tuple[Reach, list[bytes], int]]) -> list[str]:
     """Returns the cells for which that was enough."""
     found = {
-        name: (reach, (_text(event.event_type, event.payload) for event in events))
+        name: (reach, _texts((event.event_type, event.payload) for event in events))
         for name, (reach, messages, count) in cells.items()
         if (events := _appended(messages, count)) is not None
     }
@@ -67,15 +70,15 @@ def from_file(path: Path, file: Path, name: str, start: Reach, goal: Reach) -> R
         is_unchanged = start.position == goal.position
         if start.sequence and not is_unchanged and (made_at or "9") > rfc3339(ms_of(start.position)):
             return None
-        texts, room_bytes = [], PART_BYTES
+        events, room_bytes = [], PART_BYTES
         rows = db.execute(
             "SELECT sequence, event_type, payload FROM events WHERE sequence > ? AND sequence <= ?",
             (start.sequence, goal.sequence),
         )
         for sequence, event_type, payload in rows:
-            texts.append(_text(str(event_type), payload))
+            events.append((str(event_type), payload))
             if (room_bytes := room_bytes - len(payload)) < 0:
                 goal = goal._replace(sequence=sequence)
                 break
-    _build(path, {name: (goal, texts)})
+    _build(path, {name: (goal, _texts(events))})
     return goal

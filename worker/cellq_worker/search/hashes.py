@@ -50,12 +50,17 @@ def _hash_batch(numbers: list[int], texts: list[str]) -> tuple[Keys, Keys]:
     # A word's hash is a polynomial of its characters, and so a difference of two running sums.
     sums = (codes * _powers(1)[: len(codes)]).cumsum(dtype=np.uint32)
     words = (sums.take(last) - sums.take(before)) * _powers(-1).take(before)
-    counts = np.diff(before.searchsorted(np.cumsum([0, *(len(text) + 1 for text in texts)])))
+    counts = np.diff(before.searchsorted((np.array([-1, *map(len, texts)]) + 1).cumsum()))
     owners = (np.array(numbers, np.uint64) << np.uint64(32)).repeat(counts)
     pairs = (words[:-1] * _PAIRING + words[1:]) * _MIXING
     is_joined = (before[1:] - last[:-1] <= 1) & (kinds.take(before[1:]) != _SPACE)
     strong = np.concatenate((owners | words, owners[1:][is_joined] | pairs[is_joined]))
     return strong, (owners[1:] | pairs >> np.uint32(16))[owners[1:] == owners[:-1]]
+
+
+def _parts_of(text: str) -> Iterator[str]:
+    starts = range(0, len(text), _BATCH_CHARACTERS)
+    return (text[at : at + _BATCH_CHARACTERS + _OVERLAP_CHARACTERS] for at in starts)
 
 
 def hash_texts(texts: Iterable[tuple[int, str]]) -> Iterator[tuple[Keys, Keys]]:
@@ -64,10 +69,10 @@ def hash_texts(texts: Iterable[tuple[int, str]]) -> Iterator[tuple[Keys, Keys]]:
     parts: list[str] = []
     characters = 0
     for number, text in texts:
-        for at in range(0, len(text), _BATCH_CHARACTERS):
+        for part in (text,) if len(text) <= _BATCH_CHARACTERS else _parts_of(text):
             numbers.append(number)
-            parts.append(text[at : at + _BATCH_CHARACTERS + _OVERLAP_CHARACTERS])
-            if (characters := characters + len(parts[-1]) + 1) >= _BATCH_CHARACTERS:
+            parts.append(part)
+            if (characters := characters + len(part) + 1) >= _BATCH_CHARACTERS:
                 yield _hash_batch(numbers, parts)
                 numbers, parts, characters = [], [], 0
     yield _hash_batch(numbers, parts)

@@ -18,7 +18,7 @@ from cellq_worker.search.hashes import Keys, hash_texts, hashes_of
 from cellq_worker.search.query import Query
 from cellq_worker.search.reach import BadSegment, Reach
 
-_FORMAT = b"celqidx1"
+_FORMAT = b"celqidx2"
 # The format, and how many there are of each of `_ARRAYS`.
 _HEAD = struct.Struct("<8s3Q")
 _ENTRY = np.dtype([("name", "S32"), ("reach", "<i8", 3), ("ends", "<u4", 2)])

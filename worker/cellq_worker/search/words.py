@@ -6,8 +6,9 @@ The index is made by these rules and stored. After a change to them, give `segme
 import json
 import re
 import unicodedata
+from collections.abc import Iterable
 from functools import lru_cache
-from itertools import islice
+from itertools import islice, repeat
 from typing import Any
 from zlib import crc32
 
@@ -18,9 +19,8 @@ from cellq_core.api.events import REWOUND
 from cellq_core.json.jsontext import may_have_over
 from cellq_core.json.values import array
 from cellq_core.transcript.reading import BOOKKEEPING, REMOVED
-
-# No phrase runs from one of a payload's values into the next.
-BARRIER = "\x1e"
+from cellq_worker.search import escapes
+from cellq_worker.search.escapes import BARRIER
 
 _UNSPACED = "Han", "Hiragana", "Katakana", "Hangul", "Thai", "Lao", "Khmer", "Myanmar", "Tibetan"
 _SCRIPTS = "".join(rf"\p{{scx={name}}}" for name in _UNSPACED)
@@ -42,10 +42,8 @@ _PIECE = regex.compile(
 )
 # Each folds to a phrase, of 18 and of 8 characters. In one payload, only the first so many count as words.
 _LIGATURES, _MOST_LIGATURES = "\ufdfa\ufdfb", 2**14
-_ESCAPES = re.compile(r'(?:\\(?:u[0-9a-fA-F]{4}|["\\/bfnrt]))++')
-# Replacing holds a string for each match, so that too is done in pieces.
-_ESCAPED_PIECE = re.compile(rf"(?:[^\\]++|{_ESCAPES.pattern}|\\){{1,4096}}+")
-_BINARY = re.compile(r"(?:data:[^,]{0,200};base64,[\w+/=-]*+|[A-Za-z0-9+/=_-]{1024,}+)")
+_BINARY_CHARACTERS = 1024
+_BINARY = re.compile(rf"data:[^,]{{0,200}};base64,[\w+/=-]*+|[A-Za-z0-9+/=_-]{{{_BINARY_CHARACTERS},}}+")
 # What the formats of messages call their parts, and the fields that say so.
 _LABELLING = frozenset(("role", "type", "kind", "part_kind", "author"))
 _LABELS = frozenset(
@@ -86,32 +84,27 @@ def _fold_piece(text: str) -> str:
     return unicodedata.normalize("NFC", _IGNORED.sub("", unicodedata.normalize("NFKD", text).casefold()))
 
 
-def _unescape(piece: str) -> str:
-    return _ESCAPES.sub(lambda found: json.loads(f'"{found[0]}"'), piece)
-
-
-def _gather(value: Any, texts: list[str]) -> None:
-    kind = type(value)
-    if kind is dict:
-        for name, part in value.items():
-            if not (name in _LABELLING and type(part) is str and part in _LABELS):
-                _gather(part, texts)
-    elif kind is str:
-        # Tools' arguments and results are often JSON within a string.
-        if "\\" in value and value.lstrip().startswith(("{", "[")):
-            texts.append("".join(map(_unescape, _ESCAPED_PIECE.findall(value))))
-        elif " " in value or not _BINARY.fullmatch(value):
-            texts.append(value)
-    elif kind is list:
-        for part in value:
-            _gather(part, texts)
-    elif kind is int:
-        texts.append(str(value))
+def _gather(members: Iterable[tuple[str, Any]], texts: list[str]) -> None:
+    """Takes names with their values. Only an object or an array costs a call."""
+    for name, value in members:
+        kind = type(value)
+        if kind is str:
+            is_label = name in _LABELLING and value in _LABELS
+            may_be_file = " " not in value and (len(value) >= _BINARY_CHARACTERS or ";base64," in value)
+            if not (is_label or (may_be_file and _BINARY.fullmatch(value))):
+                texts.append(value)
+        elif kind is dict:
+            _gather(value.items(), texts)
+        elif kind is list:
+            _gather(zip(repeat(""), value), texts)
+        elif kind is int:
+            texts.append(str(value))
 
 
 def _text_in(source: bytes) -> str:
     texts: list[str] = []
-    _gather(_parse(source), texts)
+    value = _parse(source)
+    _gather(value.items() if type(value) is dict else [("", value)], texts)
     return BARRIER.join(texts)
 
 
@@ -127,10 +120,17 @@ def text_of(event_type: str, payload: bytes) -> str:
     if event_type in _WORDLESS:
         return ""
     if not may_have_over(payload, _MOST_VALUES):
-        return _without_spare_ligatures(_text_in(payload))
+        return escapes.without_colours(_text_in(payload))
     values = filter(None, (found[1] for found in _VALUE.finditer(payload)))
     parts = iter(lambda: array(islice(values, _VALUES_A_PART)), b"[]")
-    return _without_spare_ligatures(BARRIER.join(filter(None, map(_text_in, parts))))
+    return escapes.without_colours(BARRIER.join(filter(None, map(_text_in, parts))))
+
+
+def readings(text: str) -> Iterable[str]:
+    """The text as it is written, and then with each further layer of its escapes undone."""
+    if text.isascii() and not escapes.may_have_escapes(text):
+        return (text,)
+    return map(_without_spare_ligatures, escapes.readings(text))
 
 
 @lru_cache

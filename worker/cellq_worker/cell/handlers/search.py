@@ -10,17 +10,17 @@ from cellq_worker.cell import costs, events
 from cellq_worker.cell.chunks import joined
 from cellq_worker.cell.registry import reads
 from cellq_worker.cell.state import CellState
-from cellq_worker.search.query import parse_query, snippet
+from cellq_worker.search.query import parse_query
+from cellq_worker.search.snippets import snippet_of
 from cellq_worker.search.words import text_of
 
-# Compiling a query's patterns, for each of its chunks.
-_CHUNK_COST = 2**18
+_ESCAPE_COST = 256
 
 
 def _hits(cell: CellState, op: SearchCell) -> Iterator[bytes]:
     query = parse_query(op.q)
     chunks = sum(map(len, query.terms))
-    cell.spend(_CHUNK_COST * chunks)
+    cell.spend(costs.QUERY_CHUNK * chunks)
     rows = events.scan(
         cell,
         "sequence, event_type, created_at, payload",
@@ -30,15 +30,17 @@ def _hits(cell: CellState, op: SearchCell) -> Iterator[bytes]:
     )
     for sequence, event_type, created_at, payload in rows if chunks else ():
         cell.spend(costs.of_turn(payload) + len(payload) * (costs.BYTE_EXAMINED + chunks))
+        cell.spend(_ESCAPE_COST * sum(map(payload.count, b"\\%&")))
         text = text_of(event_type, payload)
-        if (place := query.find(text)) is not None:
-            cell.spend(costs.of_turn(payload))
+        if query.find(text) is not None:
+            cell.spend(costs.of_turn(payload) + len(payload) * costs.BYTE_EXAMINED)
+            turn = read(event_type, payload)
             yield fields(
                 cell_id=cell.id,
                 sequence=b"%d" % sequence,
-                snippet=snippet(text, place),
+                snippet=snippet_of(query, turn, text),
                 event_type=event_type,
-                role=read(event_type, payload).role,
+                role=turn.role,
                 created_at=created_at,
             )
 
