@@ -10,6 +10,9 @@ with the query would always outrank one that says the same thing in other words.
 understands a short sentence better than a long one, so a plain word counts for little in a short memory,
 unless that has all of the query's words. A name or an id, which has no rank, always counts in full.
 
+Even a little settles a close call, so a *stray* match counts for nothing: that of a memory which shares only
+vague words with the query, such as "like", or which is short and shares only plain words.
+
 A turn of a conversation often makes sense only with those around it, so it gains from them, and from the best
 of its conversation. `ops/measure_retrieval.py` measures all of this.
 """
@@ -26,10 +29,10 @@ from cellq_worker.search.columns import Numbers
 from cellq_worker.search.vector_cache import Block
 
 SATURATION, LENGTH_PART = 1.2, 0.75
-FULL_MATCH = 0.5
+FULL_MATCH = 0.4
 KEYWORDS = 1.0
-# The words of a memory in which a plain keyword counts in full.
-LONG = 20
+# The words of a memory up to which plain keywords are a stray match, and from which they count in full.
+SHORT, LONG = 12, 20
 # The ranks in the model's vocabulary of the commonest words and of those that count in full.
 COMMONEST, RARE, LEAST_WEIGHT = 2000, 8000, 0.5
 # What a turn gains, by the place of another relative to it; and from its conversation's best.
@@ -48,6 +51,7 @@ class Term(NamedTuple):
     counts: Numbers
     lengths: Numbers
     rank: int | None
+    is_vague: bool = False
 
 
 class Stretch(NamedTuple):
@@ -78,18 +82,21 @@ def weight_of(matches: int, population: int, rank: int | None) -> float:
 
 
 def fuse(terms: list[Term], population: int, mean_length: float, size: int, meaning: Floats | None) -> Floats:
-    keywords, trusted, matched = np.zeros((3, size), np.float32)
+    keywords, trusted, matched, telling = np.zeros((4, size), np.float32)
     full = 0.0
     for term in terms:
         weight = weight_of(len(term.numbers), population, term.rank)
         damping = SATURATION * (1 - LENGTH_PART + LENGTH_PART * term.lengths / mean_length)
         scores = weight * (SATURATION + 1) * term.counts / (term.counts + damping)
         keywords[term.numbers] += scores
+        if not term.is_vague:
+            telling[term.numbers] += term.rank is None or term.lengths > SHORT
         trusted[term.numbers] += scores if term.rank is None else scores * trust_in(term.lengths)
         matched[term.numbers] += 1
         full += weight
     if meaning is None:
         return keywords / _best(keywords)
+    trusted[telling == 0] = 0
     counted = np.where(matched == len(terms), keywords, trusted) / _best(keywords, FULL_MATCH * full)
     return np.asarray((meaning / _best(meaning) + KEYWORDS * counted) / (1 + KEYWORDS), np.float32)
 

@@ -5,7 +5,7 @@ from collections import Counter
 import msgspec
 
 from cellq_worker.cell.handlers.memory import words
-from cellq_worker.cell.handlers.memory.layout import COUNT_BITS, LENGTH_BITS, MemoryRow
+from cellq_worker.cell.handlers.memory.layout import COLUMNS, COUNT_BITS, LENGTH_BITS, MemoryRow
 from cellq_worker.cell.state import CellState
 
 
@@ -20,7 +20,7 @@ def _entries(number: int, row: MemoryRow) -> tuple[str, int]:
     length = min(len(found), 2**LENGTH_BITS - 1)
     entries = {
         word: (number << COUNT_BITS | min(count, 2**COUNT_BITS - 1)) << LENGTH_BITS | length
-        for word, count in Counter(found).items()
+        for word, count in (dict.fromkeys(words.hidden_in(row.content), 1) | Counter(found)).items()
     }
     return msgspec.json.encode(entries).decode(), length
 
@@ -39,6 +39,16 @@ def add(cell: CellState, number: int, row: MemoryRow) -> int:
     for tag in msgspec.json.decode(row.tags):
         cell.run("INSERT OR IGNORE INTO main.tags VALUES (?, ?, ?)", (owner, tag, number))
     return int(owner)
+
+
+def add_hidden_words(cell: CellState) -> None:
+    """For a table of words that was made before colours and escapes were undone. Its other entries hold."""
+    for number, owner, *fields in cell.db.execute(f"SELECT number, owner, {COLUMNS} FROM main.memories"):
+        if words.hidden_in((row := MemoryRow(*fields)).content):
+            entries, _ = _entries(number, row)
+            cell.run(
+                "INSERT OR IGNORE INTO main.words SELECT ?, key, value FROM json_each(?)", (owner, entries)
+            )
 
 
 def remove(cell: CellState, number: int, row: MemoryRow) -> None:

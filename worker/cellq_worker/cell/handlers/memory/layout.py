@@ -15,7 +15,8 @@ from cellq_core.api.summaries import SUMMARY_TYPE
 from cellq_worker.cell import costs, schema
 from cellq_worker.cell.state import ROW_BYTES, CellState
 
-# Format 1 has the layout 0. `SEARCHED` and the words in it date from the layout 1, and `FOLLOWED` from 2.
+# Format 1 has the layout 0. `SEARCHED` and the words in it date from the layout 1. `FOLLOWED`, and the words
+# that colours and escapes hide, date from 2.
 LAYOUT, SEARCHED_LAYOUT, FOLLOWED_LAYOUT = 2, 1, 2
 
 # SQL on `memories` for one that cellq made of a cell's summary. Whatever a program stores has an agent.

@@ -4,16 +4,20 @@ from collections.abc import Iterator
 
 import msgspec
 import numpy as np
+from numpy.typing import NDArray
 
 from cellq_core.api.memory.commands import MESSAGE_TYPE, Embedding, SearchMemories
 from cellq_core.embedding import vectors
 from cellq_core.embedding.vectors import Floats
+from cellq_worker.cell import costs
 from cellq_worker.cell.handlers.memory import store, words
 from cellq_worker.cell.handlers.memory.filters import Wanted, wanted_by
 from cellq_worker.cell.handlers.memory.layout import COUNT_BITS, IS_UNOWNED_SUMMARY, LENGTH_BITS
 from cellq_worker.cell.state import CellState
 from cellq_worker.search import ranking, vector_cache
-from cellq_worker.search.columns import column
+from cellq_worker.search.columns import Numbers, column
+from cellq_worker.search.escapes import without_colours
+from cellq_worker.search.query import parse_query
 
 _AROUND = """(SELECT json_group_array(number) FROM (
   SELECT number FROM memories AS other INDEXED BY memories_by_session
@@ -50,17 +54,34 @@ def find(cell: CellState, op: SearchMemories) -> list[tuple[int, float]]:
         population = int(memories) - len(left_out)
     terms = []
     for word, spelling in words.of_query(op.text).items():
-        entries = column(db, f"SELECT entry FROM words WHERE {wanted.of_owners} AND word = ?", (word,))
+        bare = words.unsigned(word)
+        entries = column(
+            db, f"SELECT entry FROM words WHERE {wanted.of_owners} AND word = ?", (bare or word,)
+        )
         entries = entries[allowed[entries >> COUNT_BITS + LENGTH_BITS]]
+        if bare:
+            entries = entries[_has_name(cell, entries >> COUNT_BITS + LENGTH_BITS, word)]
         counts, lengths = entries >> LENGTH_BITS & 2**COUNT_BITS - 1, entries & 2**LENGTH_BITS - 1
         numbers = entries >> COUNT_BITS + LENGTH_BITS
-        terms.append(ranking.Term(numbers, counts, lengths, op.ranks.get(spelling)))
+        is_vague = spelling in words.VAGUE_WORDS
+        terms.append(ranking.Term(numbers, counts, lengths, op.ranks.get(spelling), is_vague))
     meaning = _meaning(cell, wanted, op.embedding, len(allowed)) * allowed if op.embedding else None
     scores = ranking.fuse(terms, population, max(all_words / memories, 1), len(allowed), meaning)
     first = ranking.leaders(scores, max(op.top_k, ranking.SHORTLIST))
     asked = {"numbers": msgspec.json.encode(first.tolist()).decode(), "reach": ranking.REACH}
     stretches = _decode_stretches(db.execute(_STRETCHES, asked).get)
     return ranking.in_context(scores, first, stretches)[: op.top_k]
+
+
+def _has_name(cell: CellState, numbers: Numbers, name: str) -> NDArray[np.bool_]:
+    """The table of words has no signs, so only a memory's text tells `C++` from `C`."""
+    cell.spend(costs.QUERY_CHUNK)
+    query, found = parse_query(name), []
+    for number in numbers.tolist():
+        content = cell.db.execute("SELECT content FROM memories WHERE number = ?", (number,)).get
+        cell.spend(costs.ROW_WRITTEN + costs.BYTE_EXAMINED * len(content))
+        found.append(query.find(without_colours(content)) is not None)
+    return np.array(found, np.bool_)
 
 
 def _meaning(cell: CellState, wanted: Wanted, query: Embedding, size: int) -> Floats:

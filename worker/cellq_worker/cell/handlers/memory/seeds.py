@@ -20,10 +20,11 @@ from cellq_core.api.memory.commands import (
 from cellq_core.api.memory.names import TRUNK
 from cellq_core.api.shapes import ForkOrigin
 from cellq_core.memory.revisions import Past
+from cellq_worker.cell import costs
 from cellq_worker.cell.chunks import encode, joined
 from cellq_worker.cell.handlers.fork import attach_seed
 from cellq_worker.cell.handlers.lifecycle import DONE
-from cellq_worker.cell.handlers.memory import layout, owners, store
+from cellq_worker.cell.handlers.memory import index, layout, owners, store
 from cellq_worker.cell.handlers.memory.filters import wanted_by
 from cellq_worker.cell.handlers.memory.layout import COLUMNS
 from cellq_worker.cell.registry import Answer, reads, writes
@@ -100,6 +101,8 @@ def fork_branch(cell: CellState, op: ForkBranch) -> Answer:
             branch.take_in("seed.", inherited.layout)
         cell.run(_COPY_PAST_IN)
         if inherited.layout < layout.FOLLOWED_LAYOUT:
+            cell.spend(costs.ALLOWANCE + 1)
+            index.add_hidden_words(cell)
             branch.check_all_summaries()
         else:
             cell.run(_COPY_FILINGS_IN)

@@ -184,6 +184,8 @@ class Store:
         self.cell.spend(costs.ALLOWANCE + 1)
         if self.state.layout < layout.SEARCHED_LAYOUT:
             self._index_again()
+        else:
+            index.add_hidden_words(self.cell)
         self.run(layout.FOLLOWED)
         if self.cell.id != TRUNK:
             self.check_all_summaries()

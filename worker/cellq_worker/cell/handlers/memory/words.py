@@ -1,4 +1,4 @@
-"""Text as the keyword index of memories sees it. A change to these rules needs a new `SEARCHED_LAYOUT`."""
+"""Text as the keyword index of memories sees it. A change to these rules needs a new `LAYOUT`."""
 
 import re
 from collections.abc import Iterator
@@ -8,7 +8,9 @@ from functools import lru_cache
 import apsw
 import regex
 
-from cellq_worker.search.words import ALONE, LETTER, fold
+from cellq_worker.search.escapes import without_colours
+from cellq_worker.search.query import SIGNED_NAME
+from cellq_worker.search.words import ALONE, LETTER, fold, readings
 
 _MOST_TERMS = 128
 _WORD_CHARACTERS = 64
@@ -28,6 +30,14 @@ _FUNCTION_WORDS = frozenset(
         he her hers him his how i if in into is it its ll m me my of on or our re s she should so some t than
         that the their them then there these they this those to ve was we were what when where which who whom
         whose why will with would you your""",
+    )
+)
+# These fit a question about any fact, so a memory that shares one is no likelier to be the answer.
+VAGUE_WORDS = frozenset(
+    re.findall(
+        r"\w+",
+        """enjoy enjoys favorite favourite like liked likes love loves need needs prefer preferred prefers
+        user want wanted wants""",
     )
 )
 
@@ -68,8 +78,24 @@ def of_memory(content: str, occurred_at: str | None) -> list[str]:
     return found
 
 
+def hidden_in(content: str) -> list[str]:
+    """The words of a memory once its colours and escapes are undone. Most memories have neither."""
+    found: dict[str, None] = {}
+    for reading in readings(without_colours(content)):
+        if reading != content:
+            found |= dict.fromkeys(of_memory(reading, None))
+    return list(found)
+
+
 def of_query(query: str) -> dict[str, str]:
-    """Its distinct words as they are indexed, each with its folded spelling."""
-    found = list(dict.fromkeys(_split(query, with_shorter=False)))
+    """Its distinct words as they are indexed, each with its folded spelling. A name keeps its signs."""
+    folded = fold(without_colours(query))
+    names = SIGNED_NAME.findall(folded)
+    found = list(dict.fromkeys([*names, *_split(SIGNED_NAME.sub(" ", folded), with_shorter=False)]))
     telling = [word for word in found if word not in _FUNCTION_WORDS] or found
-    return {_stem(word[:_WORD_CHARACTERS]): word for word in telling[:_MOST_TERMS]}
+    return {word if word in names else _stem(word[:_WORD_CHARACTERS]): word for word in telling[:_MOST_TERMS]}
+
+
+def unsigned(word: str) -> str | None:
+    """The word under which a name such as `c++` is indexed. None for any other word."""
+    return None if (bare := word.strip(".+#")) == word else _stem(bare[:_WORD_CHARACTERS])
