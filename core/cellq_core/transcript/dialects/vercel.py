@@ -13,8 +13,6 @@ from cellq_core.transcript.turn import Content, Part, Reasoning, Result, Role, T
 
 _DENIED = "The call was denied."
 _NOT_BASE64 = re.compile(r"[:.]")
-# How each kind of image starts in base64. The SDK needs no media type for one.
-_IMAGES = {"iVBORw": "image/png", "/9j/": "image/jpeg", "R0lGOD": "image/gif", "UklGR": "image/webp"}
 
 
 def _nothing(part: Value) -> list[Part]:
@@ -38,8 +36,6 @@ def _file(part: Value) -> list[Part] | None:
         url=inline if is_url else NOTHING,
         name=part.first("filename", "name") or file_id,
     )
-    if made.data and made.media_type in (None, "image", "image/*"):
-        made.media_type = next((name for start, name in _IMAGES.items() if made.data.startswith(start)), None)
     return [made]
 
 
