@@ -37,6 +37,6 @@ def test_an_operation_takes_three_files(new_stack, tmp_path):
         assert ok(cell.get("/events/count", event_type="note")) == {"count": 2}
         assert "'event_type'?" in refused(cell.get("/events/count", type="note"), 400, "invalid_request")
         described = ok(client.get("/openapi.json"))["paths"]["/api/v1/cells/{id}/events/count"]["get"]
-    assert (described["operationId"], described["security"]) == ("count_events", [{"key": []}, {"token": []}])
+    assert (described["operationId"], described["security"]) == ("count_events", [{"key": []}])
     run = subprocess.run([sys.executable, "-c", PROGRAM], env=stack.env, capture_output=True, timeout=60)
     assert json.loads(run.stdout or "null") == [[3, 2], [3, 2]], run.stderr
