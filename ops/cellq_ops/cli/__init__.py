@@ -4,6 +4,7 @@ Each module of this package may expose `app`, a `typer.Typer` whose commands and
 root. The base install is only the client, so these modules import server packages inside their commands.
 """
 
+import io
 import pkgutil
 import sys
 from importlib import import_module
@@ -64,6 +65,9 @@ def _describe_setting(error: ValidationError) -> str:
 
 
 def main() -> None:
+    # Stored text is any Unicode, which the encoding of a locale may not have.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors=sys.stdout.errors)
     try:
         build_app(sys.argv[1] if len(sys.argv) > 1 else None)(prog_name="cellq")
     except CellqError as error:

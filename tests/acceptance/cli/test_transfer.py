@@ -49,7 +49,9 @@ def test_imported_transcripts_come_back_from_the_bucket_alone(new_stack, tmp_pat
         assert len(client.list_cells()) == 24
         for cell_id, messages in sessions.items():
             assert json.dumps(payloads(client, cell_id)) == json.dumps(messages)
-            assert client.cell(cell_id).context() == messages
+            # A provider refuses a lone surrogate.
+            sendable = json.loads(json.dumps(messages).replace(r"\udc88", r"\ufffd"))
+            assert client.cell(cell_id).context() == sendable
 
 
 def test_a_grown_transcript_continues_and_a_different_one_is_refused(stack, cellq, client, name):
@@ -96,6 +98,12 @@ def test_what_cannot_be_read_is_refused_unless_it_is_to_be_kept(stack, cellq, cl
     assert "leaves out 1 call with no result and 0 results with no call" in report
     assert payloads(client, name) == messages
     assert "[1] 2024-03-01T10:00:00Z  user" in cellq("show", name)
+
+
+def test_a_transcript_is_shown_in_utf_8_whatever_the_locale(stack, client, name):
+    client.cell(name).append("user_message", {"content": "Où? 👋"})
+    done = stack.cli("show", name, env={"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"})
+    assert (done.returncode, "Où? 👋" in done.stdout) == (0, True)
 
 
 def test_a_session_larger_than_a_request_is_split_and_survives_an_export(cellq, client, name, tmp_path):
