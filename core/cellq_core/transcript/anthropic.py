@@ -20,6 +20,7 @@ from cellq_core.transcript.pairing import Exchange
 from cellq_core.transcript.turn import Call, Content, Native, Part, Reasoning, Result, Turn
 
 _ID_CHARACTERS = 64
+_SERVER_IDS = "srvtoolu_", "mcptoolu_"
 
 
 class _Message(Struct, gc=False):
@@ -46,6 +47,8 @@ class _Drafts:
         # An id may come only once in a whole request.
         self._used_ids: dict[str, int] = {}
         self._citable = Counter[str]()
+        # Some frameworks store a server tool's blocks as a call and a result, which the model never saw.
+        self._is_converted = False
 
     def messages(self, exchanges: Iterable[Exchange]) -> Iterator[_Message]:
         # Results open the user's next message.
@@ -78,7 +81,12 @@ class _Drafts:
                     repairs.plain_name(part.id or ""), self._used_ids, _ID_CHARACTERS
                 )
                 said.append(blocks.call(part, ids[part.id]))
-            elif isinstance(part, Reasoning) and turn.role == "assistant" and not is_stale:
+                self._is_converted |= ids[part.id].startswith(_SERVER_IDS)
+            elif (
+                isinstance(part, Reasoning)
+                and turn.role == "assistant"
+                and not (is_stale or self._is_converted)
+            ):
                 said += filter(None, [blocks.thinking(part)])
         return said, ids
 

@@ -20,6 +20,10 @@ THINKING, SERVER_USES = "thinking", ("server_tool_use", "mcp_tool_use")
 
 _TOOL_NAME_CHARACTERS = 128
 _IMAGE_BYTES = 10 * 2**20
+_SERVER_TOOLS = (
+    *("advisor", "web_search", "web_fetch", "tool_search_tool_regex", "tool_search_tool_bm25"),
+    *("code_execution", "bash_code_execution", "text_editor_code_execution"),
+)
 _SERVER_ID = re.compile(r"srvtoolu_\w{1,55}", re.ASCII)
 _MCP_ID = re.compile(r"[\w-]{1,64}", re.ASCII)
 # The bytes that a JSON value of each kind can start with.
@@ -112,6 +116,8 @@ def _shaped(
 def _as_stored(stored: Value, place: str) -> bytes | None:
     shape = _SHAPES.get(kind := stored["type"].text or "")
     if shape is None or place not in shape.places:
+        return None
+    if kind == "server_tool_use" and stored["name"].text not in _SERVER_TOOLS:
         return None
     pattern = _SERVER_ID if kind == "server_tool_use" else _MCP_ID
     if kind in SERVER_USES and not pattern.fullmatch(stored["id"].as_text()):

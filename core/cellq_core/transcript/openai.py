@@ -108,6 +108,10 @@ def _call(call: Call) -> bytes:
 
 def _message(turn: Turn, is_stale: bool) -> bytes | None:
     role, stored = "system" if turn.role == "summary" else turn.role, turn.source
+    # Most messages are a role and a text, and right as they are.
+    is_plain = len(stored.members) == 2 and stored["role"].text == role
+    if is_plain and (said := stored["content"].source)[:1] == b'"' and said != b'""':
+        return stored.source
     content, calls = _content(role, turn.content, stored), [_call(call) for call in turn.of(Call)]
     if not calls and content in (None, b'""'):
         return None
@@ -145,14 +149,16 @@ def _said(part: Part) -> Part:
     return part
 
 
+def _fits(result: Result) -> bool:
+    return result.id is not None and result.id.isascii() and len(result.id) <= _ID_CHARACTERS
+
+
 def _with_ids_that_fit(turn: Turn, results: list[Result]) -> tuple[Turn, list[Result]]:
     used: dict[str, int] = {}
     ids = {
         result.id: repairs.unique((result.id or "").encode(errors="replace").decode(), used, _ID_CHARACTERS)
         for result in results
     }
-    if all(old == new for old, new in ids.items()):
-        return turn, results
     parts = [replace(part, id=ids[part.id]) if isinstance(part, Call) else part for part in turn.parts]
     return replace(turn, parts=parts), [replace(result, id=ids[result.id]) for result in results]
 
@@ -171,7 +177,7 @@ def messages(exchanges: Iterable[Exchange]) -> Iterator[bytes]:
     for turn, results, is_stale in exchanges:
         if Native in map(type, turn.parts):
             turn = replace(turn, parts=list(map(_said, turn.parts)))
-        if results:
+        if not all(map(_fits, results)):
             turn, results = _with_ids_that_fit(turn, results)
         for each, answers in _split(turn, results) if len(results) > MOST_CALLS else [(turn, results)]:
             if message := _message(each, is_stale):

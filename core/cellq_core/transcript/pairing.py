@@ -72,18 +72,26 @@ def _is_signed(turn: Turn) -> bool:
     return turn.role == "assistant" and any(part.signature or part.redacted for part in turn.of(Reasoning))
 
 
+def _is_broken_off(earlier: Turn, later: Turn) -> bool:
+    """Thinking opens a reply. Only the AI SDK, which calls it `reasoning`, stores one reply's as several."""
+    if not _is_signed(later):
+        return False
+    is_whole = all(part.source["type"].text != "reasoning" for part in later.of(Reasoning))
+    return bool(earlier.of(Call)) or (is_whole and _is_signed(earlier))
+
+
 class _Planner:
     def __init__(self) -> None:
         # Results that wait for their calls, by id, and the turns of the message at hand. Newest first.
         self._waiting: defaultdict[str | None, list[_Found]] = defaultdict(list)
         self._message: list[Placed] = []
-        self._has_content = False
+        self._has_content = self._has_calls = False
 
     def take(self, place: Place, turn: Turn) -> Iterator[Step]:
         results = [(index, part) for index, part in enumerate(turn.parts) if isinstance(part, Result)]
         has_content, has_calls = bool(turn.content), bool(turn.of(Call))
         if not (results or has_content or has_calls or turn.reply):
-            if self._message and self._message[0][1].reply == OWN_CALLS and _is_signed(turn):
+            if self._message and self._message[-1][1].reply == OWN_CALLS and _is_signed(turn):
                 # The thinking that led to these calls.
                 self._message.append((place, turn))
             return
@@ -94,17 +102,24 @@ class _Planner:
         if turn.role in ("user", "assistant"):
             self._message.append((place, turn))
             self._has_content |= has_content
+            self._has_calls |= has_calls
 
     def _continues(self, earlier: Turn) -> bool:
         reply = self._message[0][1].reply
         if reply in (OWN_CALLS, RESPONSE):
+            if _is_broken_off(earlier, self._message[-1][1]):
+                return False
             return earlier.reply == reply and not (self._has_content and earlier.content)
         # Claude may run a reply's first tool before it has written the second call.
         return reply is not None and (earlier.reply == reply or earlier.role == "tool")
 
     def finish(self) -> Iterator[Step]:
-        turns, has_content = self._message[::-1], self._has_content
-        self._message, self._has_content = [], False
+        turns, has_content, has_calls = self._message[::-1], self._has_content, self._has_calls
+        self._message, self._has_content, self._has_calls = [], False, False
+        if not has_calls and None not in self._waiting:
+            if has_content:
+                yield Step([place for place, _ in turns])
+            return
         by_id: defaultdict[str | None, list[_Found]] = defaultdict(list)
         for place, turn in turns:
             for index, part in enumerate(turn.parts if turn.role == "assistant" else ()):
@@ -181,6 +196,12 @@ def exchange(step: Step, load: Callable[[Place], Turn], is_stale: bool = False) 
     first = load(step.places[0])
     if step.lone_result is not None:
         return _told(first.parts[step.lone_result])
+    if (
+        len(step.places) == 1
+        and not step.pairs
+        and not any(isinstance(p, Call | Result) for p in first.parts)
+    ):
+        return Exchange(first, [], is_stale)
     turns = {step.places[0]: first}
     for place in (*step.places[1:], *(result[0] for _, result in step.pairs)):
         if place not in turns:

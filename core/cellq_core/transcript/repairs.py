@@ -14,7 +14,6 @@ _BASE64 = b"ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/"
 _STANDARD_ALPHABET = bytes.maketrans(b"-_", b"+/")
 # How each kind of file starts, in base64. Audio and video may start as a WebP does.
 _IMAGE_STARTS = dict(zip(("/9j/", "iVBORw", "R0lGOD", "UklGR"), IMAGE_TYPES, strict=True))
-_MAY_BE_A_SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
 _ESCAPES = re.compile(rb"(\\\\|\\ud[89ab]..\\ud[c-f]..)|\\ud[89a-f]..", re.IGNORECASE)
 
 
@@ -48,6 +47,6 @@ def inline(part: Attachment) -> tuple[str, str] | None:
 
 def whole_characters(source: bytes) -> bytes:
     """JSON with U+FFFD for each lone surrogate, as text that was cut in the middle of an emoji has."""
-    if not _MAY_BE_A_SURROGATE.search(source):
+    if rb"\ud" not in source and rb"\uD" not in source:
         return source
     return _ESCAPES.sub(lambda found: found[1] or rb"\ufffd", source)

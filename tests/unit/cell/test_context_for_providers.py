@@ -145,10 +145,28 @@ def test_litellms_thinking_is_left_out_of_a_chat_message_that_is_stale(cell):
 
 
 def test_thinking_stays_with_the_tool_call_events_that_it_led_to(cell):
-    store(cell, user("Hi"), assistant(thinking()))
+    store(cell, user("Hi"), assistant(thinking("broken off")))
+    cell.append("tool_call", {"call_id": "unanswered", "tool": "f"})
+    store(cell, assistant(thinking()))
     cell.append("tool_call", {"call_id": "c1", "tool": "f"})
     store(cell, user(result()))
     assert sent(cell)[1] == assistant(thinking(), use())
+
+
+def test_thinking_that_a_reply_was_broken_off_after_does_not_join_the_next(cell):
+    def thought(signed):
+        return {"type": "reasoning", "summary": [], "provider_data": {"thinking_blocks": [thinking(signed)]}}
+
+    store(cell, user("Hi"), thought("broken off"), thought("signed"), assistant("Yes") | {"type": "message"})
+    assert sent(cell)[1:] == [assistant(thinking(), "Yes")]
+
+
+def test_thinking_ends_at_a_server_tool_that_a_framework_stored_in_its_own_form(cell):
+    talk(cell, "a")
+    about = {"tool_name": "web_search", "tool_call_id": "srvtoolu_1"}
+    parts = [{"part_kind": f"builtin-tool-{kind}", **about} for kind in ("call", "return")]
+    store(cell, user("Hi"), {"kind": "response", "parts": parts}, assistant(thinking(), "Yes"))
+    assert thoughts(cell) == "a"
 
 
 def test_a_failed_result_with_no_output_says_that_it_failed(cell):
@@ -188,6 +206,9 @@ UNCHANGED = {
         user(
             {"type": "document", "source": {"type": "url", "url": "https://a.test/a"}, "title": "A"},
         )
+    ],
+    "document of blocks": [
+        user({"type": "document", "source": {"type": "content", "content": [text("Tea")]}})
     ],
     "redacted thinking": [user("Hi"), assistant({"type": "redacted_thinking", "data": "x"}, "Yes ")],
 }

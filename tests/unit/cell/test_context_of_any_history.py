@@ -85,7 +85,8 @@ class Chat:
             self.store(dialect.results(random.sample(answered, len(answered))))
         if dialect.keeps_signatures and answered == uses and not self.was_erased:
             self.untouched += [thought.text for thought in thoughts]
-        self.was_erased = False
+        # A reply of which the context has nothing does not count as the first.
+        self.was_erased &= not (texts or answered)
 
     def use(self):
         number, random = next(self.numbers), self.random

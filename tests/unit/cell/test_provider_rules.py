@@ -88,6 +88,7 @@ ANTHROPIC = [
     ("the SDK's types", [user(image() | {"index": 0})]),
     ("the SDK's types", [HI, assistant(server_use() | {"partial_json": "{}"}, server_result())]),
     ("the SDK's types", [HI, assistant(text("Yes", citations=[CITATION | {"document_index": "0"}]))]),
+    ("the SDK's types", [HI, assistant(server_use() | {"name": "google_search"}, server_result())]),
     ("the roles are user and assistant", [HI, system("Rules")]),
     ("no message is empty", [HI, assistant(), HI]),
     ("no text is blank", [user("Hi", " \n")]),
