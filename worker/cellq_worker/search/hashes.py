@@ -7,6 +7,7 @@ phrase most of the cells that have its words apart.
 
 from collections.abc import Iterable, Iterator
 from functools import cache
+from typing import Any
 
 import numpy as np
 import regex
@@ -40,21 +41,31 @@ def _powers(sign: int) -> NDArray[np.uint32]:
     return np.full(3 * _BATCH_CHARACTERS, pow(int(_BASE), sign, 2**32), np.uint32).cumprod(dtype=np.uint32)
 
 
+def _characters(text: str) -> tuple[NDArray[np.unsignedinteger[Any]], NDArray[np.uint8]]:
+    """Their code points and their kinds."""
+    if text.isascii():
+        data = text.encode()
+        return np.frombuffer(data, np.uint8), np.frombuffer(data.translate(_kinds()[:256].data), np.uint8)
+    codes = np.frombuffer(text.encode("utf-32-le", "surrogatepass"), "<u4")
+    return codes, _kinds().take(codes)
+
+
 def _hash_batch(numbers: list[int], texts: list[str]) -> tuple[Keys, Keys]:
-    codes = np.frombuffer(" ".join(["", *texts, ""]).encode("utf-32-le", "surrogatepass"), "<u4")
-    kinds = _kinds().take(codes)
+    codes, kinds = _characters(" ".join(["", *texts, ""]))
     is_word, is_letter = kinds >= _LETTER, kinds == _LETTER
     breaks = ~(is_letter[1:] & is_letter[:-1])
     # The character before each word, and each word's last.
-    before, last = np.flatnonzero(breaks & is_word[1:]), np.flatnonzero(breaks & is_word[:-1])
+    (before,), (last,) = (breaks & is_word[1:]).nonzero(), (breaks & is_word[:-1]).nonzero()
     # A word's hash is a polynomial of its characters, and so a difference of two running sums.
-    sums = (codes * _powers(1)[: len(codes)]).cumsum(dtype=np.uint32)
+    sums = codes.astype(np.uint32)
+    sums *= _powers(1)[: len(codes)]
+    sums = sums.cumsum(dtype=np.uint32)
     words = (sums.take(last) - sums.take(before)) * _powers(-1).take(before)
     counts = np.diff(before.searchsorted((np.array([-1, *map(len, texts)]) + 1).cumsum()))
     owners = (np.array(numbers, np.uint64) << np.uint64(32)).repeat(counts)
     pairs = (words[:-1] * _PAIRING + words[1:]) * _MIXING
     is_joined = (before[1:] - last[:-1] <= 1) & (kinds.take(before[1:]) != _SPACE)
-    strong = np.concatenate((owners | words, owners[1:][is_joined] | pairs[is_joined]))
+    strong = np.concatenate((owners | words, (owners[1:] | pairs).compress(is_joined)))
     return strong, (owners[1:] | pairs >> np.uint32(16))[owners[1:] == owners[:-1]]
 
 

@@ -76,7 +76,7 @@ def _write(path: Path, reaches: Mapping[str, Reach], batches: Iterable[Sequence[
         entries["ends"][:, kind] = keys.searchsorted(limits)
         arrays.append(keys.astype(_ARRAYS[1 + kind]))
     with path.open("wb") as file:
-        file.writelines([_HEAD.pack(_FORMAT, *map(len, arrays)), *(each.tobytes() for each in arrays)])
+        file.writelines([_HEAD.pack(_FORMAT, *map(len, arrays)), *(each.data for each in arrays)])
 
 
 def build(path: Path, cells: Mapping[str, tuple[Reach, Iterable[str]]]) -> None:

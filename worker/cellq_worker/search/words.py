@@ -63,14 +63,6 @@ _LABELLED = rf'"(?:{"|".join(_LABELLING)})"\s*:\s*"(?:{"|".join(_LABELS)})"'
 _VALUE = re.compile(rf"{_LABELLED}|{_STRING}\s*:|({_STRING}|[-\d][-+.\deE]*+)".encode())
 
 
-def _parse(source: bytes) -> Any:
-    try:
-        return _decode(source)
-    except ValueError:
-        # msgspec rejects lone surrogates, and very long integers.
-        return json.loads(source, parse_float=str, parse_int=str)
-
-
 def fold(text: str) -> str:
     """Takes out the differences of case, accents, width and normal form."""
     return text.lower() if text.isascii() else "".join(map(_fold_piece, _PIECE.findall(text)))
@@ -89,9 +81,10 @@ def _gather(members: Iterable[tuple[str, Any]], texts: list[str]) -> None:
     for name, value in members:
         kind = type(value)
         if kind is str:
-            is_label = name in _LABELLING and value in _LABELS
+            if name in _LABELLING and value in _LABELS:
+                continue
             may_be_file = " " not in value and (len(value) >= _BINARY_CHARACTERS or ";base64," in value)
-            if not (is_label or (may_be_file and _BINARY.fullmatch(value))):
+            if not (may_be_file and _BINARY.fullmatch(value)):
                 texts.append(value)
         elif kind is dict:
             _gather(value.items(), texts)
@@ -102,8 +95,12 @@ def _gather(members: Iterable[tuple[str, Any]], texts: list[str]) -> None:
 
 
 def _text_in(source: bytes) -> str:
+    try:
+        value = _decode(source)
+    except ValueError:
+        # msgspec rejects lone surrogates, and very long integers.
+        value = json.loads(source, parse_float=str, parse_int=str)
     texts: list[str] = []
-    value = _parse(source)
     _gather(value.items() if type(value) is dict else [("", value)], texts)
     return BARRIER.join(texts)
 
