@@ -176,7 +176,9 @@ def check_cut(chat, whole, most):
     while newest and newest[0]["role"] == "tool":
         del newest[0]
     for found in (context, request):
-        assert words(found, "(?:said|call|output)") == words(newest, "(?:said|call|output)")
+        # OpenAI's format has a reply's text before its calls, wherever it stood among them.
+        for kinds in ("(?:said|output)", "(?:call|output)"):
+            assert words(found, kinds) == words(newest, kinds)
         assert words(found, "(?:rule|summary)") == words(whole, "(?:rule|summary)")
 
 
