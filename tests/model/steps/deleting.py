@@ -7,7 +7,7 @@ from typer.testing import CliRunner
 from cellq import CellExists, CellLocked, CellNotFound
 from cellq_ops.cli import deleting as commands
 from tests.model import checks
-from tests.model.model import History, words_of
+from tests.model.model import History, Store, words_of
 from tests.model.step import EITHER, refused_if, step
 from tests.model.steps.cells import CELL_IDS
 from tests.model.steps.history import is_barred, rewinding
@@ -125,6 +125,17 @@ def delete_a_caller(s):
         checks.check_branch(s, name)
     if s.chance(0.5):
         undelete_all(s)
+
+
+@step(1, EITHER, slow=True)
+def delete_a_caller_while_the_store_is_in_the_trash(s):
+    cell, handle = s.live(Store)
+    caller_id = s.pick(owner for _, owner in cell.content.items.values() if owner)
+    handle.delete()
+    s.space.throw_away(cell, "deleted")
+    erase_caller(s, caller_id, now=s.chance(0.5))
+    handle.undelete()
+    checks.check_export(s, s.space.bring_back(s.space.trashed(cell.id)[-1]))
 
 
 @step(1)

@@ -43,6 +43,7 @@ def correct_a_summary(s):
     memory.update(filed.id, right)
     branch = memory.create_branch("corrected")
     handle.delete()
+    s.wait_for(lambda: not _summaries(s, cell_id=handle.id), "the summary to go with its cell")
     handle.undelete()
     handle.update(caller_id=owner)
     _wait_for_copy(s, handle.id, right, owner, ("trunk", branch.name))
