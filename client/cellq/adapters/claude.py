@@ -78,8 +78,19 @@ def _last_part(info: CellInfo, start: str, name: str) -> str:
 
 
 async def _entries(cell: AsyncCell) -> list[SessionStoreEntry]:
-    events = await cell.events()
-    return [e.payload for e in events if e.event_type.startswith(ENTRY) and e.payload != REDACTED]
+    """Claude stops at a missing parent, so the child of a redacted entry gets the entry before it."""
+    entries, has_gap, last_id = list[SessionStoreEntry](), False, None
+    ids = {last_id}
+    for entry in (event.payload for event in await cell.events() if event.event_type.startswith(ENTRY)):
+        if entry == REDACTED:
+            has_gap = True
+            continue
+        if has_gap and isinstance(parent_id := member(entry, "parentUuid"), str) and parent_id not in ids:
+            entry["parentUuid"] = last_id
+        if isinstance(member(entry, "uuid"), str) and "parentUuid" in entry:
+            ids.add(last_id := entry["uuid"])
+        entries.append(entry)
+    return entries
 
 
 def _fold(key: SessionKey, data: dict[str, Any], entries: list[SessionStoreEntry]) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from itertools import pairwise
 from uuid import uuid4
 
 import claude_agent_sdk as sdk
@@ -90,6 +91,18 @@ async def test_a_redaction_during_an_append_is_not_undone_by_its_summary(url, st
         await store.append(KEY, [prompt("later")])
         assert "my secret" not in str((await cell.info()).metadata)
     await assert_holds(store, [prompt("later")])
+
+
+async def test_claude_resumes_with_what_came_before_a_redacted_entry(url, store):
+    key = {"project_key": sdk.project_key_for_directory(), "session_id": str(uuid4())}
+    texts = [None, "one", "secret", "two", "three"]
+    await store.append(key, [prompt(text, parentUuid=parent) for parent, text in pairwise(texts)])
+    async with AsyncClient(url) as client:
+        cell = client.cell(store.cell_id(key))
+        await cell.redact([2])
+        resumed = await sdk.get_session_messages_from_store(store, key["session_id"])
+        assert [each.message for each in resumed] == await cell.context()
+    assert [each.uuid for each in resumed] == ["one", "two", "three"]
 
 
 async def test_fork_restore_and_redact_show_in_the_session_and_its_summary(url, store):
