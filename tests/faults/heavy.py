@@ -23,12 +23,14 @@ from cellq_core.api import (
     delivery,
     documents,
     embeddings,
+    erasures,
     events,
     kv,
     listing,
     locks,
     queues,
     records,
+    redaction,
     retention,
     search,
     seeds,
@@ -123,7 +125,17 @@ async def a_long_history(run, cell):
     ):
         await run.send(cell, op)
     await run_steps(run.sender, cell, branches.ForkCell(id=f"{cell}-fork", name=LONG_TEXT))
-    for op in (cells.Delete(), trash.Undelete(10**7), cells.Delete(), trash.Purge(0)):
+    lives = [callers.Life(f"{number:0512}", 0, None) for number in range(MOST)]
+    await run.send(f"{cell}-fork", callers.GiveCaller("c", lives))
+    for op in (
+        cells.Delete(),
+        redaction.RedactCopy(cells.Redact(list(range(1, MOST + 1)))),
+        callers.ReadLives("c"),
+        erasures.ReadLifetime(),
+        trash.Undelete(10**7),
+        cells.Delete(),
+        trash.Purge(0),
+    ):
         await run.send(cell, op)
 
 
