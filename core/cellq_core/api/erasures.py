@@ -28,10 +28,14 @@ class Lifetime(Struct):
     deleted_position: int
     # Tells the cell from others that have had its id; 0 while there is none.
     created_ms: int
+    # The position of the write with the key that was asked about, or 0.
+    key_position: int = 0
 
 
 class ReadLifetime(Read, tag="read_lifetime"):
     """Answers `Lifetime`, also for a cell that does not exist."""
+
+    key: str | None = None
 
 
 class ErasedCaller(Struct, tag="caller"):
@@ -42,9 +46,16 @@ class ErasedCaller(Struct, tag="caller"):
 
 class Redaction(Struct, tag="redaction"):
     cell: str
+    # 0 if the cell had gone by the time of the record.
     created_ms: int
     sequences: list[int]
     keys: list[str]
+    # Where it applied, or 0 if that is not known.
+    position: int = 0
+
+    def is_for(self, created_ms: int, position: int) -> bool:
+        """Whether it is meant for a copy of a cell of its id, made at that time and last written there."""
+        return self.created_ms == created_ms if self.created_ms else not 0 < self.position < position
 
 
 class Erasure(Struct):
@@ -99,14 +110,17 @@ class Erasures:
         return [redaction for ms, redaction in self._redactions.get(cell, ()) if ms > after_ms]
 
 
-async def read_lifetime(sender: Sends, workspace: str, cell: str) -> Lifetime:
-    return msgspec.json.decode(await sender.send(workspace, cell, ReadLifetime()), type=Lifetime)
+async def read_lifetime(sender: Sends, workspace: str, cell: str, key: str | None = None) -> Lifetime:
+    return msgspec.json.decode(await sender.send(workspace, cell, ReadLifetime(key)), type=Lifetime)
 
 
-async def _record(asked: Asked, erased: ErasedCaller | Redaction, key: str) -> None:
+async def _record(
+    asked: Asked, erased: ErasedCaller | Redaction, key: str, event_key: str | None = None
+) -> None:
     payload = msgspec.json.encode(erased)
     own_key = hash_of(key + payload.decode()).hex()
-    await asked.sender.send(asked.workspace, ERASURES_CELL, Append([NewEvent("erased", payload)]), own_key)
+    event = NewEvent("erased", payload, key=event_key)
+    await asked.sender.send(asked.workspace, ERASURES_CELL, Append([event]), own_key)
 
 
 async def record_caller(asked: Asked, caller_id: str, cells: list[str], key: str) -> None:
@@ -118,13 +132,18 @@ async def record_caller(asked: Asked, caller_id: str, cells: list[str], key: str
 async def record_redaction(
     asked: Asked, sequences: list[int], keys: list[str], key: str, created_ms: int | None = None
 ) -> None:
-    """`key` is the idempotency key of the redaction, and `created_ms` that of a copy in the trash."""
+    """`key` is the idempotency key of the redaction, and `created_ms` that of a copy in the trash.
+
+    A repeat may come when the id is another cell's, so the key's receipt says which cell was redacted.
+    """
+    lifetime = await read_lifetime(asked.sender, asked.workspace, asked.cell, key)
+    position, name = lifetime.key_position, cell_name(asked.workspace, asked.cell)
     if created_ms is None:
-        created_ms = (await read_lifetime(asked.sender, asked.workspace, asked.cell)).created_ms
+        created_ms = 0 if 0 < position < lifetime.deleted_position else lifetime.created_ms
     hashes = [hash_of(each).hex() for each in keys]
-    await _record(
-        asked, Redaction(cell_name(asked.workspace, asked.cell), created_ms, sequences, hashes), key
-    )
+    # The first record of a redaction knows its cell best, so no repeat adds another.
+    event_key = f"{name}@{position}" if position else None
+    await _record(asked, Redaction(name, created_ms, sequences, hashes, position), key, event_key)
 
 
 def erasures_in(page: bytes) -> list[Erasure]:

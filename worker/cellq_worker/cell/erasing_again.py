@@ -34,7 +34,8 @@ def erase_again(erasures: Erasures, outcome: Repeated, cell: CellState) -> None:
     """An erasure from before the copy's last write has been applied to it, or was not meant for it."""
     if not cell.exists:
         return
-    name, written_ms = cell_name(cell.header.workspace, cell.id), ms_of(cell.header.position)
+    position = cell.header.position
+    name, written_ms = cell_name(cell.header.workspace, cell.id), ms_of(position)
     changes, cell.now = cell.db.total_changes(), rfc3339(cell.ms)
     if erasures.was_deleted(name, cell.description.caller_id, written_ms):
         deletion.erase(cell)
@@ -48,8 +49,7 @@ def erase_again(erasures: Erasures, outcome: Repeated, cell: CellState) -> None:
         for mark in erasures.callers_after(written_ms):
             remove_marked(cell, mark)
     for redaction in erasures.redactions_after(name, written_ms):
-        # A cell that had gone by the time of the record has left no time of creation.
-        if redaction.created_ms in (0, cell.description.created_ms):
+        if redaction.is_for(cell.description.created_ms, position):
             _redact(cell, redaction, outcome)
     outcome.has_erased = cell.db.total_changes() > changes
 
