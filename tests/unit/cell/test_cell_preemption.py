@@ -66,3 +66,12 @@ def test_a_job_that_is_preempted_is_delivered_again(world, cell):
     assert states(cell) == ["scheduled"]
     world.wait(1)
     assert take(cell)[1] == 2
+
+
+def test_no_number_of_preemptions_fails_a_job(world, cell):
+    cell.write(Wake("q"))
+    for attempt in range(1, 9):
+        assert take(cell)[1] == attempt
+        cell.write(note(preempt=True))
+        assert states(cell) == ["scheduled"]
+        world.wait(1)

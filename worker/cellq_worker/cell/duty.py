@@ -3,7 +3,7 @@
 Nothing is written when a lock expires. Whoever looks next works out what became of its wake-ups.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -53,6 +53,10 @@ class Queued(NamedTuple):
     claim: str | None
 
 
+def _given_back(wakes: Iterable[Wake], ready_ms: int | None) -> tuple[Wake, ...]:
+    return tuple(replace(w, ready_ms=ready_ms, is_taken=False) if w.is_taken else w for w in wakes)
+
+
 class Duty(Struct, frozen=True, array_like=True, gc=False):
     lock: Lock | None = None
     wakes: tuple[Wake, ...] = ()
@@ -62,9 +66,11 @@ class Duty(Struct, frozen=True, array_like=True, gc=False):
         kept = [wake for wake in self.wakes if not (done and wake.is_taken)]
         attempts = min((wake.attempts for wake in kept if wake.is_taken), default=MOST_ATTEMPTS)
         ready_ms = ms + (_FIRST_PAUSE_MS << attempts - 1) if attempts < MOST_ATTEMPTS else None
-        return Duty(
-            None, tuple(replace(w, ready_ms=ready_ms, is_taken=False) if w.is_taken else w for w in kept)
-        )
+        return Duty(None, _given_back(kept, ready_ms))
+
+    def preempted(self, ms: int) -> "Duty":
+        """With the lock taken away at that time. That is no failure of its job, which comes again soon."""
+        return Duty(None, _given_back(self.wakes, ms + _FIRST_PAUSE_MS))
 
     @property
     def keeps_cell(self) -> bool:

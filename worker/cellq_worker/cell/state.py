@@ -371,7 +371,7 @@ class CellState:
 
     def preempt(self, if_locked: IfLocked) -> None:
         if if_locked == "preempt" and self.rivals_lock:
-            self.duty = self.duty.freed(self.ms)
+            self.duty = self.duty.preempted(self.ms)
 
     def require(self) -> None:
         if not self.exists:
