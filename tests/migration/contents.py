@@ -3,11 +3,12 @@
 import asyncio
 import io
 import json
+from contextlib import suppress
 
 from langchain_core.messages import AIMessage
 from langgraph.graph import START, MessagesState, StateGraph
 
-from cellq import NewEvent, ops
+from cellq import LockLost, NewEvent, ops
 from cellq.adapters.claude import CellqSessionStore
 from cellq.adapters.langgraph import CellqSaver, CellqStore
 from cellq.adapters.openai_agents import CellqSession
@@ -76,6 +77,37 @@ def fill(client, part):
     CellqStore(client, caller_id="caller").put(("users", part), "seat", {"text": "Window"})
     asyncio.run(CellqSession(part, client).add_items([{"role": "user", "content": "Hi"}]))
     asyncio.run(CellqSessionStore(client).append(transcript(part), [{"type": "user", "uuid": "u1"}]))
+
+
+def fill_with_format_3(client, part):
+    """Commands and contents that no earlier format has."""
+    locked = client.cell(f"{part}/preempted")
+    locked.append_batch([NewEvent("note", "kept"), NewEvent("note", "rewound")])
+    with suppress(LockLost), locked.lock():
+        locked.restore(sequence=1, preempt=True)
+    locked.cancel_wake(locked.wake("cancelled", create=False).id)
+
+    twice = client.cell(f"{part}/twice")
+    for text in ("first", "second"):
+        twice.append_batch([NewEvent("note", text), NewEvent("note", "secret")])
+        twice.delete()
+    twice.redact(sequences=[2])
+    twice.append("note", "third")
+    twice.undelete(deleted_at=client.trash(id_prefix=twice.id)[0].deleted_at, replace=True)
+
+    client.cell(f"{part}/erased").append("note", "hers")
+    client.cell(f"{part}/erased").fork(f"{part}/erased-fork")
+    client.cell(f"{part}/erased").update(caller_id=f"{part}-erased")
+    client.delete_caller(f"{part}-erased")
+
+    memory = client.memory("agent")
+    edited = memory.recall(memory.remember(f"{part} has a version"))
+    memory.update(edited.id, f"{part} had a version", expected_version=edited.version)
+
+    saver = CellqSaver(client)
+    for text in ("One", "Two"):
+        graph(saver).invoke({"messages": [("user", text)]}, thread(f"{part}-pruned"))
+    saver.prune([f"{part}-pruned"])
 
 
 def carry(client):

@@ -16,7 +16,7 @@ import redis
 
 from cellq import Client
 from cellq_core.redis import names
-from tests.migration.contents import carry, fill, observe
+from tests.migration.contents import carry, fill, fill_with_format_3, observe
 from tests.support.stack import Stack
 
 SHARDS = 2
@@ -31,6 +31,7 @@ def freeze(folder):
             stack.cli("keys", "revoke", revoked).check_returncode()
             with Client(stack.url, api_key=key) as client:
                 fill(client, "replicated")
+                fill_with_format_3(client, "replicated")
                 for cell in list(client.list_cells(kind="*")):
                     client.cell(cell.id).backup()
                 carry(client)
@@ -38,6 +39,7 @@ def freeze(folder):
             stack.start()
             with Client(stack.url, api_key=key) as client:
                 fill(client, "queued")
+                fill_with_format_3(client, "queued")
                 client.cell("carried/plain").append("note", "queued")
                 seen = observe(client)
             with redis.from_url(stack.redis_url) as server:

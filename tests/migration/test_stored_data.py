@@ -108,7 +108,7 @@ def assert_whole(frozen, fleet):
     assert [shard.parked for shard in fleet.status()] == [[]] * SHARDS
 
 
-@pytest.mark.parametrize("frozen", ["format-1", "format-2"])
+@pytest.mark.parametrize("frozen", ["format-1", "format-2", "format-3"])
 def test_a_frozen_bucket_and_log_open_whole(frozen, tmp_path):
     bucket = FileBucket(tmp_path / "bucket")
     shutil.copytree(HERE / frozen / "bucket", tmp_path / "bucket", dirs_exist_ok=True)
