@@ -131,9 +131,10 @@ class RawEvent(Event):
 
 
 class EventList(list[Event]):
-    """Events, and whether `limit` left some out."""
+    """Events, whether `limit` left some out, and the cell's caller if that was asked for."""
 
     has_more: bool = False
+    caller_id: str | None = None
 
 
 class CellList(list[CellInfo]):
@@ -214,16 +215,18 @@ def field_reader(name: str, kind: type[T], *, raw: bool = False) -> Callable[[by
 
 
 def page_reader(
-    page: type[T], name: str, item: type, marker: str, *, raw: bool = False
+    page: type[T], name: str, item: type, *markers: str, raw: bool = False
 ) -> Callable[[bytes], T]:
-    """Reads the items in the field `name` into a list of the class `page`, which also gets `marker`."""
-    fields = [(name, list[item]), (marker, Any)]  # type: ignore[valid-type]
+    """Reads the items in the field `name` into a list of the class `page`, which also gets `markers`."""
+    fields: list[Any] = [(name, list[item])]  # type: ignore[valid-type]
+    fields += [(marker, Any, None) for marker in markers]
     read: Callable[[bytes], Any] = reader(msgspec.defstruct("Page", fields), raw=raw)
 
     def read_page(result: bytes) -> T:
         body = read(result)
         items = page(getattr(body, name))  # type: ignore[call-arg]
-        setattr(items, marker, getattr(body, marker))
+        for marker in markers:
+            setattr(items, marker, getattr(body, marker))
         return items
 
     return read_page

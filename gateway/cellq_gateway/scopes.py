@@ -29,3 +29,8 @@ def check_opens(token: CellToken, route: Route, cell: str) -> None:
         raise Forbidden(f"This route needs a token with the scope {needed!r}, and this has {token.scope!r}.")
     if token.event_types is not None and route.name in _UNFILTERED:
         raise Forbidden("This route cannot leave events out, so it is closed to a token with event_types.")
+
+
+def check_shows_description(token: CellToken) -> None:
+    if token.scope != "all" or token.event_types is not None:
+        raise Forbidden("Only a token with the scope 'all', and no event_types, shows the cell's caller.")

@@ -114,11 +114,16 @@ async def hold_of(cell: AsyncCell, options: LockOptions, create: Create | None =
 
 
 async def newest_first(
-    cell: AsyncCell, likely: int | None, *, last: int | None = None, raw: bool = False
+    cell: AsyncCell,
+    likely: int | None,
+    *,
+    last: int | None = None,
+    raw: bool = False,
+    note_caller: Callable[[str | None], None] | None = None,
 ) -> AsyncGenerator[Event, None]:
     """The events that lead to the head, or to the sequence `last`. The reader will want `likely` of them.
 
-    They are of one branch, even if the cell is restored meanwhile.
+    They are of one branch, even if the cell is restored meanwhile. `note_caller` is told the cell's caller.
     """
     limit = (
         _FIRST_PAGE_EVENTS
@@ -129,8 +134,15 @@ async def newest_first(
     with suppress(CellNotFound):
         while last != 0:
             page = await cell.events(
-                before=last and last + 1, limit=limit, order="desc", branch=branch, raw=raw
+                before=last and last + 1,
+                limit=limit,
+                order="desc",
+                branch=branch,
+                raw=raw,
+                with_caller=note_caller is not None,
             )
+            if note_caller:
+                note_caller(page.caller_id)
             if not page or last not in (None, page[0].sequence):
                 if last is None or branch == "all":
                     return

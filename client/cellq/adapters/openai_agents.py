@@ -12,7 +12,6 @@ Where the compacting wrapper cannot use them, it calls `clear_session` and `add_
 only the call stack tells the two apart.
 """
 
-import asyncio
 import inspect
 import traceback
 from collections.abc import Callable, Sequence
@@ -164,7 +163,7 @@ class CellqSession(SessionABC):
         window, limit = self._take_history_window(), resolve_session_limit(limit, self.session_settings)
         if window is not None:
             window.limit = limit
-        (latest, _), _ = await asyncio.gather(self._latest(limit), self._note_caller())
+        latest, _ = await self._latest(limit)
         # Of a session that has been erased, OpenAI could still compact its own copy.
         if _is_called_by(_READING) and (latest or not self._compactable):
             self._compactable = {held.id for held in latest}
@@ -217,10 +216,9 @@ class CellqSession(SessionABC):
 
         return _CompactionSnapshot([held.item for held in seen], len(latest) <= limit, replace_suffix)
 
-    async def _note_caller(self) -> None:
+    def _note_caller(self, caller_id: str | None) -> None:
         """Should the cell be deleted during a run, what the run then adds is still its caller's."""
-        if self._takes_cells_caller and (info := await base.info_of(await self._own_cell())):
-            self._defaults = base.defaults_of(info.caller_id or None, self._idle_seconds)
+        self._defaults = base.defaults_of(caller_id or None, self._idle_seconds)
 
     async def _own_cell(self) -> AsyncCell:
         """An id that starts like another adapter's is escaped, unless a session is stored under it."""
@@ -240,7 +238,9 @@ class CellqSession(SessionABC):
         found: list[_Held] = []
         newest_id, replaced_from = None, limits.INTEGER
         if limit != 0:
-            async with aclosing(base.newest_first(await self._own_cell(), limit)) as events:
+            cell = await self._own_cell()
+            note_caller = self._note_caller if self._takes_cells_caller else None
+            async with aclosing(base.newest_first(cell, limit, note_caller=note_caller)) as events:
                 async for event in events:
                     newest_id = newest_id or event.id
                     if event.sequence >= replaced_from:

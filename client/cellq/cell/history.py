@@ -37,8 +37,8 @@ from cellq_core.json import jsontext
 
 _EVENT = field_reader("event", Event)
 _EVENTS = field_reader("events", list[Event])
-_EVENT_PAGE = page_reader(EventList, "events", Event, "has_more")
-_RAW_EVENT_PAGE = page_reader(EventList, "events", RawEvent, "has_more", raw=True)
+_EVENT_PAGE = page_reader(EventList, "events", Event, "has_more", "caller_id")
+_RAW_EVENT_PAGE = page_reader(EventList, "events", RawEvent, "has_more", "caller_id", raw=True)
 _MESSAGES = field_reader("messages", list[Message])
 _CONTEXT = field_reader("messages", list[dict[str, Any]])
 _TURNS = field_reader("turns", list[Turn])
@@ -143,10 +143,11 @@ class History(Handle):
         turn_id: str | None = None,
         branch: Literal["active", "all"] = "active",
         raw: bool = False,
+        with_caller: bool = False,
     ) -> Call[EventList]:
         """The events between `since` and `before`, both exclusive. With `raw`, payloads stay JSON."""
         request = api.GetEvents(
-            since, before, -1 if limit is None else limit, order, event_type, turn_id, branch
+            since, before, -1 if limit is None else limit, order, event_type, turn_id, branch, with_caller
         )
         return self._call(request, _RAW_EVENT_PAGE if raw else _EVENT_PAGE)
 

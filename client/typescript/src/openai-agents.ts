@@ -147,7 +147,7 @@ export class CellqSession implements SessionHistoryTransactionAwareSession {
   async getItems(limit = Infinity): Promise<AgentInputItem[]> {
     if (!(limit > 0)) return [];
     const [isReading, isCopying] = [isCalledBy(READING), isCalledBy(COPYING)];
-    const [{ held }] = await Promise.all([this.#latest(limit), this.#noteCaller()]);
+    const { held } = await this.#latest(limit);
     if (!isCopying) {
       // After a run the wrapper reads all the items afresh, by a limit and from a function with no name.
       const isAfresh = isReading || (limit < Infinity && held.length < limit);
@@ -227,11 +227,6 @@ export class CellqSession implements SessionHistoryTransactionAwareSession {
     return { ...this.defaults, caller_id: this.defaults.caller_id ?? this.#cellsCaller };
   }
 
-  async #noteCaller(): Promise<void> {
-    const info = this.defaults.caller_id ? undefined : await unless(this.cell.info(), "cell_not_found");
-    if (info) this.#cellsCaller = info.caller_id || undefined;
-  }
-
   #see(events: { id: string }[]): void {
     for (const { id } of events) this.#seen.add(id);
   }
@@ -285,8 +280,12 @@ export class CellqSession implements SessionHistoryTransactionAwareSession {
     let replacedFrom = Infinity;
     const isDone = () => held.length >= limit || replacedFrom <= 1;
     for (let size = Math.min(Math.floor(limit) + SPARE_EVENTS, FIRST_PAGE_EVENTS); ; size *= 4) {
-      const asked = this.cell.events({ order: "desc", limit: size, before: last?.sequence });
-      const page = (await unless(asked, "cell_not_found")) ?? [];
+      const with_caller = !this.defaults.caller_id;
+      const query = { order: "desc", limit: size, before: last?.sequence, with_caller } as const;
+      const asked = this.cell.call("get", "/api/v1/cells/{id}/events", { query });
+      const answer = await unless(asked, "cell_not_found");
+      if (answer) this.#cellsCaller = answer.caller_id || undefined;
+      const page = answer?.events ?? [];
       // The cell has been restored or emptied since the page before.
       if (last && page[0]?.sequence !== last.parent_sequence) return this.#latest(limit);
       newestId ??= page[0]?.id;

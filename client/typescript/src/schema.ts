@@ -698,23 +698,6 @@ export interface paths {
         patch?: never;
         trace?: never;
     };
-    "/api/v1/cells/{id}/restore": {
-        parameters: {
-            query?: never;
-            header?: never;
-            path?: never;
-            cookie?: never;
-        };
-        get?: never;
-        put?: never;
-        /** Go back to a checkpoint, a sequence or a branch. What came after stays, and the answer names it. */
-        post: operations["restore_cell"];
-        delete?: never;
-        options?: never;
-        head?: never;
-        patch?: never;
-        trace?: never;
-    };
     "/api/v1/cells/{id}/events": {
         parameters: {
             query?: never;
@@ -761,6 +744,23 @@ export interface paths {
         get: operations["get_turns"];
         put?: never;
         post?: never;
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
+    "/api/v1/cells/{id}/restore": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        get?: never;
+        put?: never;
+        /** Go back to a checkpoint, a sequence or a branch. What came after stays, and the answer names it. */
+        post: operations["restore_cell"];
         delete?: never;
         options?: never;
         head?: never;
@@ -1579,17 +1579,6 @@ export interface components {
             queue: string;
             at: string;
         };
-        /** CheckpointResult */
-        CheckpointResult: {
-            checkpoint: components["schemas"]["Checkpoint"];
-        };
-        /** Restored */
-        Restored: {
-            /** @enum {unknown} */
-            status: "restored";
-            target_sequence: number;
-            undo_checkpoint_id: string;
-        };
         /** EventResult */
         EventResult: {
             event: components["schemas"]["Event"];
@@ -1619,11 +1608,13 @@ export interface components {
         EventPage: {
             events: components["schemas"]["Event"][];
             has_more: boolean;
+            caller_id?: string | null;
         };
         /** TurnPage */
         TurnPage: {
             turns: components["schemas"]["Turn"][];
             has_more: boolean;
+            caller_id?: string | null;
         };
         /**
          * Turn
@@ -1659,6 +1650,17 @@ export interface components {
             kind: string;
             media_type: string | null;
             name: string | null;
+        };
+        /** CheckpointResult */
+        CheckpointResult: {
+            checkpoint: components["schemas"]["Checkpoint"];
+        };
+        /** Restored */
+        Restored: {
+            /** @enum {unknown} */
+            status: "restored";
+            target_sequence: number;
+            undo_checkpoint_id: string;
         };
         /** Embeddings */
         Embeddings: {
@@ -2166,18 +2168,6 @@ export interface components {
             delay_seconds?: number | null;
             create?: boolean | null;
         };
-        /** CheckpointCell */
-        CheckpointCell: {
-            label?: string | null;
-        };
-        /** RestoreCell */
-        RestoreCell: {
-            checkpoint_id?: string | null;
-            sequence?: number | null;
-            expected_sequence?: number | null;
-            branch_id?: string | null;
-            preempt?: boolean | null;
-        };
         /** AppendEvent */
         AppendEvent: {
             event_type: string;
@@ -2205,6 +2195,18 @@ export interface components {
             payload: unknown;
             turn_id?: string | null;
             key?: string | null;
+        };
+        /** CheckpointCell */
+        CheckpointCell: {
+            label?: string | null;
+        };
+        /** RestoreCell */
+        RestoreCell: {
+            checkpoint_id?: string | null;
+            sequence?: number | null;
+            expected_sequence?: number | null;
+            branch_id?: string | null;
+            preempt?: boolean | null;
         };
         /** EmbedTexts */
         EmbedTexts: {
@@ -4019,46 +4021,6 @@ export interface operations {
             };
         };
     };
-    restore_cell: {
-        parameters: {
-            query?: never;
-            header?: {
-                /** @description For 24 hours, a repeat with the same key gets the first result. */
-                "Idempotency-Key"?: string;
-                /** @description A lock's token. The write gets 409 `lock_lost` unless that lock is held. */
-                "Cellq-Lock"?: string;
-            };
-            path: {
-                id: string;
-            };
-            cookie?: never;
-        };
-        requestBody?: {
-            content: {
-                "application/json": components["schemas"]["RestoreCell"];
-            };
-        };
-        responses: {
-            /** @description OK */
-            200: {
-                headers: {
-                    [name: string]: unknown;
-                };
-                content: {
-                    "application/json": components["schemas"]["Restored"];
-                };
-            };
-            /** @description An error */
-            default: {
-                headers: {
-                    [name: string]: unknown;
-                };
-                content: {
-                    "application/json": components["schemas"]["Error"];
-                };
-            };
-        };
-    };
     get_events: {
         parameters: {
             query?: {
@@ -4069,6 +4031,7 @@ export interface operations {
                 event_type?: string;
                 turn_id?: string;
                 branch?: "active" | "all";
+                with_caller?: boolean;
             };
             header?: never;
             path: {
@@ -4210,6 +4173,7 @@ export interface operations {
                 event_type?: string;
                 turn_id?: string;
                 branch?: "active" | "all";
+                with_caller?: boolean;
             };
             header?: never;
             path: {
@@ -4226,6 +4190,46 @@ export interface operations {
                 };
                 content: {
                     "application/json": components["schemas"]["TurnPage"];
+                };
+            };
+            /** @description An error */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Error"];
+                };
+            };
+        };
+    };
+    restore_cell: {
+        parameters: {
+            query?: never;
+            header?: {
+                /** @description For 24 hours, a repeat with the same key gets the first result. */
+                "Idempotency-Key"?: string;
+                /** @description A lock's token. The write gets 409 `lock_lost` unless that lock is held. */
+                "Cellq-Lock"?: string;
+            };
+            path: {
+                id: string;
+            };
+            cookie?: never;
+        };
+        requestBody?: {
+            content: {
+                "application/json": components["schemas"]["RestoreCell"];
+            };
+        };
+        responses: {
+            /** @description OK */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Restored"];
                 };
             };
             /** @description An error */

@@ -135,6 +135,7 @@ class ReadEvents(EventRead, tag="read_events"):
     all_branches: bool = False
     # Answer a `TurnPage`.
     as_turns: bool = False
+    with_caller: bool = False
 
     def check(self) -> None:
         check_count("since", self.since, -limits.INTEGER)
@@ -155,10 +156,13 @@ class GetEvents(Request):
     event_type: str | None = None
     turn_id: str | None = None
     branch: Literal["active", "all"] = "active"
+    # Also give the cell's `caller_id`.
+    with_caller: bool = False
 
     def command(self) -> ReadEvents:
+        page = self.since, self.before, self.limit, self.order == "desc"
         filters = self.event_type, self.turn_id, self.branch == "all"
-        return ReadEvents(self.since, self.before, self.limit, self.order == "desc", *filters)
+        return ReadEvents(*page, *filters, with_caller=self.with_caller)
 
 
 @declare("get_turns", "GET", f"{CELL}/turns", TurnPage)

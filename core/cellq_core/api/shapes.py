@@ -120,6 +120,7 @@ class Turn(Struct):
 class TurnPage(Struct):
     turns: list[Turn]
     has_more: bool
+    caller_id: str | UnsetType | None = UNSET
 
 
 class MessageFields(Struct, Generic[Time, Value]):
@@ -214,6 +215,7 @@ class EventsResult(Struct):
 class EventPage(Struct):
     events: list[Event]
     has_more: bool
+    caller_id: str | UnsetType | None = UNSET
 
 
 class MessagesResult(Struct):

@@ -10,9 +10,11 @@ from msgspec.structs import replace
 
 from cellq_core.api import declared
 from cellq_core.api.base import Asked, EventRead, GatewayRequest, Read, Request, Steps, Write
+from cellq_core.api.events import ReadEvents
 from cellq_core.api.shapes import Queued
 from cellq_gateway.call import Call, Response, race
 from cellq_gateway.routing import serves
+from cellq_gateway.scopes import check_shows_description
 
 _RESPOND_ASYNC = re.compile(rb"(?:^|,)\s*respond-async\s*(?:$|[,;])", re.IGNORECASE)
 
@@ -44,6 +46,8 @@ async def _while_wanted(call: Call, pieces: AsyncIterator[bytes]) -> AsyncIterat
 
 async def _read(call: Call, command: Read) -> object:
     if (token := call.caller.token) and isinstance(command, EventRead):
+        if isinstance(command, ReadEvents) and command.with_caller:
+            check_shows_description(token)
         command = replace(command, shown_types=token.event_types)
     return call.read_pieces(command)
 

@@ -87,6 +87,22 @@ def test_a_page_of_the_newest_events_is_filtered_too(cell):
     assert cell.sequences(token=token, order="desc", limit=1) == [1]
 
 
+@pytest.mark.parametrize("route", ["/events", "/turns"])
+def test_a_page_names_the_caller_only_to_who_may_read_the_description(stack, cell, route):
+    owned = Cell(cell.client, f"{cell.id}-owned")
+    owned.create(caller_id="user-7")
+    owned.say("Hello")
+    with Client(stack.url) as client:
+        pages = [client.cell(owned.id).events(with_caller=asked) for asked in (True, False)]
+    assert [page.caller_id for page in pages] == ["user-7", None]
+    for query in ({}, {"order": "desc", "limit": 1}):
+        assert "caller_id" not in ok(owned.get(route, **query))
+        asking = query | {"with_caller": "true"}
+        assert ok(owned.get(route, token=token_for(owned, scope="all"), **asking))["caller_id"] == "user-7"
+        for fields in ({}, {"scope": "all", "event_types": SHOWN}):
+            refused(owned.get(route, token=token_for(owned, **fields), **asking), 403, "forbidden")
+
+
 def test_messages_and_context_are_made_of_the_shown_events(chat):
     def contents(route, event_types, **query):
         body = ok(chat.get(route, token=token_for(chat, event_types=event_types), **query))

@@ -86,6 +86,12 @@ def echo(cell: CellState, sequence: int) -> Any:
     return by_sequence(cell, sequence)
 
 
+def page_end(cell: CellState, has_more: bool, with_caller: bool) -> bytes:
+    """What follows a page's last event or turn."""
+    caller = b',"caller_id":%b' % encode(cell.description.caller_id) if with_caller else b""
+    return b'],"has_more":%b%b}' % (b"true" if has_more else b"false", caller)
+
+
 def of_types(*event_types: str) -> str:
     """A condition for `scan`."""
     return f"event_type IN ({', '.join(map(format_sql_value, event_types))})"

@@ -46,4 +46,4 @@ def read_recent(
             page.append(events.render(cell.id, (*row, sequence - 1 or None)))
             sequence, room_bytes = sequence - 1, room_bytes - len(page[-1])
     body = b",".join(page if op.descending else page[::-1][:shown])
-    return b'{"events":[%b],"has_more":%b}' % (body, b"true" if after_since > shown else b"false")
+    return b'{"events":[%b%b' % (body, events.page_end(cell, after_since > shown, op.with_caller))

@@ -42,7 +42,7 @@ def read_events(cell: CellState, op: ReadEvents) -> Iterator[bytes]:
     )
     page = islice(rows, None if op.limit < 0 else op.limit)
     if op.as_turns:
-        yield from joined(b'{"turns":[', (_turn(cell, *row[:4]) for row in page), b'],"has_more":')
+        yield from joined(b'{"turns":[', (_turn(cell, *row[:4]) for row in page), b"")
     else:
-        yield from joined(b'{"events":[', map(itemgetter(0), page), b'],"has_more":')
-    yield b"true}" if next(rows, None) else b"false}"
+        yield from joined(b'{"events":[', map(itemgetter(0), page), b"")
+    yield events.page_end(cell, next(rows, None) is not None, op.with_caller)
