@@ -17,7 +17,8 @@ Schema = dict[str, Any]
 
 
 def describe(table: list[Route]) -> Schema:
-    routes = [route for route in table if route.documented]
+    # The table's own order depends on that of imports.
+    routes = sorted((route for route in table if route.documented), key=lambda r: (r.path, r.method))
     answers = [shape for route in routes for shape in (route.answers, *route.also_answers.values()) if shape]
     bodies = [route.body.shape for route in routes if route.body and not route.body.is_upload]
     shapes = [*answers, *bodies, *(route.api.error_shape for route in routes)]

@@ -4,37 +4,36 @@
  */
 
 export interface paths {
-    "/api/v1/cells/{id}/kv": {
+    "/api/v1/callers/{caller_id}": {
         parameters: {
             query?: never;
             header?: never;
             path?: never;
             cookie?: never;
         };
-        /** Read every key's value. */
-        get: operations["get_values"];
+        get?: never;
         put?: never;
-        /** Set a key's value, creating the cell if it is missing. */
-        post: operations["set_value"];
-        delete?: never;
+        post?: never;
+        /** Delete an end user's cells of every kind, store items, and memories on every branch. */
+        delete: operations["delete_caller"];
         options?: never;
         head?: never;
         patch?: never;
         trace?: never;
     };
-    "/api/v1/cells/{id}/kv/{key}": {
+    "/api/v1/cells": {
         parameters: {
             query?: never;
             header?: never;
             path?: never;
             cookie?: never;
         };
-        /** Read a key's value and version. */
-        get: operations["get_value"];
+        /** List cells, from the one that was created last, or updated last. */
+        get: operations["get_cells"];
         put?: never;
-        post?: never;
-        /** Delete a key. */
-        delete: operations["delete_value"];
+        /** Create a cell. */
+        post: operations["create_cell"];
+        delete?: never;
         options?: never;
         head?: never;
         patch?: never;
@@ -62,7 +61,7 @@ export interface paths {
         patch: operations["patch_cell"];
         trace?: never;
     };
-    "/api/v1/cells/{id}/close": {
+    "/api/v1/cells/{id}/backup": {
         parameters: {
             query?: never;
             header?: never;
@@ -71,143 +70,23 @@ export interface paths {
         };
         get?: never;
         put?: never;
-        /** Close a cell with the outcome success, failure or aborted. */
-        post: operations["close_cell"];
+        /** Answer once the bucket alone holds the cell. */
+        post: operations["back_up_cell"];
         delete?: never;
         options?: never;
         head?: never;
         patch?: never;
         trace?: never;
     };
-    "/api/v1/cells/{id}/reopen": {
+    "/api/v1/cells/{id}/branches": {
         parameters: {
             query?: never;
             header?: never;
             path?: never;
             cookie?: never;
         };
-        get?: never;
-        put?: never;
-        /** Let a closed cell take writes again. */
-        post: operations["reopen_cell"];
-        delete?: never;
-        options?: never;
-        head?: never;
-        patch?: never;
-        trace?: never;
-    };
-    "/api/v1/cells/{id}/lock/renew": {
-        parameters: {
-            query?: never;
-            header?: never;
-            path?: never;
-            cookie?: never;
-        };
-        get?: never;
-        put?: never;
-        /** Keep a lock for `ttl_seconds` from now, by default as many as it last got. */
-        post: operations["renew_lock"];
-        delete?: never;
-        options?: never;
-        head?: never;
-        patch?: never;
-        trace?: never;
-    };
-    "/api/v1/cells/{id}/documents": {
-        parameters: {
-            query?: never;
-            header?: never;
-            path?: never;
-            cookie?: never;
-        };
-        get?: never;
-        put?: never;
-        /** Start the TTL of some documents again, delete others, and then store the last: all or none. */
-        post: operations["write_documents"];
-        delete?: never;
-        options?: never;
-        head?: never;
-        patch?: never;
-        trace?: never;
-    };
-    "/api/v1/cells/{id}/messages": {
-        parameters: {
-            query?: never;
-            header?: never;
-            path?: never;
-            cookie?: never;
-        };
-        /** Read the user, assistant and system messages of the active branch. */
-        get: operations["get_messages"];
-        put?: never;
-        post?: never;
-        delete?: never;
-        options?: never;
-        head?: never;
-        patch?: never;
-        trace?: never;
-    };
-    "/api/v1/cells/{id}/context": {
-        parameters: {
-            query?: never;
-            header?: never;
-            path?: never;
-            cookie?: never;
-        };
-        /** Read what to send to a model, with its tool calls, in OpenAI's or Anthropic's format. */
-        get: operations["get_context"];
-        put?: never;
-        post?: never;
-        delete?: never;
-        options?: never;
-        head?: never;
-        patch?: never;
-        trace?: never;
-    };
-    "/api/v1/cells/{id}/search": {
-        parameters: {
-            query?: never;
-            header?: never;
-            path?: never;
-            cookie?: never;
-        };
-        /** Find the events of the active branch that have all of some words and phrases. */
-        get: operations["search_cell"];
-        put?: never;
-        post?: never;
-        delete?: never;
-        options?: never;
-        head?: never;
-        patch?: never;
-        trace?: never;
-    };
-    "/api/v1/cells/{id}/lock": {
-        parameters: {
-            query?: never;
-            header?: never;
-            path?: never;
-            cookie?: never;
-        };
-        /** Tell who holds the cell's lock, if anyone. */
-        get: operations["get_lock"];
-        put?: never;
-        /** Lock a cell, creating it if it is missing. Writes that carry the token apply only while it holds. */
-        post: operations["lock_cell"];
-        delete?: never;
-        options?: never;
-        head?: never;
-        patch?: never;
-        trace?: never;
-    };
-    "/api/v1/cells/{id}/wakes": {
-        parameters: {
-            query?: never;
-            header?: never;
-            path?: never;
-            cookie?: never;
-        };
-        /** List a cell's wake-ups, from the earliest. */
-        get: operations["get_wakes"];
+        /** List a cell's branches. */
+        get: operations["get_branches"];
         put?: never;
         post?: never;
         delete?: never;
@@ -234,24 +113,7 @@ export interface paths {
         patch?: never;
         trace?: never;
     };
-    "/api/v1/cells/{id}/branches": {
-        parameters: {
-            query?: never;
-            header?: never;
-            path?: never;
-            cookie?: never;
-        };
-        /** List a cell's branches. */
-        get: operations["get_branches"];
-        put?: never;
-        post?: never;
-        delete?: never;
-        options?: never;
-        head?: never;
-        patch?: never;
-        trace?: never;
-    };
-    "/api/v1/cells/{id}/read": {
+    "/api/v1/cells/{id}/clear": {
         parameters: {
             query?: never;
             header?: never;
@@ -260,8 +122,76 @@ export interface paths {
         };
         get?: never;
         put?: never;
-        /** Answer several record queries from one state of the cell. */
-        post: operations["read_records"];
+        /** Erase all that a cell holds, and keep its name, metadata, kind, caller and expiry. */
+        post: operations["clear_cell"];
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
+    "/api/v1/cells/{id}/close": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        get?: never;
+        put?: never;
+        /** Close a cell with the outcome success, failure or aborted. */
+        post: operations["close_cell"];
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
+    "/api/v1/cells/{id}/commit": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        get?: never;
+        put?: never;
+        /** Apply appends, KV and record writes, redactions and patches, all or none. */
+        post: operations["commit"];
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
+    "/api/v1/cells/{id}/context": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        /** Read what to send to a model, with its tool calls, in OpenAI's or Anthropic's format. */
+        get: operations["get_context"];
+        put?: never;
+        post?: never;
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
+    "/api/v1/cells/{id}/documents": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        get?: never;
+        put?: never;
+        /** Start the TTL of some documents again, delete others, and then store the last: all or none. */
+        post: operations["write_documents"];
         delete?: never;
         options?: never;
         head?: never;
@@ -279,6 +209,58 @@ export interface paths {
         put?: never;
         /** Get documents, search them and list their namespaces, from one state of the cell. */
         post: operations["read_documents"];
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
+    "/api/v1/cells/{id}/events": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        /** Read the events of the active branch, or of all branches. */
+        get: operations["get_events"];
+        put?: never;
+        /** Append an event, creating the cell if it is missing. */
+        post: operations["append_event"];
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
+    "/api/v1/cells/{id}/events/batch": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        get?: never;
+        put?: never;
+        /** Append several events, all or none. */
+        post: operations["append_events"];
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
+    "/api/v1/cells/{id}/evict": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        get?: never;
+        put?: never;
+        /** Back a cell up and take it off its worker, unless it is in use. Its next use restores it. */
+        post: operations["evict_cell"];
         delete?: never;
         options?: never;
         head?: never;
@@ -319,25 +301,7 @@ export interface paths {
         patch?: never;
         trace?: never;
     };
-    "/api/v1/cells": {
-        parameters: {
-            query?: never;
-            header?: never;
-            path?: never;
-            cookie?: never;
-        };
-        /** List cells, from the one that was created last, or updated last. */
-        get: operations["get_cells"];
-        put?: never;
-        /** Create a cell. */
-        post: operations["create_cell"];
-        delete?: never;
-        options?: never;
-        head?: never;
-        patch?: never;
-        trace?: never;
-    };
-    "/api/v1/queues/{queue}/take": {
+    "/api/v1/cells/{id}/fork": {
         parameters: {
             query?: never;
             header?: never;
@@ -346,8 +310,443 @@ export interface paths {
         };
         get?: never;
         put?: never;
-        /** Lock the cell that has been due longest. With none, the answer is 204. */
-        post: operations["take_cell"];
+        /** Copy a cell's history up to a point into a new cell. */
+        post: operations["fork_cell"];
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
+    "/api/v1/cells/{id}/import": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        get?: never;
+        put?: never;
+        /** Create a cell from an export document of up to 16 MiB. */
+        post: operations["import_cell"];
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
+    "/api/v1/cells/{id}/import/finish": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        get?: never;
+        put?: never;
+        /** Create a cell from uploaded parts, in the order given. */
+        post: operations["finish_import"];
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
+    "/api/v1/cells/{id}/import/parts": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        get?: never;
+        put?: never;
+        /** Upload a part of a larger export document, which may be cut anywhere. */
+        post: operations["stage_import_part"];
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
+    "/api/v1/cells/{id}/kv": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        /** Read every key's value. */
+        get: operations["get_values"];
+        put?: never;
+        /** Set a key's value, creating the cell if it is missing. */
+        post: operations["set_value"];
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
+    "/api/v1/cells/{id}/kv/{key}": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        /** Read a key's value and version. */
+        get: operations["get_value"];
+        put?: never;
+        post?: never;
+        /** Delete a key. */
+        delete: operations["delete_value"];
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
+    "/api/v1/cells/{id}/lock": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        /** Tell who holds the cell's lock, if anyone. */
+        get: operations["get_lock"];
+        put?: never;
+        /** Lock a cell, creating it if it is missing. Writes that carry the token apply only while it holds. */
+        post: operations["lock_cell"];
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
+    "/api/v1/cells/{id}/lock/release": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        get?: never;
+        put?: never;
+        /** Give a lock up. The wake-ups that it was taken for are cleared if `done`, and else delivered again. */
+        post: operations["release_lock"];
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
+    "/api/v1/cells/{id}/lock/renew": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        get?: never;
+        put?: never;
+        /** Keep a lock for `ttl_seconds` from now, by default as many as it last got. */
+        post: operations["renew_lock"];
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
+    "/api/v1/cells/{id}/messages": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        /** Read the user, assistant and system messages of the active branch. */
+        get: operations["get_messages"];
+        put?: never;
+        post?: never;
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
+    "/api/v1/cells/{id}/read": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        get?: never;
+        put?: never;
+        /** Answer several record queries from one state of the cell. */
+        post: operations["read_records"];
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
+    "/api/v1/cells/{id}/redact": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        get?: never;
+        put?: never;
+        /** Erase some events' payloads and some keys' values, on every branch, also of a cell in the trash. */
+        post: operations["redact_cell"];
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
+    "/api/v1/cells/{id}/reopen": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        get?: never;
+        put?: never;
+        /** Let a closed cell take writes again. */
+        post: operations["reopen_cell"];
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
+    "/api/v1/cells/{id}/restore": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        get?: never;
+        put?: never;
+        /** Go back to a checkpoint, a sequence or a branch. What came after stays, and the answer names it. */
+        post: operations["restore_cell"];
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
+    "/api/v1/cells/{id}/search": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        /** Find the events of the active branch that have all of some words and phrases. */
+        get: operations["search_cell"];
+        put?: never;
+        post?: never;
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
+    "/api/v1/cells/{id}/stream": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        /** Follow the events of every branch, as Server-Sent Events. */
+        get: operations["stream_events"];
+        put?: never;
+        post?: never;
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
+    "/api/v1/cells/{id}/tokens": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        get?: never;
+        put?: never;
+        /**
+         * Issue a token that reads this cell, to be sent as `?token=` or as `Bearer`.
+         * @description Its `scope` is `events` for events, turns, messages, context, search and their streams; `streams` for
+         *     token streams alone; or `all`. With `event_types`, it shows no event of another type.
+         */
+        post: operations["issue_token"];
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
+    "/api/v1/cells/{id}/turns": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        /** Read what events say, in one form for every framework. */
+        get: operations["get_turns"];
+        put?: never;
+        post?: never;
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
+    "/api/v1/cells/{id}/undelete": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        get?: never;
+        put?: never;
+        /**
+         * Bring a deleted or expired cell back from the trash: the id's latest, or that of `deleted_at`.
+         * @description With `replace`, a live cell of the id goes to the trash. It is refused if a cause in `unless` holds.
+         */
+        post: operations["undelete_cell"];
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
+    "/api/v1/cells/{id}/wake": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        get?: never;
+        put?: never;
+        /** Make a cell due in a queue: now, at a time or after a delay. A missing cell is created, if `create`. */
+        post: operations["wake_cell"];
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
+    "/api/v1/cells/{id}/wakes": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        /** List a cell's wake-ups, from the earliest. */
+        get: operations["get_wakes"];
+        put?: never;
+        post?: never;
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
+    "/api/v1/cells/{id}/wakes/{wake_id}": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        get?: never;
+        put?: never;
+        post?: never;
+        /** Cancel a wake-up. */
+        delete: operations["cancel_wake"];
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
+    "/api/v1/cells/{id}/ws": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        /** Follow the events of every branch, and append, over a WebSocket. */
+        get: operations["open_socket"];
+        put?: never;
+        post?: never;
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
+    "/api/v1/changes": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        /** Read the cells that have changed since a cursor, each as it now is. */
+        get: operations["get_changes"];
+        put?: never;
+        post?: never;
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
+    "/api/v1/cluster": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        /** Give each shard's owner, backlog, parked cells, pending erasures and possible loss of writes. */
+        get: operations["get_cluster"];
+        put?: never;
+        post?: never;
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
+    "/api/v1/embeddings": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        get?: never;
+        put?: never;
+        /** Give each text one vector of unit length, and name the model. Nothing is stored. */
+        post: operations["embed_texts"];
         delete?: never;
         options?: never;
         head?: never;
@@ -388,7 +787,7 @@ export interface paths {
         patch?: never;
         trace?: never;
     };
-    "/api/v1/cells/{id}/fork": {
+    "/api/v1/queues/{queue}/take": {
         parameters: {
             query?: never;
             header?: never;
@@ -397,76 +796,8 @@ export interface paths {
         };
         get?: never;
         put?: never;
-        /** Copy a cell's history up to a point into a new cell. */
-        post: operations["fork_cell"];
-        delete?: never;
-        options?: never;
-        head?: never;
-        patch?: never;
-        trace?: never;
-    };
-    "/api/v1/cells/{id}/commit": {
-        parameters: {
-            query?: never;
-            header?: never;
-            path?: never;
-            cookie?: never;
-        };
-        get?: never;
-        put?: never;
-        /** Apply appends, KV and record writes, redactions and patches, all or none. */
-        post: operations["commit"];
-        delete?: never;
-        options?: never;
-        head?: never;
-        patch?: never;
-        trace?: never;
-    };
-    "/api/v1/callers/{caller_id}": {
-        parameters: {
-            query?: never;
-            header?: never;
-            path?: never;
-            cookie?: never;
-        };
-        get?: never;
-        put?: never;
-        post?: never;
-        /** Delete an end user's cells of every kind, store items, and memories on every branch. */
-        delete: operations["delete_caller"];
-        options?: never;
-        head?: never;
-        patch?: never;
-        trace?: never;
-    };
-    "/api/v1/changes": {
-        parameters: {
-            query?: never;
-            header?: never;
-            path?: never;
-            cookie?: never;
-        };
-        /** Read the cells that have changed since a cursor, each as it now is. */
-        get: operations["get_changes"];
-        put?: never;
-        post?: never;
-        delete?: never;
-        options?: never;
-        head?: never;
-        patch?: never;
-        trace?: never;
-    };
-    "/api/v1/cells/{id}/redact": {
-        parameters: {
-            query?: never;
-            header?: never;
-            path?: never;
-            cookie?: never;
-        };
-        get?: never;
-        put?: never;
-        /** Erase some events' payloads and some keys' values, on every branch, also of a cell in the trash. */
-        post: operations["redact_cell"];
+        /** Lock the cell that has been due longest. With none, the answer is 204. */
+        post: operations["take_cell"];
         delete?: never;
         options?: never;
         head?: never;
@@ -508,77 +839,6 @@ export interface paths {
         patch?: never;
         trace?: never;
     };
-    "/api/v1/cells/{id}/import": {
-        parameters: {
-            query?: never;
-            header?: never;
-            path?: never;
-            cookie?: never;
-        };
-        get?: never;
-        put?: never;
-        /** Create a cell from an export document of up to 16 MiB. */
-        post: operations["import_cell"];
-        delete?: never;
-        options?: never;
-        head?: never;
-        patch?: never;
-        trace?: never;
-    };
-    "/api/v1/cells/{id}/import/parts": {
-        parameters: {
-            query?: never;
-            header?: never;
-            path?: never;
-            cookie?: never;
-        };
-        get?: never;
-        put?: never;
-        /** Upload a part of a larger export document, which may be cut anywhere. */
-        post: operations["stage_import_part"];
-        delete?: never;
-        options?: never;
-        head?: never;
-        patch?: never;
-        trace?: never;
-    };
-    "/api/v1/cells/{id}/import/finish": {
-        parameters: {
-            query?: never;
-            header?: never;
-            path?: never;
-            cookie?: never;
-        };
-        get?: never;
-        put?: never;
-        /** Create a cell from uploaded parts, in the order given. */
-        post: operations["finish_import"];
-        delete?: never;
-        options?: never;
-        head?: never;
-        patch?: never;
-        trace?: never;
-    };
-    "/api/v1/cells/{id}/undelete": {
-        parameters: {
-            query?: never;
-            header?: never;
-            path?: never;
-            cookie?: never;
-        };
-        get?: never;
-        put?: never;
-        /**
-         * Bring a deleted or expired cell back from the trash: the id's latest, or that of `deleted_at`.
-         * @description With `replace`, a live cell of the id goes to the trash. It is refused if a cause in `unless` holds.
-         */
-        post: operations["undelete_cell"];
-        delete?: never;
-        options?: never;
-        head?: never;
-        patch?: never;
-        trace?: never;
-    };
     "/api/v1/trash": {
         parameters: {
             query?: never;
@@ -596,152 +856,15 @@ export interface paths {
         patch?: never;
         trace?: never;
     };
-    "/api/v1/cells/{id}/clear": {
+    "/api/v1/whoami": {
         parameters: {
             query?: never;
             header?: never;
             path?: never;
             cookie?: never;
         };
-        get?: never;
-        put?: never;
-        /** Erase all that a cell holds, and keep its name, metadata, kind, caller and expiry. */
-        post: operations["clear_cell"];
-        delete?: never;
-        options?: never;
-        head?: never;
-        patch?: never;
-        trace?: never;
-    };
-    "/api/v1/cells/{id}/backup": {
-        parameters: {
-            query?: never;
-            header?: never;
-            path?: never;
-            cookie?: never;
-        };
-        get?: never;
-        put?: never;
-        /** Answer once the bucket alone holds the cell. */
-        post: operations["back_up_cell"];
-        delete?: never;
-        options?: never;
-        head?: never;
-        patch?: never;
-        trace?: never;
-    };
-    "/api/v1/cells/{id}/evict": {
-        parameters: {
-            query?: never;
-            header?: never;
-            path?: never;
-            cookie?: never;
-        };
-        get?: never;
-        put?: never;
-        /** Back a cell up and take it off its worker, unless it is in use. Its next use restores it. */
-        post: operations["evict_cell"];
-        delete?: never;
-        options?: never;
-        head?: never;
-        patch?: never;
-        trace?: never;
-    };
-    "/api/v1/cells/{id}/lock/release": {
-        parameters: {
-            query?: never;
-            header?: never;
-            path?: never;
-            cookie?: never;
-        };
-        get?: never;
-        put?: never;
-        /** Give a lock up. The wake-ups that it was taken for are cleared if `done`, and else delivered again. */
-        post: operations["release_lock"];
-        delete?: never;
-        options?: never;
-        head?: never;
-        patch?: never;
-        trace?: never;
-    };
-    "/api/v1/cells/{id}/wake": {
-        parameters: {
-            query?: never;
-            header?: never;
-            path?: never;
-            cookie?: never;
-        };
-        get?: never;
-        put?: never;
-        /** Make a cell due in a queue: now, at a time or after a delay. A missing cell is created, if `create`. */
-        post: operations["wake_cell"];
-        delete?: never;
-        options?: never;
-        head?: never;
-        patch?: never;
-        trace?: never;
-    };
-    "/api/v1/cells/{id}/wakes/{wake_id}": {
-        parameters: {
-            query?: never;
-            header?: never;
-            path?: never;
-            cookie?: never;
-        };
-        get?: never;
-        put?: never;
-        post?: never;
-        /** Cancel a wake-up. */
-        delete: operations["cancel_wake"];
-        options?: never;
-        head?: never;
-        patch?: never;
-        trace?: never;
-    };
-    "/api/v1/cells/{id}/events": {
-        parameters: {
-            query?: never;
-            header?: never;
-            path?: never;
-            cookie?: never;
-        };
-        /** Read the events of the active branch, or of all branches. */
-        get: operations["get_events"];
-        put?: never;
-        /** Append an event, creating the cell if it is missing. */
-        post: operations["append_event"];
-        delete?: never;
-        options?: never;
-        head?: never;
-        patch?: never;
-        trace?: never;
-    };
-    "/api/v1/cells/{id}/events/batch": {
-        parameters: {
-            query?: never;
-            header?: never;
-            path?: never;
-            cookie?: never;
-        };
-        get?: never;
-        put?: never;
-        /** Append several events, all or none. */
-        post: operations["append_events"];
-        delete?: never;
-        options?: never;
-        head?: never;
-        patch?: never;
-        trace?: never;
-    };
-    "/api/v1/cells/{id}/turns": {
-        parameters: {
-            query?: never;
-            header?: never;
-            path?: never;
-            cookie?: never;
-        };
-        /** Read what events say, in one form for every framework. */
-        get: operations["get_turns"];
+        /** Tell the workspace and role of the caller's key. */
+        get: operations["get_identity"];
         put?: never;
         post?: never;
         delete?: never;
@@ -750,34 +873,68 @@ export interface paths {
         patch?: never;
         trace?: never;
     };
-    "/api/v1/cells/{id}/restore": {
+    "/health": {
         parameters: {
             query?: never;
             header?: never;
             path?: never;
             cookie?: never;
         };
-        get?: never;
+        /** Tell that this gateway is running. */
+        get: operations["get_health"];
         put?: never;
-        /** Go back to a checkpoint, a sequence or a branch. What came after stays, and the answer names it. */
-        post: operations["restore_cell"];
+        post?: never;
         delete?: never;
         options?: never;
         head?: never;
         patch?: never;
         trace?: never;
     };
-    "/api/v1/embeddings": {
+    "/metrics": {
         parameters: {
             query?: never;
             header?: never;
             path?: never;
             cookie?: never;
         };
-        get?: never;
+        /** Give this gateway's and the shards' metrics, for Prometheus. */
+        get: operations["get_metrics"];
         put?: never;
-        /** Give each text one vector of unit length, and name the model. Nothing is stored. */
-        post: operations["embed_texts"];
+        post?: never;
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
+    "/openapi.json": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        /** Give this document. */
+        get: operations["get_openapi"];
+        put?: never;
+        post?: never;
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
+    "/ready": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        /** Answer 200 once every shard is served, and 503 until then. */
+        get: operations["get_readiness"];
+        put?: never;
+        post?: never;
         delete?: never;
         options?: never;
         head?: never;
@@ -871,17 +1028,17 @@ export interface paths {
         patch?: never;
         trace?: never;
     };
-    "/v1/sync": {
+    "/v1/health": {
         parameters: {
             query?: never;
             header?: never;
             path?: never;
             cookie?: never;
         };
-        get?: never;
+        /** Tell that this gateway is running, and whether storage and the embedding model work. */
+        get: operations["get_memory_health"];
         put?: never;
-        /** Answer once the bucket alone holds every branch. `pushed` counts their memories. */
-        post: operations["sync_memories"];
+        post?: never;
         delete?: never;
         options?: never;
         head?: never;
@@ -943,125 +1100,6 @@ export interface paths {
         patch: operations["edit_memory"];
         trace?: never;
     };
-    "/health": {
-        parameters: {
-            query?: never;
-            header?: never;
-            path?: never;
-            cookie?: never;
-        };
-        /** Tell that this gateway is running. */
-        get: operations["get_health"];
-        put?: never;
-        post?: never;
-        delete?: never;
-        options?: never;
-        head?: never;
-        patch?: never;
-        trace?: never;
-    };
-    "/ready": {
-        parameters: {
-            query?: never;
-            header?: never;
-            path?: never;
-            cookie?: never;
-        };
-        /** Answer 200 once every shard is served, and 503 until then. */
-        get: operations["get_readiness"];
-        put?: never;
-        post?: never;
-        delete?: never;
-        options?: never;
-        head?: never;
-        patch?: never;
-        trace?: never;
-    };
-    "/metrics": {
-        parameters: {
-            query?: never;
-            header?: never;
-            path?: never;
-            cookie?: never;
-        };
-        /** Give this gateway's and the shards' metrics, for Prometheus. */
-        get: operations["get_metrics"];
-        put?: never;
-        post?: never;
-        delete?: never;
-        options?: never;
-        head?: never;
-        patch?: never;
-        trace?: never;
-    };
-    "/openapi.json": {
-        parameters: {
-            query?: never;
-            header?: never;
-            path?: never;
-            cookie?: never;
-        };
-        /** Give this document. */
-        get: operations["get_openapi"];
-        put?: never;
-        post?: never;
-        delete?: never;
-        options?: never;
-        head?: never;
-        patch?: never;
-        trace?: never;
-    };
-    "/api/v1/whoami": {
-        parameters: {
-            query?: never;
-            header?: never;
-            path?: never;
-            cookie?: never;
-        };
-        /** Tell the workspace and role of the caller's key. */
-        get: operations["get_identity"];
-        put?: never;
-        post?: never;
-        delete?: never;
-        options?: never;
-        head?: never;
-        patch?: never;
-        trace?: never;
-    };
-    "/api/v1/cluster": {
-        parameters: {
-            query?: never;
-            header?: never;
-            path?: never;
-            cookie?: never;
-        };
-        /** Give each shard's owner, backlog, parked cells, pending erasures and possible loss of writes. */
-        get: operations["get_cluster"];
-        put?: never;
-        post?: never;
-        delete?: never;
-        options?: never;
-        head?: never;
-        patch?: never;
-        trace?: never;
-    };
-    "/v1/health": {
-        parameters: {
-            query?: never;
-            header?: never;
-            path?: never;
-            cookie?: never;
-        };
-        /** Tell that this gateway is running, and whether storage and the embedding model work. */
-        get: operations["get_memory_health"];
-        put?: never;
-        post?: never;
-        delete?: never;
-        options?: never;
-        head?: never;
-        patch?: never;
-        trace?: never;
-    };
     "/v1/sessions": {
         parameters: {
             query?: never;
@@ -1113,6 +1151,23 @@ export interface paths {
         patch?: never;
         trace?: never;
     };
+    "/v1/sync": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        get?: never;
+        put?: never;
+        /** Answer once the bucket alone holds every branch. `pushed` counts their memories. */
+        post: operations["sync_memories"];
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
     "/v1/tx": {
         parameters: {
             query?: never;
@@ -1124,6 +1179,23 @@ export interface paths {
         put?: never;
         /** Begin a transaction. Its other calls name the same branch. */
         post: operations["begin_transaction"];
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
+    "/v1/tx/{tx_id}/commit": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        get?: never;
+        put?: never;
+        /** Store all of the staged memories at once. */
+        post: operations["commit_transaction"];
         delete?: never;
         options?: never;
         head?: never;
@@ -1164,23 +1236,6 @@ export interface paths {
         patch?: never;
         trace?: never;
     };
-    "/v1/tx/{tx_id}/commit": {
-        parameters: {
-            query?: never;
-            header?: never;
-            path?: never;
-            cookie?: never;
-        };
-        get?: never;
-        put?: never;
-        /** Store all of the staged memories at once. */
-        post: operations["commit_transaction"];
-        delete?: never;
-        options?: never;
-        head?: never;
-        patch?: never;
-        trace?: never;
-    };
     "/v1/tx/{tx_id}/rollback": {
         parameters: {
             query?: never;
@@ -1198,74 +1253,23 @@ export interface paths {
         patch?: never;
         trace?: never;
     };
-    "/api/v1/cells/{id}/stream": {
-        parameters: {
-            query?: never;
-            header?: never;
-            path?: never;
-            cookie?: never;
-        };
-        /** Follow the events of every branch, as Server-Sent Events. */
-        get: operations["stream_events"];
-        put?: never;
-        post?: never;
-        delete?: never;
-        options?: never;
-        head?: never;
-        patch?: never;
-        trace?: never;
-    };
-    "/api/v1/cells/{id}/tokens": {
-        parameters: {
-            query?: never;
-            header?: never;
-            path?: never;
-            cookie?: never;
-        };
-        get?: never;
-        put?: never;
-        /**
-         * Issue a token that reads this cell, to be sent as `?token=` or as `Bearer`.
-         * @description Its `scope` is `events` for events, turns, messages, context, search and their streams; `streams` for
-         *     token streams alone; or `all`. With `event_types`, it shows no event of another type.
-         */
-        post: operations["issue_token"];
-        delete?: never;
-        options?: never;
-        head?: never;
-        patch?: never;
-        trace?: never;
-    };
-    "/api/v1/cells/{id}/ws": {
-        parameters: {
-            query?: never;
-            header?: never;
-            path?: never;
-            cookie?: never;
-        };
-        /** Follow the events of every branch, and append, over a WebSocket. */
-        get: operations["open_socket"];
-        put?: never;
-        post?: never;
-        delete?: never;
-        options?: never;
-        head?: never;
-        patch?: never;
-        trace?: never;
-    };
 }
 export type webhooks = Record<string, never>;
 export interface components {
     schemas: {
-        /** KvWritten */
-        KvWritten: {
-            /** @enum {unknown} */
-            status: "ok";
-            version: number;
+        /**
+         * DeletedCaller
+         * @description A memory counts once for each branch that had it.
+         */
+        DeletedCaller: {
+            cells?: string[];
+            store_items?: number;
+            memories?: number;
         };
-        /** CellResult */
-        CellResult: {
-            cell: components["schemas"]["Cell"];
+        /** CellPage */
+        CellPage: {
+            cells: components["schemas"]["Cell"][];
+            next_cursor: string | null;
         };
         /** Cell */
         Cell: {
@@ -1294,91 +1298,23 @@ export interface components {
             cell_id: string;
             sequence: number;
         };
-        /** LockResult */
-        LockResult: {
-            lock: components["schemas"]["Lock"];
-        };
-        /** Lock */
-        Lock: {
-            token: string;
-            holder: string | null;
-            expires_at: string;
+        /** CellResult */
+        CellResult: {
+            cell: components["schemas"]["Cell"];
         };
         /** Done */
         Done: {
             status: string;
         };
-        /** MessagesResult */
-        MessagesResult: {
-            messages: components["schemas"]["Message"][];
+        /** BranchesResult */
+        BranchesResult: {
+            branches: components["schemas"]["Branch"][];
         };
-        /** Message */
-        Message: {
+        /** Branch */
+        Branch: {
             id: string;
-            role: string;
-            content: unknown;
-            created_at: string;
-            sequence: number;
-            name?: string | null;
-            tool_call_id?: string | null;
-        };
-        /** ContextResult */
-        ContextResult: {
-            messages: unknown[];
-            system?: string | unknown[];
-        };
-        /** CellHitPage */
-        CellHitPage: {
-            hits: components["schemas"]["cellq_core.api.shapes.Hit"][];
-            has_more: boolean;
-        };
-        /**
-         * Hit
-         * @description An event that a search found. The snippet is plain text, and the role is that of the event's turn.
-         */
-        "cellq_core.api.shapes.Hit": {
-            cell_id: string;
-            sequence: number;
-            snippet: string;
-            event_type: string;
-            /** @enum {unknown} */
-            role: "assistant" | "note" | "other" | "redacted" | "summary" | "system" | "tool" | "user";
-            created_at: string;
-        };
-        /** KvValue */
-        KvValue: {
-            key: string;
-            value: unknown;
-            version: number;
-        };
-        /** KvResult */
-        KvResult: {
-            kv: {
-                [key: string]: unknown;
-            };
-        };
-        /** HolderResult */
-        HolderResult: {
-            lock: components["schemas"]["Holder"] | null;
-        };
-        /** Holder */
-        Holder: {
-            holder: string | null;
-            expires_at: string;
-            queue: string | null;
-        };
-        /** WakesResult */
-        WakesResult: {
-            wakes: components["schemas"]["ListedWake"][];
-        };
-        /** ListedWake */
-        ListedWake: {
-            id: string;
-            queue: string;
-            at: string;
-            /** @enum {unknown} */
-            state: "due" | "failed" | "running" | "scheduled";
-            attempts: number;
+            head_sequence: number;
+            active: boolean;
         };
         /** CheckpointsResult */
         CheckpointsResult: {
@@ -1392,34 +1328,19 @@ export interface components {
             label: string;
             created_at: string;
         };
-        /** BranchesResult */
-        BranchesResult: {
-            branches: components["schemas"]["Branch"][];
+        /** CheckpointResult */
+        CheckpointResult: {
+            checkpoint: components["schemas"]["Checkpoint"];
         };
-        /** Branch */
-        Branch: {
-            id: string;
-            head_sequence: number;
-            active: boolean;
+        /** Committed */
+        "cellq_core.api.records.Committed": {
+            results: Record<string, never>[];
+            event_sequence: number;
         };
-        /** RecordsRead */
-        RecordsRead: {
-            results: components["schemas"]["RecordPage"][];
-            linked: components["schemas"]["Record"][];
-        };
-        /** RecordPage */
-        RecordPage: {
-            records: components["schemas"]["Record"][];
-            has_more: boolean;
-        };
-        /**
-         * Record
-         * @description JSON holds the key and the value as base64.
-         */
-        Record: {
-            key: string;
-            version: number;
-            value: string;
+        /** ContextResult */
+        ContextResult: {
+            messages: unknown[];
+            system?: string | unknown[];
         };
         /** DocumentsRead */
         DocumentsRead: {
@@ -1440,72 +1361,115 @@ export interface components {
             ttl_ms: number | null;
             score: number | null;
         };
+        /** EventPage */
+        EventPage: {
+            events: components["schemas"]["Event"][];
+            has_more: boolean;
+            caller_id?: string | null;
+        };
+        /** Event */
+        Event: {
+            sequence: number;
+            id: string;
+            cell_id: string;
+            turn_id: string | null;
+            event_type: string;
+            payload: unknown;
+            created_at: string;
+            parent_sequence: number | null;
+        };
+        /** EventResult */
+        EventResult: {
+            event: components["schemas"]["Event"];
+        };
+        /** Queued */
+        Queued: {
+            /** @enum {unknown} */
+            status: "queued";
+            idempotency_key: string;
+        };
+        /** EventsResult */
+        EventsResult: {
+            events: components["schemas"]["Event"][];
+        };
         /** ExportResult */
         ExportResult: {
             export: Record<string, never>;
         };
-        /** CellPage */
-        CellPage: {
-            cells: components["schemas"]["Cell"][];
-            next_cursor: string | null;
+        /** StagedPart */
+        StagedPart: {
+            part: string;
         };
-        /** Taken */
-        Taken: {
-            cell_id: string;
+        /** KvResult */
+        KvResult: {
+            kv: {
+                [key: string]: unknown;
+            };
+        };
+        /** KvWritten */
+        KvWritten: {
+            /** @enum {unknown} */
+            status: "ok";
+            version: number;
+        };
+        /** KvValue */
+        KvValue: {
+            key: string;
+            value: unknown;
+            version: number;
+        };
+        /** HolderResult */
+        HolderResult: {
+            lock: components["schemas"]["Holder"] | null;
+        };
+        /** Holder */
+        Holder: {
+            holder: string | null;
+            expires_at: string;
+            queue: string | null;
+        };
+        /** LockResult */
+        LockResult: {
             lock: components["schemas"]["Lock"];
-            attempt: number;
         };
-        /** QueuePage */
-        QueuePage: {
-            queues: components["schemas"]["Queue"][];
+        /** Lock */
+        Lock: {
+            token: string;
+            holder: string | null;
+            expires_at: string;
+        };
+        /** MessagesResult */
+        MessagesResult: {
+            messages: components["schemas"]["Message"][];
+        };
+        /** Message */
+        Message: {
+            id: string;
+            role: string;
+            content: unknown;
+            created_at: string;
+            sequence: number;
+            name?: string | null;
+            tool_call_id?: string | null;
+        };
+        /** RecordsRead */
+        RecordsRead: {
+            results: components["schemas"]["RecordPage"][];
+            linked: components["schemas"]["Record"][];
+        };
+        /** RecordPage */
+        RecordPage: {
+            records: components["schemas"]["Record"][];
             has_more: boolean;
         };
         /**
-         * Queue
-         * @description Each of its cells counts once: as running, or else as due, failed or scheduled, in that order.
+         * Record
+         * @description JSON holds the key and the value as base64.
          */
-        Queue: {
-            queue: string;
-            due?: number;
-            scheduled?: number;
-            running?: number;
-            failed?: number;
-            oldest_wait_seconds?: number;
-        };
-        /** QueueDetail */
-        QueueDetail: {
-            queue: string;
-            due?: number;
-            scheduled?: number;
-            running?: number;
-            failed?: number;
-            oldest_wait_seconds?: number;
-            failed_cells?: string[];
-        };
-        /** Committed */
-        "cellq_core.api.records.Committed": {
-            results: Record<string, never>[];
-            event_sequence: number;
-        };
-        /**
-         * DeletedCaller
-         * @description A memory counts once for each branch that had it.
-         */
-        DeletedCaller: {
-            cells?: string[];
-            store_items?: number;
-            memories?: number;
-        };
-        /** ChangePage */
-        ChangePage: {
-            changes: components["schemas"]["Change"][];
-            cursor: string;
-        };
-        /** Change */
-        Change: {
-            cell_id: string;
-            deleted: boolean;
-            cell: components["schemas"]["Cell"] | null;
+        Record: {
+            key: string;
+            version: number;
+            value: string;
         };
         /**
          * Redacted
@@ -1520,95 +1484,35 @@ export interface components {
             id: string;
             deleted_at: string;
         };
-        /** Retention */
-        Retention: {
-            idle_seconds: number | null;
-            expiring_cells: number;
+        /** Restored */
+        Restored: {
+            /** @enum {unknown} */
+            status: "restored";
+            target_sequence: number;
+            undo_checkpoint_id: string;
         };
-        /** HitPage */
-        HitPage: {
+        /** CellHitPage */
+        CellHitPage: {
             hits: components["schemas"]["cellq_core.api.shapes.Hit"][];
-            next_cursor: string | null;
-            unread_cells?: string[];
-        };
-        /** StagedPart */
-        StagedPart: {
-            part: string;
-        };
-        /** TrashPage */
-        TrashPage: {
-            cells: components["schemas"]["TrashedCell"][];
-            next_cursor: string | null;
+            has_more: boolean;
         };
         /**
-         * TrashedCell
-         * @description A cell as it was when it was deleted, or expired.
+         * Hit
+         * @description An event that a search found. The snippet is plain text, and the role is that of the event's turn.
          */
-        TrashedCell: {
-            id: string;
-            name: string;
-            /** @enum {unknown} */
-            status: "active" | "terminated";
-            event_sequence: number;
-            created_at: string;
-            updated_at: string;
-            metadata: unknown;
-            kind: string;
-            caller_id: string | null;
-            /** @enum {unknown} */
-            outcome: "aborted" | "failure" | "open" | "success";
-            summary: string | null;
-            ended_at: string | null;
-            expires_at: string | null;
-            compaction_boundary: number | null;
-            forked_from: components["schemas"]["ForkOrigin"] | null;
-            size_bytes: number;
-            idle_seconds?: number | null;
-            deleted_at: string;
-            undelete_until: string;
-            /** @enum {unknown} */
-            cause: "caller" | "deleted" | "idle" | "ttl";
-        };
-        /** WakeResult */
-        WakeResult: {
-            wake: components["schemas"]["Wake"];
-        };
-        /** Wake */
-        Wake: {
-            id: string;
-            queue: string;
-            at: string;
-        };
-        /** EventResult */
-        EventResult: {
-            event: components["schemas"]["Event"];
-        };
-        /** Event */
-        Event: {
-            sequence: number;
-            id: string;
+        "cellq_core.api.shapes.Hit": {
             cell_id: string;
-            turn_id: string | null;
+            sequence: number;
+            snippet: string;
             event_type: string;
-            payload: unknown;
-            created_at: string;
-            parent_sequence: number | null;
-        };
-        /** Queued */
-        Queued: {
             /** @enum {unknown} */
-            status: "queued";
-            idempotency_key: string;
+            role: "assistant" | "note" | "other" | "redacted" | "summary" | "system" | "tool" | "user";
+            created_at: string;
         };
-        /** EventsResult */
-        EventsResult: {
-            events: components["schemas"]["Event"][];
-        };
-        /** EventPage */
-        EventPage: {
-            events: components["schemas"]["Event"][];
-            has_more: boolean;
-            caller_id?: string | null;
+        /** IssuedToken */
+        IssuedToken: {
+            token: string;
+            expires_at: string;
         };
         /** TurnPage */
         TurnPage: {
@@ -1651,154 +1555,39 @@ export interface components {
             media_type: string | null;
             name: string | null;
         };
-        /** CheckpointResult */
-        CheckpointResult: {
-            checkpoint: components["schemas"]["Checkpoint"];
+        /** WakeResult */
+        WakeResult: {
+            wake: components["schemas"]["Wake"];
         };
-        /** Restored */
-        Restored: {
-            /** @enum {unknown} */
-            status: "restored";
-            target_sequence: number;
-            undo_checkpoint_id: string;
-        };
-        /** Embeddings */
-        Embeddings: {
-            model: string;
-            vectors: number[][];
-            refused: number[];
-        };
-        /** MemoryBranch */
-        MemoryBranch: {
+        /** Wake */
+        Wake: {
             id: string;
-            branch_id: string;
-            name: string;
-            parent_id?: string | null;
-            created_at?: string | null;
+            queue: string;
+            at: string;
         };
-        /** Diff */
-        Diff: {
-            stats: components["schemas"]["DiffStats"];
-            divergence_score: number;
-            entity_diffs: components["schemas"]["EntityDiff"][];
+        /** WakesResult */
+        WakesResult: {
+            wakes: components["schemas"]["ListedWake"][];
         };
-        /** DiffStats */
-        DiffStats: {
-            added: number;
-            removed: number;
-            modified: number;
-            unchanged: number;
-            total_entities: number;
-        };
-        /** EntityDiff */
-        EntityDiff: {
+        /** ListedWake */
+        ListedWake: {
             id: string;
+            queue: string;
+            at: string;
             /** @enum {unknown} */
-            kind: "added" | "modified" | "removed";
-            /** @enum {unknown} */
-            merge?: "add" | "conflict" | "delete" | "keep" | "update";
+            state: "due" | "failed" | "running" | "scheduled";
+            attempts: number;
         };
-        /**
-         * Merged
-         * @description `conflicts` are those left open; a strategy that settles them lists them in `resolved`.
-         */
-        Merged: {
-            success: boolean;
-            applied: number;
-            skipped: number;
-            conflicts: components["schemas"]["MergeConflict"][];
-            resolved: components["schemas"]["MergeConflict"][];
-            duration_ms?: number;
+        /** ChangePage */
+        ChangePage: {
+            changes: components["schemas"]["Change"][];
+            cursor: string;
         };
-        /**
-         * MergeConflict
-         * @description A memory that both sides changed, and what each did to it.
-         */
-        MergeConflict: {
-            id: string;
-            /** @enum {unknown} */
-            branch: "deleted" | "modified";
-            /** @enum {unknown} */
-            target: "deleted" | "modified";
-        };
-        /** Synced */
-        Synced: {
-            pushed: number;
-            pulled: number;
-            conflicts: number;
-            duration_ms: number;
-        };
-        /** Remembered */
-        Remembered: {
-            memory_id: string;
-            id: string;
-            indexed: boolean;
-        };
-        /** Memory */
-        Memory: {
-            id: string;
-            content: string;
-            memory_type: string;
-            tags: string[];
-            metadata: unknown;
-            agent_id: string | null;
-            session_id: string | null;
-            created_at: string;
-            updated_at: string;
-            /** @enum {unknown} */
-            index_state: "indexed" | "refused" | "waiting";
-            caller_id: string | null;
-            occurred_at: string | null;
-            expires_at: string | null;
-            version: string;
-        };
-        /** Hit */
-        "cellq_core.api.memory.shapes.Hit": {
-            id: string;
-            content: string;
-            memory_type: string;
-            tags: string[];
-            metadata: components["schemas"]["HitMetadata"];
-            agent_id: string | null;
-            session_id: string | null;
-            created_at: string;
-            updated_at: string;
-            /** @enum {unknown} */
-            index_state: "indexed" | "refused" | "waiting";
-            caller_id: string | null;
-            occurred_at: string | null;
-            expires_at: string | null;
-            version: string;
-            score: number;
-        };
-        /** HitMetadata */
-        HitMetadata: {
-            memory_id: string;
-            memory_type: string;
-            tags: string[];
-            metadata: unknown;
-        };
-        /** Updated */
-        Updated: {
-            updated: boolean;
-            memory_id: string;
-        };
-        /** Deleted */
-        Deleted: {
-            deleted: number;
-        };
-        /** Health */
-        Health: {
-            status: string;
-            service: string;
-            server: string;
-            version: string;
-        };
-        /** Identity */
-        Identity: {
-            workspace: string;
-            /** @enum {unknown} */
-            role: "operator" | "read" | "write";
+        /** Change */
+        Change: {
+            cell_id: string;
+            deleted: boolean;
+            cell: components["schemas"]["Cell"] | null;
         };
         /** ClusterStatus */
         ClusterStatus: {
@@ -1860,6 +1649,156 @@ export interface components {
             since: string;
             until: string;
         };
+        /** Embeddings */
+        Embeddings: {
+            model: string;
+            vectors: number[][];
+            refused: number[];
+        };
+        /** QueuePage */
+        QueuePage: {
+            queues: components["schemas"]["Queue"][];
+            has_more: boolean;
+        };
+        /**
+         * Queue
+         * @description Each of its cells counts once: as running, or else as due, failed or scheduled, in that order.
+         */
+        Queue: {
+            queue: string;
+            due?: number;
+            scheduled?: number;
+            running?: number;
+            failed?: number;
+            oldest_wait_seconds?: number;
+        };
+        /** QueueDetail */
+        QueueDetail: {
+            queue: string;
+            due?: number;
+            scheduled?: number;
+            running?: number;
+            failed?: number;
+            oldest_wait_seconds?: number;
+            failed_cells?: string[];
+        };
+        /** Taken */
+        Taken: {
+            cell_id: string;
+            lock: components["schemas"]["Lock"];
+            attempt: number;
+        };
+        /** Retention */
+        Retention: {
+            idle_seconds: number | null;
+            expiring_cells: number;
+        };
+        /** HitPage */
+        HitPage: {
+            hits: components["schemas"]["cellq_core.api.shapes.Hit"][];
+            next_cursor: string | null;
+            unread_cells?: string[];
+        };
+        /** TrashPage */
+        TrashPage: {
+            cells: components["schemas"]["TrashedCell"][];
+            next_cursor: string | null;
+        };
+        /**
+         * TrashedCell
+         * @description A cell as it was when it was deleted, or expired.
+         */
+        TrashedCell: {
+            id: string;
+            name: string;
+            /** @enum {unknown} */
+            status: "active" | "terminated";
+            event_sequence: number;
+            created_at: string;
+            updated_at: string;
+            metadata: unknown;
+            kind: string;
+            caller_id: string | null;
+            /** @enum {unknown} */
+            outcome: "aborted" | "failure" | "open" | "success";
+            summary: string | null;
+            ended_at: string | null;
+            expires_at: string | null;
+            compaction_boundary: number | null;
+            forked_from: components["schemas"]["ForkOrigin"] | null;
+            size_bytes: number;
+            idle_seconds?: number | null;
+            deleted_at: string;
+            undelete_until: string;
+            /** @enum {unknown} */
+            cause: "caller" | "deleted" | "idle" | "ttl";
+        };
+        /** Identity */
+        Identity: {
+            workspace: string;
+            /** @enum {unknown} */
+            role: "operator" | "read" | "write";
+        };
+        /** Health */
+        Health: {
+            status: string;
+            service: string;
+            server: string;
+            version: string;
+        };
+        /** MemoryBranch */
+        MemoryBranch: {
+            id: string;
+            branch_id: string;
+            name: string;
+            parent_id?: string | null;
+            created_at?: string | null;
+        };
+        /** Diff */
+        Diff: {
+            stats: components["schemas"]["DiffStats"];
+            divergence_score: number;
+            entity_diffs: components["schemas"]["EntityDiff"][];
+        };
+        /** DiffStats */
+        DiffStats: {
+            added: number;
+            removed: number;
+            modified: number;
+            unchanged: number;
+            total_entities: number;
+        };
+        /** EntityDiff */
+        EntityDiff: {
+            id: string;
+            /** @enum {unknown} */
+            kind: "added" | "modified" | "removed";
+            /** @enum {unknown} */
+            merge?: "add" | "conflict" | "delete" | "keep" | "update";
+        };
+        /**
+         * Merged
+         * @description `conflicts` are those left open; a strategy that settles them lists them in `resolved`.
+         */
+        Merged: {
+            success: boolean;
+            applied: number;
+            skipped: number;
+            conflicts: components["schemas"]["MergeConflict"][];
+            resolved: components["schemas"]["MergeConflict"][];
+            duration_ms?: number;
+        };
+        /**
+         * MergeConflict
+         * @description A memory that both sides changed, and what each did to it.
+         */
+        MergeConflict: {
+            id: string;
+            /** @enum {unknown} */
+            branch: "deleted" | "modified";
+            /** @enum {unknown} */
+            target: "deleted" | "modified";
+        };
         /** MemoryHealth */
         MemoryHealth: {
             status: string;
@@ -1868,6 +1807,65 @@ export interface components {
             components: {
                 [key: string]: boolean;
             };
+        };
+        /** Deleted */
+        Deleted: {
+            deleted: number;
+        };
+        /** Memory */
+        Memory: {
+            id: string;
+            content: string;
+            memory_type: string;
+            tags: string[];
+            metadata: unknown;
+            agent_id: string | null;
+            session_id: string | null;
+            created_at: string;
+            updated_at: string;
+            /** @enum {unknown} */
+            index_state: "indexed" | "refused" | "waiting";
+            caller_id: string | null;
+            occurred_at: string | null;
+            expires_at: string | null;
+            version: string;
+        };
+        /** Remembered */
+        Remembered: {
+            memory_id: string;
+            id: string;
+            indexed: boolean;
+        };
+        /** Hit */
+        "cellq_core.api.memory.shapes.Hit": {
+            id: string;
+            content: string;
+            memory_type: string;
+            tags: string[];
+            metadata: components["schemas"]["HitMetadata"];
+            agent_id: string | null;
+            session_id: string | null;
+            created_at: string;
+            updated_at: string;
+            /** @enum {unknown} */
+            index_state: "indexed" | "refused" | "waiting";
+            caller_id: string | null;
+            occurred_at: string | null;
+            expires_at: string | null;
+            version: string;
+            score: number;
+        };
+        /** HitMetadata */
+        HitMetadata: {
+            memory_id: string;
+            memory_type: string;
+            tags: string[];
+            metadata: unknown;
+        };
+        /** Updated */
+        Updated: {
+            updated: boolean;
+            memory_id: string;
         };
         /** MemorySession */
         MemorySession: {
@@ -1879,126 +1877,29 @@ export interface components {
             token: string;
             expires_at: string;
         };
+        /** Synced */
+        Synced: {
+            pushed: number;
+            pulled: number;
+            conflicts: number;
+            duration_ms: number;
+        };
         /** Begun */
         Begun: {
             tx_id: string;
+        };
+        /** Committed */
+        "cellq_core.api.memory.shapes.Committed": {
+            committed: boolean;
         };
         /** Staged */
         Staged: {
             staged: boolean;
             memory_id: string;
         };
-        /** Committed */
-        "cellq_core.api.memory.shapes.Committed": {
-            committed: boolean;
-        };
         /** RolledBack */
         RolledBack: {
             rolled_back: boolean;
-        };
-        /** IssuedToken */
-        IssuedToken: {
-            token: string;
-            expires_at: string;
-        };
-        /** SetKv */
-        SetKv: {
-            key: string;
-            value: unknown;
-            expected_version?: number | null;
-        };
-        /** Patch */
-        Patch: {
-            name?: string | null;
-            metadata?: unknown;
-            summary?: string | null;
-            ttl_seconds?: number | null;
-            caller_id?: string | null;
-            idle_seconds?: number | null;
-        };
-        /** Close */
-        Close: {
-            /** @enum {unknown} */
-            outcome: "aborted" | "failure" | "success";
-            summary?: string | null;
-        };
-        /** Reopen */
-        Reopen: Record<string, never>;
-        /** Renew */
-        Renew: {
-            token: string;
-            ttl_seconds?: number | null;
-        };
-        /** WriteDocuments */
-        WriteDocuments: {
-            refresh?: components["schemas"]["Name"][] | null;
-            delete?: components["schemas"]["Name"][] | null;
-            put?: components["schemas"]["NewDocument"][] | null;
-        };
-        /** Name */
-        Name: {
-            namespace: string[];
-            key: string;
-        };
-        /** NewDocument */
-        NewDocument: {
-            namespace: string[];
-            key: string;
-            value: unknown;
-            vectors?: string[] | null;
-            ttl_ms?: number | null;
-            created_ms?: number | null;
-            updated_ms?: number | null;
-            caller_id?: string | null;
-        };
-        /** ReadRecords */
-        ReadRecords: {
-            queries: components["schemas"]["RecordQuery"][];
-            known?: string[] | null;
-        };
-        /** RecordQuery */
-        RecordQuery: {
-            descending?: boolean | null;
-            limit?: number | null;
-            values?: boolean | null;
-            join?: string | null;
-            follow?: boolean | null;
-            lineage?: string[] | null;
-            key?: string | null;
-            prefix?: string | null;
-            start?: string | null;
-            end?: string | null;
-        };
-        /** ReadDocuments */
-        ReadDocuments: {
-            queries: (components["schemas"]["GetDocumentOp"] | components["schemas"]["SearchDocumentsOp"] | components["schemas"]["ListNamespacesOp"])[];
-        };
-        /** GetDocumentOp */
-        GetDocumentOp: {
-            /** @enum {unknown} */
-            op: "get";
-            namespace: string[];
-            key: string;
-        };
-        /** SearchDocumentsOp */
-        SearchDocumentsOp: {
-            /** @enum {unknown} */
-            op: "search";
-            namespace?: string[] | null;
-            filter?: unknown;
-            vector?: string | null;
-            limit?: number | null;
-            offset?: number | null;
-        };
-        /** ListNamespacesOp */
-        ListNamespacesOp: {
-            /** @enum {unknown} */
-            op: "namespaces";
-            prefixes?: string[][] | null;
-            suffixes?: string[][] | null;
-            depth?: number | null;
-            limit?: number | null;
-            offset?: number | null;
         };
         /** CreateCell */
         CreateCell: {
@@ -2010,36 +1911,30 @@ export interface components {
             idle_seconds?: number | null;
             id?: string | null;
         };
-        /** LockCell */
-        LockCell: {
-            ttl_seconds?: number | null;
-            holder?: string | null;
-            wait_seconds?: number | null;
-            create?: components["schemas"]["Create"] | null;
-        };
-        /** Create */
-        Create: {
+        /** Patch */
+        Patch: {
             name?: string | null;
             metadata?: unknown;
-            kind?: string | null;
-            caller_id?: string | null;
+            summary?: string | null;
             ttl_seconds?: number | null;
+            caller_id?: string | null;
             idle_seconds?: number | null;
         };
-        /** TakeCell */
-        TakeCell: {
-            ttl_seconds?: number | null;
-            holder?: string | null;
-            wait_seconds?: number | null;
+        /** BackUpCell */
+        BackUpCell: Record<string, never>;
+        /** CheckpointCell */
+        CheckpointCell: {
+            label?: string | null;
         };
-        /** ForkCell */
-        ForkCell: {
-            sequence?: number | null;
-            event_id?: string | null;
-            checkpoint_id?: string | null;
-            branch_id?: string | null;
-            id?: string | null;
-            name?: string | null;
+        /** ClearCell */
+        ClearCell: {
+            preempt?: boolean | null;
+        };
+        /** Close */
+        Close: {
+            /** @enum {unknown} */
+            outcome: "aborted" | "failure" | "success";
+            summary?: string | null;
         };
         /** CommitOps */
         CommitOps: {
@@ -2123,50 +2018,72 @@ export interface components {
             op: "collect_records";
             prefix: string;
         };
+        /** Create */
+        Create: {
+            name?: string | null;
+            metadata?: unknown;
+            kind?: string | null;
+            caller_id?: string | null;
+            ttl_seconds?: number | null;
+            idle_seconds?: number | null;
+        };
         /** Defaults */
         Defaults: {
             caller_id?: string | null;
             idle_seconds?: number | null;
         };
-        /** RedactCell */
-        RedactCell: {
-            sequences?: number[] | null;
-            keys?: string[] | null;
-            deleted_at?: string | null;
+        /** WriteDocuments */
+        WriteDocuments: {
+            refresh?: components["schemas"]["Name"][] | null;
+            delete?: components["schemas"]["Name"][] | null;
+            put?: components["schemas"]["NewDocument"][] | null;
         };
-        /** PutRetention */
-        PutRetention: {
-            idle_seconds: number | null;
+        /** Name */
+        Name: {
+            namespace: string[];
+            key: string;
         };
-        /** FinishImport */
-        FinishImport: {
-            parts: string[];
+        /** NewDocument */
+        NewDocument: {
+            namespace: string[];
+            key: string;
+            value: unknown;
+            vectors?: string[] | null;
+            ttl_ms?: number | null;
+            created_ms?: number | null;
+            updated_ms?: number | null;
+            caller_id?: string | null;
         };
-        /** UndeleteCell */
-        UndeleteCell: {
-            deleted_at?: string | null;
-            replace?: boolean | null;
-            unless?: ("caller" | "deleted" | "idle" | "ttl")[] | null;
+        /** ReadDocuments */
+        ReadDocuments: {
+            queries: (components["schemas"]["GetDocumentOp"] | components["schemas"]["SearchDocumentsOp"] | components["schemas"]["ListNamespacesOp"])[];
         };
-        /** ClearCell */
-        ClearCell: {
-            preempt?: boolean | null;
+        /** GetDocumentOp */
+        GetDocumentOp: {
+            /** @enum {unknown} */
+            op: "get";
+            namespace: string[];
+            key: string;
         };
-        /** BackUpCell */
-        BackUpCell: Record<string, never>;
-        /** EvictCell */
-        EvictCell: Record<string, never>;
-        /** ReleaseLock */
-        ReleaseLock: {
-            token: string;
-            done?: boolean | null;
+        /** SearchDocumentsOp */
+        SearchDocumentsOp: {
+            /** @enum {unknown} */
+            op: "search";
+            namespace?: string[] | null;
+            filter?: unknown;
+            vector?: string | null;
+            limit?: number | null;
+            offset?: number | null;
         };
-        /** WakeCell */
-        WakeCell: {
-            queue: string;
-            at?: string | null;
-            delay_seconds?: number | null;
-            create?: boolean | null;
+        /** ListNamespacesOp */
+        ListNamespacesOp: {
+            /** @enum {unknown} */
+            op: "namespaces";
+            prefixes?: string[][] | null;
+            suffixes?: string[][] | null;
+            depth?: number | null;
+            limit?: number | null;
+            offset?: number | null;
         };
         /** AppendEvent */
         AppendEvent: {
@@ -2196,10 +2113,70 @@ export interface components {
             turn_id?: string | null;
             key?: string | null;
         };
-        /** CheckpointCell */
-        CheckpointCell: {
-            label?: string | null;
+        /** EvictCell */
+        EvictCell: Record<string, never>;
+        /** ForkCell */
+        ForkCell: {
+            sequence?: number | null;
+            event_id?: string | null;
+            checkpoint_id?: string | null;
+            branch_id?: string | null;
+            id?: string | null;
+            name?: string | null;
         };
+        /** FinishImport */
+        FinishImport: {
+            parts: string[];
+        };
+        /** SetKv */
+        SetKv: {
+            key: string;
+            value: unknown;
+            expected_version?: number | null;
+        };
+        /** LockCell */
+        LockCell: {
+            ttl_seconds?: number | null;
+            holder?: string | null;
+            wait_seconds?: number | null;
+            create?: components["schemas"]["Create"] | null;
+        };
+        /** ReleaseLock */
+        ReleaseLock: {
+            token: string;
+            done?: boolean | null;
+        };
+        /** Renew */
+        Renew: {
+            token: string;
+            ttl_seconds?: number | null;
+        };
+        /** ReadRecords */
+        ReadRecords: {
+            queries: components["schemas"]["RecordQuery"][];
+            known?: string[] | null;
+        };
+        /** RecordQuery */
+        RecordQuery: {
+            descending?: boolean | null;
+            limit?: number | null;
+            values?: boolean | null;
+            join?: string | null;
+            follow?: boolean | null;
+            lineage?: string[] | null;
+            key?: string | null;
+            prefix?: string | null;
+            start?: string | null;
+            end?: string | null;
+        };
+        /** RedactCell */
+        RedactCell: {
+            sequences?: number[] | null;
+            keys?: string[] | null;
+            deleted_at?: string | null;
+        };
+        /** Reopen */
+        Reopen: Record<string, never>;
         /** RestoreCell */
         RestoreCell: {
             checkpoint_id?: string | null;
@@ -2208,11 +2185,40 @@ export interface components {
             branch_id?: string | null;
             preempt?: boolean | null;
         };
+        /** IssueToken */
+        IssueToken: {
+            ttl_seconds?: number | null;
+            scope?: ("all" | "events" | "streams") | null;
+            event_types?: string[] | null;
+        };
+        /** UndeleteCell */
+        UndeleteCell: {
+            deleted_at?: string | null;
+            replace?: boolean | null;
+            unless?: ("caller" | "deleted" | "idle" | "ttl")[] | null;
+        };
+        /** WakeCell */
+        WakeCell: {
+            queue: string;
+            at?: string | null;
+            delay_seconds?: number | null;
+            create?: boolean | null;
+        };
         /** EmbedTexts */
         EmbedTexts: {
             texts: string[];
             kind?: ("passage" | "query") | null;
             skip_refused?: boolean | null;
+        };
+        /** TakeCell */
+        TakeCell: {
+            ttl_seconds?: number | null;
+            holder?: string | null;
+            wait_seconds?: number | null;
+        };
+        /** PutRetention */
+        PutRetention: {
+            idle_seconds: number | null;
         };
         /** BranchBody */
         BranchBody: {
@@ -2248,12 +2254,6 @@ export interface components {
             scopes?: string[] | null;
             ttl_secs?: number | null;
         };
-        /** IssueToken */
-        IssueToken: {
-            ttl_seconds?: number | null;
-            scope?: ("all" | "events" | "streams") | null;
-            event_types?: string[] | null;
-        };
         /** Error */
         Error: {
             error: string;
@@ -2276,12 +2276,17 @@ export interface components {
 }
 export type $defs = Record<string, never>;
 export interface operations {
-    get_values: {
+    delete_caller: {
         parameters: {
-            query?: never;
-            header?: never;
+            query?: {
+                now?: boolean;
+            };
+            header?: {
+                /** @description For 24 hours, a repeat with the same key gets the first result. */
+                "Idempotency-Key"?: string;
+            };
             path: {
-                id: string;
+                caller_id: string;
             };
             cookie?: never;
         };
@@ -2293,7 +2298,7 @@ export interface operations {
                     [name: string]: unknown;
                 };
                 content: {
-                    "application/json": components["schemas"]["KvResult"];
+                    "application/json": components["schemas"]["DeletedCaller"];
                 };
             };
             /** @description An error */
@@ -2307,101 +2312,74 @@ export interface operations {
             };
         };
     };
-    set_value: {
+    get_cells: {
+        parameters: {
+            query?: {
+                kind?: string;
+                id_prefix?: string;
+                caller_id?: string;
+                outcome?: "aborted" | "failure" | "open" | "success";
+                open_only?: boolean;
+                forked_from?: string;
+                or_kind?: string;
+                run_id?: string;
+                since?: string;
+                until?: string;
+                updated_since?: string;
+                limit?: number;
+                cursor?: string;
+                order?: "created" | "updated";
+            };
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            /** @description OK */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["CellPage"];
+                };
+            };
+            /** @description An error */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Error"];
+                };
+            };
+        };
+    };
+    create_cell: {
         parameters: {
             query?: never;
             header?: {
                 /** @description For 24 hours, a repeat with the same key gets the first result. */
                 "Idempotency-Key"?: string;
-                /** @description A lock's token. The write gets 409 `lock_lost` unless that lock is held. */
-                "Cellq-Lock"?: string;
             };
-            path: {
-                id: string;
-            };
+            path?: never;
             cookie?: never;
         };
-        requestBody: {
+        requestBody?: {
             content: {
-                "application/json": components["schemas"]["SetKv"];
+                "application/json": components["schemas"]["CreateCell"];
             };
         };
         responses: {
-            /** @description OK */
-            200: {
+            /** @description Created */
+            201: {
                 headers: {
                     [name: string]: unknown;
                 };
                 content: {
-                    "application/json": components["schemas"]["KvWritten"];
+                    "application/json": components["schemas"]["CellResult"];
                 };
-            };
-            /** @description An error */
-            default: {
-                headers: {
-                    [name: string]: unknown;
-                };
-                content: {
-                    "application/json": components["schemas"]["Error"];
-                };
-            };
-        };
-    };
-    get_value: {
-        parameters: {
-            query?: never;
-            header?: never;
-            path: {
-                id: string;
-                key: string;
-            };
-            cookie?: never;
-        };
-        requestBody?: never;
-        responses: {
-            /** @description OK */
-            200: {
-                headers: {
-                    [name: string]: unknown;
-                };
-                content: {
-                    "application/json": components["schemas"]["KvValue"];
-                };
-            };
-            /** @description An error */
-            default: {
-                headers: {
-                    [name: string]: unknown;
-                };
-                content: {
-                    "application/json": components["schemas"]["Error"];
-                };
-            };
-        };
-    };
-    delete_value: {
-        parameters: {
-            query?: never;
-            header?: {
-                /** @description For 24 hours, a repeat with the same key gets the first result. */
-                "Idempotency-Key"?: string;
-                /** @description A lock's token. The write gets 409 `lock_lost` unless that lock is held. */
-                "Cellq-Lock"?: string;
-            };
-            path: {
-                id: string;
-                key: string;
-            };
-            cookie?: never;
-        };
-        requestBody?: never;
-        responses: {
-            /** @description No Content */
-            204: {
-                headers: {
-                    [name: string]: unknown;
-                };
-                content?: never;
             };
             /** @description An error */
             default: {
@@ -2523,141 +2501,16 @@ export interface operations {
             };
         };
     };
-    close_cell: {
+    back_up_cell: {
         parameters: {
             query?: never;
-            header?: {
-                /** @description For 24 hours, a repeat with the same key gets the first result. */
-                "Idempotency-Key"?: string;
-                /** @description A lock's token. The write gets 409 `lock_lost` unless that lock is held. */
-                "Cellq-Lock"?: string;
-            };
-            path: {
-                id: string;
-            };
-            cookie?: never;
-        };
-        requestBody: {
-            content: {
-                "application/json": components["schemas"]["Close"];
-            };
-        };
-        responses: {
-            /** @description OK */
-            200: {
-                headers: {
-                    [name: string]: unknown;
-                };
-                content: {
-                    "application/json": components["schemas"]["CellResult"];
-                };
-            };
-            /** @description An error */
-            default: {
-                headers: {
-                    [name: string]: unknown;
-                };
-                content: {
-                    "application/json": components["schemas"]["Error"];
-                };
-            };
-        };
-    };
-    reopen_cell: {
-        parameters: {
-            query?: never;
-            header?: {
-                /** @description For 24 hours, a repeat with the same key gets the first result. */
-                "Idempotency-Key"?: string;
-                /** @description A lock's token. The write gets 409 `lock_lost` unless that lock is held. */
-                "Cellq-Lock"?: string;
-            };
+            header?: never;
             path: {
                 id: string;
             };
             cookie?: never;
         };
         requestBody?: never;
-        responses: {
-            /** @description OK */
-            200: {
-                headers: {
-                    [name: string]: unknown;
-                };
-                content: {
-                    "application/json": components["schemas"]["CellResult"];
-                };
-            };
-            /** @description An error */
-            default: {
-                headers: {
-                    [name: string]: unknown;
-                };
-                content: {
-                    "application/json": components["schemas"]["Error"];
-                };
-            };
-        };
-    };
-    renew_lock: {
-        parameters: {
-            query?: never;
-            header?: {
-                /** @description For 24 hours, a repeat with the same key gets the first result. */
-                "Idempotency-Key"?: string;
-                /** @description A lock's token. The write gets 409 `lock_lost` unless that lock is held. */
-                "Cellq-Lock"?: string;
-            };
-            path: {
-                id: string;
-            };
-            cookie?: never;
-        };
-        requestBody: {
-            content: {
-                "application/json": components["schemas"]["Renew"];
-            };
-        };
-        responses: {
-            /** @description OK */
-            200: {
-                headers: {
-                    [name: string]: unknown;
-                };
-                content: {
-                    "application/json": components["schemas"]["LockResult"];
-                };
-            };
-            /** @description An error */
-            default: {
-                headers: {
-                    [name: string]: unknown;
-                };
-                content: {
-                    "application/json": components["schemas"]["Error"];
-                };
-            };
-        };
-    };
-    write_documents: {
-        parameters: {
-            query?: never;
-            header?: {
-                /** @description For 24 hours, a repeat with the same key gets the first result. */
-                "Idempotency-Key"?: string;
-                /** @description A lock's token. The write gets 409 `lock_lost` unless that lock is held. */
-                "Cellq-Lock"?: string;
-            };
-            path: {
-                id: string;
-            };
-            cookie?: never;
-        };
-        requestBody?: {
-            content: {
-                "application/json": components["schemas"]["WriteDocuments"];
-            };
-        };
         responses: {
             /** @description OK */
             200: {
@@ -2679,7 +2532,7 @@ export interface operations {
             };
         };
     };
-    get_messages: {
+    get_branches: {
         parameters: {
             query?: never;
             header?: never;
@@ -2696,179 +2549,7 @@ export interface operations {
                     [name: string]: unknown;
                 };
                 content: {
-                    "application/json": components["schemas"]["MessagesResult"];
-                };
-            };
-            /** @description An error */
-            default: {
-                headers: {
-                    [name: string]: unknown;
-                };
-                content: {
-                    "application/json": components["schemas"]["Error"];
-                };
-            };
-        };
-    };
-    get_context: {
-        parameters: {
-            query?: {
-                max_messages?: number;
-                format?: "anthropic" | "openai";
-            };
-            header?: never;
-            path: {
-                id: string;
-            };
-            cookie?: never;
-        };
-        requestBody?: never;
-        responses: {
-            /** @description OK */
-            200: {
-                headers: {
-                    [name: string]: unknown;
-                };
-                content: {
-                    "application/json": components["schemas"]["ContextResult"];
-                };
-            };
-            /** @description An error */
-            default: {
-                headers: {
-                    [name: string]: unknown;
-                };
-                content: {
-                    "application/json": components["schemas"]["Error"];
-                };
-            };
-        };
-    };
-    search_cell: {
-        parameters: {
-            query: {
-                q: string;
-                since?: number;
-                limit?: number;
-                event_type?: string;
-            };
-            header?: never;
-            path: {
-                id: string;
-            };
-            cookie?: never;
-        };
-        requestBody?: never;
-        responses: {
-            /** @description OK */
-            200: {
-                headers: {
-                    [name: string]: unknown;
-                };
-                content: {
-                    "application/json": components["schemas"]["CellHitPage"];
-                };
-            };
-            /** @description An error */
-            default: {
-                headers: {
-                    [name: string]: unknown;
-                };
-                content: {
-                    "application/json": components["schemas"]["Error"];
-                };
-            };
-        };
-    };
-    get_lock: {
-        parameters: {
-            query?: never;
-            header?: never;
-            path: {
-                id: string;
-            };
-            cookie?: never;
-        };
-        requestBody?: never;
-        responses: {
-            /** @description OK */
-            200: {
-                headers: {
-                    [name: string]: unknown;
-                };
-                content: {
-                    "application/json": components["schemas"]["HolderResult"];
-                };
-            };
-            /** @description An error */
-            default: {
-                headers: {
-                    [name: string]: unknown;
-                };
-                content: {
-                    "application/json": components["schemas"]["Error"];
-                };
-            };
-        };
-    };
-    lock_cell: {
-        parameters: {
-            query?: never;
-            header?: {
-                /** @description For 24 hours, a repeat with the same key gets the first result. */
-                "Idempotency-Key"?: string;
-                /** @description A lock's token. The write gets 409 `lock_lost` unless that lock is held. */
-                "Cellq-Lock"?: string;
-            };
-            path: {
-                id: string;
-            };
-            cookie?: never;
-        };
-        requestBody?: {
-            content: {
-                "application/json": components["schemas"]["LockCell"];
-            };
-        };
-        responses: {
-            /** @description Created */
-            201: {
-                headers: {
-                    [name: string]: unknown;
-                };
-                content: {
-                    "application/json": components["schemas"]["LockResult"];
-                };
-            };
-            /** @description An error */
-            default: {
-                headers: {
-                    [name: string]: unknown;
-                };
-                content: {
-                    "application/json": components["schemas"]["Error"];
-                };
-            };
-        };
-    };
-    get_wakes: {
-        parameters: {
-            query?: never;
-            header?: never;
-            path: {
-                id: string;
-            };
-            cookie?: never;
-        };
-        requestBody?: never;
-        responses: {
-            /** @description OK */
-            200: {
-                headers: {
-                    [name: string]: unknown;
-                };
-                content: {
-                    "application/json": components["schemas"]["WakesResult"];
+                    "application/json": components["schemas"]["BranchesResult"];
                 };
             };
             /** @description An error */
@@ -2953,231 +2634,28 @@ export interface operations {
             };
         };
     };
-    get_branches: {
-        parameters: {
-            query?: never;
-            header?: never;
-            path: {
-                id: string;
-            };
-            cookie?: never;
-        };
-        requestBody?: never;
-        responses: {
-            /** @description OK */
-            200: {
-                headers: {
-                    [name: string]: unknown;
-                };
-                content: {
-                    "application/json": components["schemas"]["BranchesResult"];
-                };
-            };
-            /** @description An error */
-            default: {
-                headers: {
-                    [name: string]: unknown;
-                };
-                content: {
-                    "application/json": components["schemas"]["Error"];
-                };
-            };
-        };
-    };
-    read_records: {
-        parameters: {
-            query?: never;
-            header?: never;
-            path: {
-                id: string;
-            };
-            cookie?: never;
-        };
-        requestBody: {
-            content: {
-                "application/json": components["schemas"]["ReadRecords"];
-            };
-        };
-        responses: {
-            /** @description OK */
-            200: {
-                headers: {
-                    [name: string]: unknown;
-                };
-                content: {
-                    "application/json": components["schemas"]["RecordsRead"];
-                };
-            };
-            /** @description An error */
-            default: {
-                headers: {
-                    [name: string]: unknown;
-                };
-                content: {
-                    "application/json": components["schemas"]["Error"];
-                };
-            };
-        };
-    };
-    read_documents: {
-        parameters: {
-            query?: never;
-            header?: never;
-            path: {
-                id: string;
-            };
-            cookie?: never;
-        };
-        requestBody: {
-            content: {
-                "application/json": components["schemas"]["ReadDocuments"];
-            };
-        };
-        responses: {
-            /** @description OK */
-            200: {
-                headers: {
-                    [name: string]: unknown;
-                };
-                content: {
-                    "application/json": components["schemas"]["DocumentsRead"];
-                };
-            };
-            /** @description An error */
-            default: {
-                headers: {
-                    [name: string]: unknown;
-                };
-                content: {
-                    "application/json": components["schemas"]["Error"];
-                };
-            };
-        };
-    };
-    export_cell: {
-        parameters: {
-            query?: never;
-            header?: never;
-            path: {
-                id: string;
-            };
-            cookie?: never;
-        };
-        requestBody?: never;
-        responses: {
-            /** @description OK */
-            200: {
-                headers: {
-                    [name: string]: unknown;
-                };
-                content: {
-                    "application/json": components["schemas"]["ExportResult"];
-                };
-            };
-            /** @description An error */
-            default: {
-                headers: {
-                    [name: string]: unknown;
-                };
-                content: {
-                    "application/json": components["schemas"]["Error"];
-                };
-            };
-        };
-    };
-    export_file: {
-        parameters: {
-            query?: never;
-            header?: never;
-            path: {
-                id: string;
-            };
-            cookie?: never;
-        };
-        requestBody?: never;
-        responses: {
-            /** @description OK */
-            200: {
-                headers: {
-                    [name: string]: unknown;
-                };
-                content: {
-                    "application/vnd.sqlite3": string;
-                };
-            };
-            /** @description An error */
-            default: {
-                headers: {
-                    [name: string]: unknown;
-                };
-                content: {
-                    "application/json": components["schemas"]["Error"];
-                };
-            };
-        };
-    };
-    get_cells: {
-        parameters: {
-            query?: {
-                kind?: string;
-                id_prefix?: string;
-                caller_id?: string;
-                outcome?: "aborted" | "failure" | "open" | "success";
-                open_only?: boolean;
-                forked_from?: string;
-                or_kind?: string;
-                run_id?: string;
-                since?: string;
-                until?: string;
-                updated_since?: string;
-                limit?: number;
-                cursor?: string;
-                order?: "created" | "updated";
-            };
-            header?: never;
-            path?: never;
-            cookie?: never;
-        };
-        requestBody?: never;
-        responses: {
-            /** @description OK */
-            200: {
-                headers: {
-                    [name: string]: unknown;
-                };
-                content: {
-                    "application/json": components["schemas"]["CellPage"];
-                };
-            };
-            /** @description An error */
-            default: {
-                headers: {
-                    [name: string]: unknown;
-                };
-                content: {
-                    "application/json": components["schemas"]["Error"];
-                };
-            };
-        };
-    };
-    create_cell: {
+    clear_cell: {
         parameters: {
             query?: never;
             header?: {
                 /** @description For 24 hours, a repeat with the same key gets the first result. */
                 "Idempotency-Key"?: string;
+                /** @description A lock's token. The write gets 409 `lock_lost` unless that lock is held. */
+                "Cellq-Lock"?: string;
             };
-            path?: never;
+            path: {
+                id: string;
+            };
             cookie?: never;
         };
         requestBody?: {
             content: {
-                "application/json": components["schemas"]["CreateCell"];
+                "application/json": components["schemas"]["ClearCell"];
             };
         };
         responses: {
-            /** @description Created */
-            201: {
+            /** @description OK */
+            200: {
                 headers: {
                     [name: string]: unknown;
                 };
@@ -3196,114 +2674,7 @@ export interface operations {
             };
         };
     };
-    take_cell: {
-        parameters: {
-            query?: never;
-            header?: {
-                /** @description For 24 hours, a repeat with the same key gets the first result. */
-                "Idempotency-Key"?: string;
-            };
-            path: {
-                queue: string;
-            };
-            cookie?: never;
-        };
-        requestBody?: {
-            content: {
-                "application/json": components["schemas"]["TakeCell"];
-            };
-        };
-        responses: {
-            /** @description OK */
-            200: {
-                headers: {
-                    [name: string]: unknown;
-                };
-                content: {
-                    "application/json": components["schemas"]["Taken"];
-                };
-            };
-            /** @description No Content */
-            204: {
-                headers: {
-                    [name: string]: unknown;
-                };
-                content?: never;
-            };
-            /** @description An error */
-            default: {
-                headers: {
-                    [name: string]: unknown;
-                };
-                content: {
-                    "application/json": components["schemas"]["Error"];
-                };
-            };
-        };
-    };
-    get_queues: {
-        parameters: {
-            query?: {
-                after?: string;
-            };
-            header?: never;
-            path?: never;
-            cookie?: never;
-        };
-        requestBody?: never;
-        responses: {
-            /** @description OK */
-            200: {
-                headers: {
-                    [name: string]: unknown;
-                };
-                content: {
-                    "application/json": components["schemas"]["QueuePage"];
-                };
-            };
-            /** @description An error */
-            default: {
-                headers: {
-                    [name: string]: unknown;
-                };
-                content: {
-                    "application/json": components["schemas"]["Error"];
-                };
-            };
-        };
-    };
-    get_queue: {
-        parameters: {
-            query?: never;
-            header?: never;
-            path: {
-                queue: string;
-            };
-            cookie?: never;
-        };
-        requestBody?: never;
-        responses: {
-            /** @description OK */
-            200: {
-                headers: {
-                    [name: string]: unknown;
-                };
-                content: {
-                    "application/json": components["schemas"]["QueueDetail"];
-                };
-            };
-            /** @description An error */
-            default: {
-                headers: {
-                    [name: string]: unknown;
-                };
-                content: {
-                    "application/json": components["schemas"]["Error"];
-                };
-            };
-        };
-    };
-    fork_cell: {
+    close_cell: {
         parameters: {
             query?: never;
             header?: {
@@ -3317,14 +2688,14 @@ export interface operations {
             };
             cookie?: never;
         };
-        requestBody?: {
+        requestBody: {
             content: {
-                "application/json": components["schemas"]["ForkCell"];
+                "application/json": components["schemas"]["Close"];
             };
         };
         responses: {
-            /** @description Created */
-            201: {
+            /** @description OK */
+            200: {
                 headers: {
                     [name: string]: unknown;
                 };
@@ -3383,62 +2754,16 @@ export interface operations {
             };
         };
     };
-    delete_caller: {
+    get_context: {
         parameters: {
             query?: {
-                now?: boolean;
-            };
-            header?: {
-                /** @description For 24 hours, a repeat with the same key gets the first result. */
-                "Idempotency-Key"?: string;
-            };
-            path: {
-                caller_id: string;
-            };
-            cookie?: never;
-        };
-        requestBody?: never;
-        responses: {
-            /** @description OK */
-            200: {
-                headers: {
-                    [name: string]: unknown;
-                };
-                content: {
-                    "application/json": components["schemas"]["DeletedCaller"];
-                };
-            };
-            /** @description An error */
-            default: {
-                headers: {
-                    [name: string]: unknown;
-                };
-                content: {
-                    "application/json": components["schemas"]["Error"];
-                };
-            };
-        };
-    };
-    get_changes: {
-        parameters: {
-            query?: {
-                kind?: string;
-                id_prefix?: string;
-                caller_id?: string;
-                outcome?: "aborted" | "failure" | "open" | "success";
-                open_only?: boolean;
-                forked_from?: string;
-                or_kind?: string;
-                run_id?: string;
-                since?: string;
-                until?: string;
-                updated_since?: string;
-                cursor?: string;
-                limit?: number;
-                wait_seconds?: number;
+                max_messages?: number;
+                format?: "anthropic" | "openai";
             };
             header?: never;
-            path?: never;
+            path: {
+                id: string;
+            };
             cookie?: never;
         };
         requestBody?: never;
@@ -3449,7 +2774,7 @@ export interface operations {
                     [name: string]: unknown;
                 };
                 content: {
-                    "application/json": components["schemas"]["ChangePage"];
+                    "application/json": components["schemas"]["ContextResult"];
                 };
             };
             /** @description An error */
@@ -3463,7 +2788,7 @@ export interface operations {
             };
         };
     };
-    redact_cell: {
+    write_documents: {
         parameters: {
             query?: never;
             header?: {
@@ -3479,450 +2804,7 @@ export interface operations {
         };
         requestBody?: {
             content: {
-                "application/json": components["schemas"]["RedactCell"];
-            };
-        };
-        responses: {
-            /** @description OK */
-            200: {
-                headers: {
-                    [name: string]: unknown;
-                };
-                content: {
-                    "application/json": components["schemas"]["Redacted"];
-                };
-            };
-            /** @description An error */
-            default: {
-                headers: {
-                    [name: string]: unknown;
-                };
-                content: {
-                    "application/json": components["schemas"]["Error"];
-                };
-            };
-        };
-    };
-    get_retention: {
-        parameters: {
-            query?: {
-                idle_seconds?: number;
-            };
-            header?: never;
-            path?: never;
-            cookie?: never;
-        };
-        requestBody?: never;
-        responses: {
-            /** @description OK */
-            200: {
-                headers: {
-                    [name: string]: unknown;
-                };
-                content: {
-                    "application/json": components["schemas"]["Retention"];
-                };
-            };
-            /** @description An error */
-            default: {
-                headers: {
-                    [name: string]: unknown;
-                };
-                content: {
-                    "application/json": components["schemas"]["Error"];
-                };
-            };
-        };
-    };
-    put_retention: {
-        parameters: {
-            query?: never;
-            header?: {
-                /** @description For 24 hours, a repeat with the same key gets the first result. */
-                "Idempotency-Key"?: string;
-            };
-            path?: never;
-            cookie?: never;
-        };
-        requestBody: {
-            content: {
-                "application/json": components["schemas"]["PutRetention"];
-            };
-        };
-        responses: {
-            /** @description OK */
-            200: {
-                headers: {
-                    [name: string]: unknown;
-                };
-                content: {
-                    "application/json": components["schemas"]["Retention"];
-                };
-            };
-            /** @description An error */
-            default: {
-                headers: {
-                    [name: string]: unknown;
-                };
-                content: {
-                    "application/json": components["schemas"]["Error"];
-                };
-            };
-        };
-    };
-    search: {
-        parameters: {
-            query: {
-                id_prefix?: string;
-                caller_id?: string;
-                outcome?: "aborted" | "failure" | "open" | "success";
-                open_only?: boolean;
-                forked_from?: string;
-                or_kind?: string;
-                run_id?: string;
-                since?: string;
-                until?: string;
-                updated_since?: string;
-                kind?: string;
-                q: string;
-                event_type?: string;
-                limit?: number;
-                cursor?: string;
-            };
-            header?: never;
-            path?: never;
-            cookie?: never;
-        };
-        requestBody?: never;
-        responses: {
-            /** @description OK */
-            200: {
-                headers: {
-                    [name: string]: unknown;
-                };
-                content: {
-                    "application/json": components["schemas"]["HitPage"];
-                };
-            };
-            /** @description An error */
-            default: {
-                headers: {
-                    [name: string]: unknown;
-                };
-                content: {
-                    "application/json": components["schemas"]["Error"];
-                };
-            };
-        };
-    };
-    import_cell: {
-        parameters: {
-            query?: never;
-            header?: {
-                /** @description For 24 hours, a repeat with the same key gets the first result. */
-                "Idempotency-Key"?: string;
-                /** @description A lock's token. The write gets 409 `lock_lost` unless that lock is held. */
-                "Cellq-Lock"?: string;
-            };
-            path: {
-                id: string;
-            };
-            cookie?: never;
-        };
-        requestBody: {
-            content: {
-                "application/octet-stream": string;
-            };
-        };
-        responses: {
-            /** @description Created */
-            201: {
-                headers: {
-                    [name: string]: unknown;
-                };
-                content: {
-                    "application/json": components["schemas"]["CellResult"];
-                };
-            };
-            /** @description An error */
-            default: {
-                headers: {
-                    [name: string]: unknown;
-                };
-                content: {
-                    "application/json": components["schemas"]["Error"];
-                };
-            };
-        };
-    };
-    stage_import_part: {
-        parameters: {
-            query?: never;
-            header?: never;
-            path: {
-                id: string;
-            };
-            cookie?: never;
-        };
-        requestBody: {
-            content: {
-                "application/octet-stream": string;
-            };
-        };
-        responses: {
-            /** @description Created */
-            201: {
-                headers: {
-                    [name: string]: unknown;
-                };
-                content: {
-                    "application/json": components["schemas"]["StagedPart"];
-                };
-            };
-            /** @description An error */
-            default: {
-                headers: {
-                    [name: string]: unknown;
-                };
-                content: {
-                    "application/json": components["schemas"]["Error"];
-                };
-            };
-        };
-    };
-    finish_import: {
-        parameters: {
-            query?: never;
-            header?: {
-                /** @description For 24 hours, a repeat with the same key gets the first result. */
-                "Idempotency-Key"?: string;
-                /** @description A lock's token. The write gets 409 `lock_lost` unless that lock is held. */
-                "Cellq-Lock"?: string;
-            };
-            path: {
-                id: string;
-            };
-            cookie?: never;
-        };
-        requestBody: {
-            content: {
-                "application/json": components["schemas"]["FinishImport"];
-            };
-        };
-        responses: {
-            /** @description Created */
-            201: {
-                headers: {
-                    [name: string]: unknown;
-                };
-                content: {
-                    "application/json": components["schemas"]["CellResult"];
-                };
-            };
-            /** @description An error */
-            default: {
-                headers: {
-                    [name: string]: unknown;
-                };
-                content: {
-                    "application/json": components["schemas"]["Error"];
-                };
-            };
-        };
-    };
-    undelete_cell: {
-        parameters: {
-            query?: never;
-            header?: {
-                /** @description For 24 hours, a repeat with the same key gets the first result. */
-                "Idempotency-Key"?: string;
-                /** @description A lock's token. The write gets 409 `lock_lost` unless that lock is held. */
-                "Cellq-Lock"?: string;
-            };
-            path: {
-                id: string;
-            };
-            cookie?: never;
-        };
-        requestBody?: {
-            content: {
-                "application/json": components["schemas"]["UndeleteCell"];
-            };
-        };
-        responses: {
-            /** @description OK */
-            200: {
-                headers: {
-                    [name: string]: unknown;
-                };
-                content: {
-                    "application/json": components["schemas"]["CellResult"];
-                };
-            };
-            /** @description An error */
-            default: {
-                headers: {
-                    [name: string]: unknown;
-                };
-                content: {
-                    "application/json": components["schemas"]["Error"];
-                };
-            };
-        };
-    };
-    get_trash: {
-        parameters: {
-            query?: {
-                id_prefix?: string;
-                caller_id?: string;
-                limit?: number;
-                cursor?: string;
-            };
-            header?: never;
-            path?: never;
-            cookie?: never;
-        };
-        requestBody?: never;
-        responses: {
-            /** @description OK */
-            200: {
-                headers: {
-                    [name: string]: unknown;
-                };
-                content: {
-                    "application/json": components["schemas"]["TrashPage"];
-                };
-            };
-            /** @description An error */
-            default: {
-                headers: {
-                    [name: string]: unknown;
-                };
-                content: {
-                    "application/json": components["schemas"]["Error"];
-                };
-            };
-        };
-    };
-    clear_cell: {
-        parameters: {
-            query?: never;
-            header?: {
-                /** @description For 24 hours, a repeat with the same key gets the first result. */
-                "Idempotency-Key"?: string;
-                /** @description A lock's token. The write gets 409 `lock_lost` unless that lock is held. */
-                "Cellq-Lock"?: string;
-            };
-            path: {
-                id: string;
-            };
-            cookie?: never;
-        };
-        requestBody?: {
-            content: {
-                "application/json": components["schemas"]["ClearCell"];
-            };
-        };
-        responses: {
-            /** @description OK */
-            200: {
-                headers: {
-                    [name: string]: unknown;
-                };
-                content: {
-                    "application/json": components["schemas"]["CellResult"];
-                };
-            };
-            /** @description An error */
-            default: {
-                headers: {
-                    [name: string]: unknown;
-                };
-                content: {
-                    "application/json": components["schemas"]["Error"];
-                };
-            };
-        };
-    };
-    back_up_cell: {
-        parameters: {
-            query?: never;
-            header?: never;
-            path: {
-                id: string;
-            };
-            cookie?: never;
-        };
-        requestBody?: never;
-        responses: {
-            /** @description OK */
-            200: {
-                headers: {
-                    [name: string]: unknown;
-                };
-                content: {
-                    "application/json": components["schemas"]["Done"];
-                };
-            };
-            /** @description An error */
-            default: {
-                headers: {
-                    [name: string]: unknown;
-                };
-                content: {
-                    "application/json": components["schemas"]["Error"];
-                };
-            };
-        };
-    };
-    evict_cell: {
-        parameters: {
-            query?: never;
-            header?: never;
-            path: {
-                id: string;
-            };
-            cookie?: never;
-        };
-        requestBody?: never;
-        responses: {
-            /** @description OK */
-            200: {
-                headers: {
-                    [name: string]: unknown;
-                };
-                content: {
-                    "application/json": components["schemas"]["Done"];
-                };
-            };
-            /** @description An error */
-            default: {
-                headers: {
-                    [name: string]: unknown;
-                };
-                content: {
-                    "application/json": components["schemas"]["Error"];
-                };
-            };
-        };
-    };
-    release_lock: {
-        parameters: {
-            query?: never;
-            header?: {
-                /** @description For 24 hours, a repeat with the same key gets the first result. */
-                "Idempotency-Key"?: string;
-                /** @description A lock's token. The write gets 409 `lock_lost` unless that lock is held. */
-                "Cellq-Lock"?: string;
-            };
-            path: {
-                id: string;
-            };
-            cookie?: never;
-        };
-        requestBody: {
-            content: {
-                "application/json": components["schemas"]["ReleaseLock"];
+                "application/json": components["schemas"]["WriteDocuments"];
             };
         };
         responses: {
@@ -3946,15 +2828,10 @@ export interface operations {
             };
         };
     };
-    wake_cell: {
+    read_documents: {
         parameters: {
             query?: never;
-            header?: {
-                /** @description For 24 hours, a repeat with the same key gets the first result. */
-                "Idempotency-Key"?: string;
-                /** @description A lock's token. The write gets 409 `lock_lost` unless that lock is held. */
-                "Cellq-Lock"?: string;
-            };
+            header?: never;
             path: {
                 id: string;
             };
@@ -3962,53 +2839,18 @@ export interface operations {
         };
         requestBody: {
             content: {
-                "application/json": components["schemas"]["WakeCell"];
+                "application/json": components["schemas"]["ReadDocuments"];
             };
         };
         responses: {
-            /** @description Created */
-            201: {
+            /** @description OK */
+            200: {
                 headers: {
                     [name: string]: unknown;
                 };
                 content: {
-                    "application/json": components["schemas"]["WakeResult"];
+                    "application/json": components["schemas"]["DocumentsRead"];
                 };
-            };
-            /** @description An error */
-            default: {
-                headers: {
-                    [name: string]: unknown;
-                };
-                content: {
-                    "application/json": components["schemas"]["Error"];
-                };
-            };
-        };
-    };
-    cancel_wake: {
-        parameters: {
-            query?: never;
-            header?: {
-                /** @description For 24 hours, a repeat with the same key gets the first result. */
-                "Idempotency-Key"?: string;
-                /** @description A lock's token. The write gets 409 `lock_lost` unless that lock is held. */
-                "Cellq-Lock"?: string;
-            };
-            path: {
-                id: string;
-                wake_id: string;
-            };
-            cookie?: never;
-        };
-        requestBody?: never;
-        responses: {
-            /** @description No Content */
-            204: {
-                headers: {
-                    [name: string]: unknown;
-                };
-                content?: never;
             };
             /** @description An error */
             default: {
@@ -4163,18 +3005,9 @@ export interface operations {
             };
         };
     };
-    get_turns: {
+    evict_cell: {
         parameters: {
-            query?: {
-                since?: number;
-                before?: number;
-                limit?: number;
-                order?: "asc" | "desc";
-                event_type?: string;
-                turn_id?: string;
-                branch?: "active" | "all";
-                with_caller?: boolean;
-            };
+            query?: never;
             header?: never;
             path: {
                 id: string;
@@ -4189,7 +3022,655 @@ export interface operations {
                     [name: string]: unknown;
                 };
                 content: {
-                    "application/json": components["schemas"]["TurnPage"];
+                    "application/json": components["schemas"]["Done"];
+                };
+            };
+            /** @description An error */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Error"];
+                };
+            };
+        };
+    };
+    export_cell: {
+        parameters: {
+            query?: never;
+            header?: never;
+            path: {
+                id: string;
+            };
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            /** @description OK */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["ExportResult"];
+                };
+            };
+            /** @description An error */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Error"];
+                };
+            };
+        };
+    };
+    export_file: {
+        parameters: {
+            query?: never;
+            header?: never;
+            path: {
+                id: string;
+            };
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            /** @description OK */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/vnd.sqlite3": string;
+                };
+            };
+            /** @description An error */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Error"];
+                };
+            };
+        };
+    };
+    fork_cell: {
+        parameters: {
+            query?: never;
+            header?: {
+                /** @description For 24 hours, a repeat with the same key gets the first result. */
+                "Idempotency-Key"?: string;
+                /** @description A lock's token. The write gets 409 `lock_lost` unless that lock is held. */
+                "Cellq-Lock"?: string;
+            };
+            path: {
+                id: string;
+            };
+            cookie?: never;
+        };
+        requestBody?: {
+            content: {
+                "application/json": components["schemas"]["ForkCell"];
+            };
+        };
+        responses: {
+            /** @description Created */
+            201: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["CellResult"];
+                };
+            };
+            /** @description An error */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Error"];
+                };
+            };
+        };
+    };
+    import_cell: {
+        parameters: {
+            query?: never;
+            header?: {
+                /** @description For 24 hours, a repeat with the same key gets the first result. */
+                "Idempotency-Key"?: string;
+                /** @description A lock's token. The write gets 409 `lock_lost` unless that lock is held. */
+                "Cellq-Lock"?: string;
+            };
+            path: {
+                id: string;
+            };
+            cookie?: never;
+        };
+        requestBody: {
+            content: {
+                "application/octet-stream": string;
+            };
+        };
+        responses: {
+            /** @description Created */
+            201: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["CellResult"];
+                };
+            };
+            /** @description An error */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Error"];
+                };
+            };
+        };
+    };
+    finish_import: {
+        parameters: {
+            query?: never;
+            header?: {
+                /** @description For 24 hours, a repeat with the same key gets the first result. */
+                "Idempotency-Key"?: string;
+                /** @description A lock's token. The write gets 409 `lock_lost` unless that lock is held. */
+                "Cellq-Lock"?: string;
+            };
+            path: {
+                id: string;
+            };
+            cookie?: never;
+        };
+        requestBody: {
+            content: {
+                "application/json": components["schemas"]["FinishImport"];
+            };
+        };
+        responses: {
+            /** @description Created */
+            201: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["CellResult"];
+                };
+            };
+            /** @description An error */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Error"];
+                };
+            };
+        };
+    };
+    stage_import_part: {
+        parameters: {
+            query?: never;
+            header?: never;
+            path: {
+                id: string;
+            };
+            cookie?: never;
+        };
+        requestBody: {
+            content: {
+                "application/octet-stream": string;
+            };
+        };
+        responses: {
+            /** @description Created */
+            201: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["StagedPart"];
+                };
+            };
+            /** @description An error */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Error"];
+                };
+            };
+        };
+    };
+    get_values: {
+        parameters: {
+            query?: never;
+            header?: never;
+            path: {
+                id: string;
+            };
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            /** @description OK */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["KvResult"];
+                };
+            };
+            /** @description An error */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Error"];
+                };
+            };
+        };
+    };
+    set_value: {
+        parameters: {
+            query?: never;
+            header?: {
+                /** @description For 24 hours, a repeat with the same key gets the first result. */
+                "Idempotency-Key"?: string;
+                /** @description A lock's token. The write gets 409 `lock_lost` unless that lock is held. */
+                "Cellq-Lock"?: string;
+            };
+            path: {
+                id: string;
+            };
+            cookie?: never;
+        };
+        requestBody: {
+            content: {
+                "application/json": components["schemas"]["SetKv"];
+            };
+        };
+        responses: {
+            /** @description OK */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["KvWritten"];
+                };
+            };
+            /** @description An error */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Error"];
+                };
+            };
+        };
+    };
+    get_value: {
+        parameters: {
+            query?: never;
+            header?: never;
+            path: {
+                id: string;
+                key: string;
+            };
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            /** @description OK */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["KvValue"];
+                };
+            };
+            /** @description An error */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Error"];
+                };
+            };
+        };
+    };
+    delete_value: {
+        parameters: {
+            query?: never;
+            header?: {
+                /** @description For 24 hours, a repeat with the same key gets the first result. */
+                "Idempotency-Key"?: string;
+                /** @description A lock's token. The write gets 409 `lock_lost` unless that lock is held. */
+                "Cellq-Lock"?: string;
+            };
+            path: {
+                id: string;
+                key: string;
+            };
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            /** @description No Content */
+            204: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content?: never;
+            };
+            /** @description An error */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Error"];
+                };
+            };
+        };
+    };
+    get_lock: {
+        parameters: {
+            query?: never;
+            header?: never;
+            path: {
+                id: string;
+            };
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            /** @description OK */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["HolderResult"];
+                };
+            };
+            /** @description An error */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Error"];
+                };
+            };
+        };
+    };
+    lock_cell: {
+        parameters: {
+            query?: never;
+            header?: {
+                /** @description For 24 hours, a repeat with the same key gets the first result. */
+                "Idempotency-Key"?: string;
+                /** @description A lock's token. The write gets 409 `lock_lost` unless that lock is held. */
+                "Cellq-Lock"?: string;
+            };
+            path: {
+                id: string;
+            };
+            cookie?: never;
+        };
+        requestBody?: {
+            content: {
+                "application/json": components["schemas"]["LockCell"];
+            };
+        };
+        responses: {
+            /** @description Created */
+            201: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["LockResult"];
+                };
+            };
+            /** @description An error */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Error"];
+                };
+            };
+        };
+    };
+    release_lock: {
+        parameters: {
+            query?: never;
+            header?: {
+                /** @description For 24 hours, a repeat with the same key gets the first result. */
+                "Idempotency-Key"?: string;
+                /** @description A lock's token. The write gets 409 `lock_lost` unless that lock is held. */
+                "Cellq-Lock"?: string;
+            };
+            path: {
+                id: string;
+            };
+            cookie?: never;
+        };
+        requestBody: {
+            content: {
+                "application/json": components["schemas"]["ReleaseLock"];
+            };
+        };
+        responses: {
+            /** @description OK */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Done"];
+                };
+            };
+            /** @description An error */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Error"];
+                };
+            };
+        };
+    };
+    renew_lock: {
+        parameters: {
+            query?: never;
+            header?: {
+                /** @description For 24 hours, a repeat with the same key gets the first result. */
+                "Idempotency-Key"?: string;
+                /** @description A lock's token. The write gets 409 `lock_lost` unless that lock is held. */
+                "Cellq-Lock"?: string;
+            };
+            path: {
+                id: string;
+            };
+            cookie?: never;
+        };
+        requestBody: {
+            content: {
+                "application/json": components["schemas"]["Renew"];
+            };
+        };
+        responses: {
+            /** @description OK */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["LockResult"];
+                };
+            };
+            /** @description An error */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Error"];
+                };
+            };
+        };
+    };
+    get_messages: {
+        parameters: {
+            query?: never;
+            header?: never;
+            path: {
+                id: string;
+            };
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            /** @description OK */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["MessagesResult"];
+                };
+            };
+            /** @description An error */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Error"];
+                };
+            };
+        };
+    };
+    read_records: {
+        parameters: {
+            query?: never;
+            header?: never;
+            path: {
+                id: string;
+            };
+            cookie?: never;
+        };
+        requestBody: {
+            content: {
+                "application/json": components["schemas"]["ReadRecords"];
+            };
+        };
+        responses: {
+            /** @description OK */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["RecordsRead"];
+                };
+            };
+            /** @description An error */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Error"];
+                };
+            };
+        };
+    };
+    redact_cell: {
+        parameters: {
+            query?: never;
+            header?: {
+                /** @description For 24 hours, a repeat with the same key gets the first result. */
+                "Idempotency-Key"?: string;
+                /** @description A lock's token. The write gets 409 `lock_lost` unless that lock is held. */
+                "Cellq-Lock"?: string;
+            };
+            path: {
+                id: string;
+            };
+            cookie?: never;
+        };
+        requestBody?: {
+            content: {
+                "application/json": components["schemas"]["RedactCell"];
+            };
+        };
+        responses: {
+            /** @description OK */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Redacted"];
+                };
+            };
+            /** @description An error */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Error"];
+                };
+            };
+        };
+    };
+    reopen_cell: {
+        parameters: {
+            query?: never;
+            header?: {
+                /** @description For 24 hours, a repeat with the same key gets the first result. */
+                "Idempotency-Key"?: string;
+                /** @description A lock's token. The write gets 409 `lock_lost` unless that lock is held. */
+                "Cellq-Lock"?: string;
+            };
+            path: {
+                id: string;
+            };
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            /** @description OK */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["CellResult"];
                 };
             };
             /** @description An error */
@@ -4243,6 +3724,411 @@ export interface operations {
             };
         };
     };
+    search_cell: {
+        parameters: {
+            query: {
+                q: string;
+                since?: number;
+                limit?: number;
+                event_type?: string;
+            };
+            header?: never;
+            path: {
+                id: string;
+            };
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            /** @description OK */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["CellHitPage"];
+                };
+            };
+            /** @description An error */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Error"];
+                };
+            };
+        };
+    };
+    stream_events: {
+        parameters: {
+            query?: {
+                since?: number;
+                since_id?: string;
+                named?: boolean;
+                incarnation?: number;
+                bookmarks?: boolean;
+                event_type?: string[];
+            };
+            header?: {
+                /** @description The last `id` that the stream gave. It wins over `since` and `since_id`. */
+                "Last-Event-ID"?: string;
+            };
+            path: {
+                id: string;
+            };
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            /** @description OK */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "text/event-stream": unknown;
+                };
+            };
+            /** @description An error */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Error"];
+                };
+            };
+        };
+    };
+    issue_token: {
+        parameters: {
+            query?: never;
+            header?: never;
+            path: {
+                id: string;
+            };
+            cookie?: never;
+        };
+        requestBody?: {
+            content: {
+                "application/json": components["schemas"]["IssueToken"];
+            };
+        };
+        responses: {
+            /** @description Created */
+            201: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["IssuedToken"];
+                };
+            };
+            /** @description An error */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Error"];
+                };
+            };
+        };
+    };
+    get_turns: {
+        parameters: {
+            query?: {
+                since?: number;
+                before?: number;
+                limit?: number;
+                order?: "asc" | "desc";
+                event_type?: string;
+                turn_id?: string;
+                branch?: "active" | "all";
+                with_caller?: boolean;
+            };
+            header?: never;
+            path: {
+                id: string;
+            };
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            /** @description OK */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["TurnPage"];
+                };
+            };
+            /** @description An error */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Error"];
+                };
+            };
+        };
+    };
+    undelete_cell: {
+        parameters: {
+            query?: never;
+            header?: {
+                /** @description For 24 hours, a repeat with the same key gets the first result. */
+                "Idempotency-Key"?: string;
+                /** @description A lock's token. The write gets 409 `lock_lost` unless that lock is held. */
+                "Cellq-Lock"?: string;
+            };
+            path: {
+                id: string;
+            };
+            cookie?: never;
+        };
+        requestBody?: {
+            content: {
+                "application/json": components["schemas"]["UndeleteCell"];
+            };
+        };
+        responses: {
+            /** @description OK */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["CellResult"];
+                };
+            };
+            /** @description An error */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Error"];
+                };
+            };
+        };
+    };
+    wake_cell: {
+        parameters: {
+            query?: never;
+            header?: {
+                /** @description For 24 hours, a repeat with the same key gets the first result. */
+                "Idempotency-Key"?: string;
+                /** @description A lock's token. The write gets 409 `lock_lost` unless that lock is held. */
+                "Cellq-Lock"?: string;
+            };
+            path: {
+                id: string;
+            };
+            cookie?: never;
+        };
+        requestBody: {
+            content: {
+                "application/json": components["schemas"]["WakeCell"];
+            };
+        };
+        responses: {
+            /** @description Created */
+            201: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["WakeResult"];
+                };
+            };
+            /** @description An error */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Error"];
+                };
+            };
+        };
+    };
+    get_wakes: {
+        parameters: {
+            query?: never;
+            header?: never;
+            path: {
+                id: string;
+            };
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            /** @description OK */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["WakesResult"];
+                };
+            };
+            /** @description An error */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Error"];
+                };
+            };
+        };
+    };
+    cancel_wake: {
+        parameters: {
+            query?: never;
+            header?: {
+                /** @description For 24 hours, a repeat with the same key gets the first result. */
+                "Idempotency-Key"?: string;
+                /** @description A lock's token. The write gets 409 `lock_lost` unless that lock is held. */
+                "Cellq-Lock"?: string;
+            };
+            path: {
+                id: string;
+                wake_id: string;
+            };
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            /** @description No Content */
+            204: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content?: never;
+            };
+            /** @description An error */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Error"];
+                };
+            };
+        };
+    };
+    open_socket: {
+        parameters: {
+            query?: {
+                since?: number;
+                since_id?: string;
+                incarnation?: number;
+                event_type?: string[];
+            };
+            header?: never;
+            path: {
+                id: string;
+            };
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            /** @description Switching Protocols */
+            101: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content?: never;
+            };
+            /** @description An error */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Error"];
+                };
+            };
+        };
+    };
+    get_changes: {
+        parameters: {
+            query?: {
+                kind?: string;
+                id_prefix?: string;
+                caller_id?: string;
+                outcome?: "aborted" | "failure" | "open" | "success";
+                open_only?: boolean;
+                forked_from?: string;
+                or_kind?: string;
+                run_id?: string;
+                since?: string;
+                until?: string;
+                updated_since?: string;
+                cursor?: string;
+                limit?: number;
+                wait_seconds?: number;
+            };
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            /** @description OK */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["ChangePage"];
+                };
+            };
+            /** @description An error */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Error"];
+                };
+            };
+        };
+    };
+    get_cluster: {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            /** @description OK */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["ClusterStatus"];
+                };
+            };
+            /** @description An error */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Error"];
+                };
+            };
+        };
+    };
     embed_texts: {
         parameters: {
             query?: never;
@@ -4263,6 +4149,404 @@ export interface operations {
                 };
                 content: {
                     "application/json": components["schemas"]["Embeddings"];
+                };
+            };
+            /** @description An error */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Error"];
+                };
+            };
+        };
+    };
+    get_queues: {
+        parameters: {
+            query?: {
+                after?: string;
+            };
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            /** @description OK */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["QueuePage"];
+                };
+            };
+            /** @description An error */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Error"];
+                };
+            };
+        };
+    };
+    get_queue: {
+        parameters: {
+            query?: never;
+            header?: never;
+            path: {
+                queue: string;
+            };
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            /** @description OK */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["QueueDetail"];
+                };
+            };
+            /** @description An error */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Error"];
+                };
+            };
+        };
+    };
+    take_cell: {
+        parameters: {
+            query?: never;
+            header?: {
+                /** @description For 24 hours, a repeat with the same key gets the first result. */
+                "Idempotency-Key"?: string;
+            };
+            path: {
+                queue: string;
+            };
+            cookie?: never;
+        };
+        requestBody?: {
+            content: {
+                "application/json": components["schemas"]["TakeCell"];
+            };
+        };
+        responses: {
+            /** @description OK */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Taken"];
+                };
+            };
+            /** @description No Content */
+            204: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content?: never;
+            };
+            /** @description An error */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Error"];
+                };
+            };
+        };
+    };
+    get_retention: {
+        parameters: {
+            query?: {
+                idle_seconds?: number;
+            };
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            /** @description OK */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Retention"];
+                };
+            };
+            /** @description An error */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Error"];
+                };
+            };
+        };
+    };
+    put_retention: {
+        parameters: {
+            query?: never;
+            header?: {
+                /** @description For 24 hours, a repeat with the same key gets the first result. */
+                "Idempotency-Key"?: string;
+            };
+            path?: never;
+            cookie?: never;
+        };
+        requestBody: {
+            content: {
+                "application/json": components["schemas"]["PutRetention"];
+            };
+        };
+        responses: {
+            /** @description OK */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Retention"];
+                };
+            };
+            /** @description An error */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Error"];
+                };
+            };
+        };
+    };
+    search: {
+        parameters: {
+            query: {
+                id_prefix?: string;
+                caller_id?: string;
+                outcome?: "aborted" | "failure" | "open" | "success";
+                open_only?: boolean;
+                forked_from?: string;
+                or_kind?: string;
+                run_id?: string;
+                since?: string;
+                until?: string;
+                updated_since?: string;
+                kind?: string;
+                q: string;
+                event_type?: string;
+                limit?: number;
+                cursor?: string;
+            };
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            /** @description OK */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["HitPage"];
+                };
+            };
+            /** @description An error */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Error"];
+                };
+            };
+        };
+    };
+    get_trash: {
+        parameters: {
+            query?: {
+                id_prefix?: string;
+                caller_id?: string;
+                limit?: number;
+                cursor?: string;
+            };
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            /** @description OK */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["TrashPage"];
+                };
+            };
+            /** @description An error */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Error"];
+                };
+            };
+        };
+    };
+    get_identity: {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            /** @description OK */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Identity"];
+                };
+            };
+            /** @description An error */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Error"];
+                };
+            };
+        };
+    };
+    get_health: {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            /** @description OK */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Health"];
+                };
+            };
+            /** @description An error */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Error"];
+                };
+            };
+        };
+    };
+    get_metrics: {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            /** @description OK */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "text/plain; version=0.0.4; charset=utf-8": string;
+                };
+            };
+            /** @description An error */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Error"];
+                };
+            };
+        };
+    };
+    get_openapi: {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            /** @description OK */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": unknown;
+                };
+            };
+            /** @description An error */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Error"];
+                };
+            };
+        };
+    };
+    get_readiness: {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            /** @description OK */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Done"];
                 };
             };
             /** @description An error */
@@ -4525,15 +4809,10 @@ export interface operations {
             };
         };
     };
-    sync_memories: {
+    get_memory_health: {
         parameters: {
             query?: never;
-            header?: {
-                /** @description The token from POST /v1/sessions. */
-                "x-claw-session"?: string;
-                /** @description For 24 hours, a repeat with the same key gets the first result. */
-                "Idempotency-Key"?: string;
-            };
+            header?: never;
             path?: never;
             cookie?: never;
         };
@@ -4545,7 +4824,7 @@ export interface operations {
                     [name: string]: unknown;
                 };
                 content: {
-                    "application/json": components["schemas"]["Synced"];
+                    "application/json": components["schemas"]["MemoryHealth"];
                 };
             };
             /** @description An error */
@@ -4860,209 +5139,6 @@ export interface operations {
             };
         };
     };
-    get_health: {
-        parameters: {
-            query?: never;
-            header?: never;
-            path?: never;
-            cookie?: never;
-        };
-        requestBody?: never;
-        responses: {
-            /** @description OK */
-            200: {
-                headers: {
-                    [name: string]: unknown;
-                };
-                content: {
-                    "application/json": components["schemas"]["Health"];
-                };
-            };
-            /** @description An error */
-            default: {
-                headers: {
-                    [name: string]: unknown;
-                };
-                content: {
-                    "application/json": components["schemas"]["Error"];
-                };
-            };
-        };
-    };
-    get_readiness: {
-        parameters: {
-            query?: never;
-            header?: never;
-            path?: never;
-            cookie?: never;
-        };
-        requestBody?: never;
-        responses: {
-            /** @description OK */
-            200: {
-                headers: {
-                    [name: string]: unknown;
-                };
-                content: {
-                    "application/json": components["schemas"]["Done"];
-                };
-            };
-            /** @description An error */
-            default: {
-                headers: {
-                    [name: string]: unknown;
-                };
-                content: {
-                    "application/json": components["schemas"]["Error"];
-                };
-            };
-        };
-    };
-    get_metrics: {
-        parameters: {
-            query?: never;
-            header?: never;
-            path?: never;
-            cookie?: never;
-        };
-        requestBody?: never;
-        responses: {
-            /** @description OK */
-            200: {
-                headers: {
-                    [name: string]: unknown;
-                };
-                content: {
-                    "text/plain; version=0.0.4; charset=utf-8": string;
-                };
-            };
-            /** @description An error */
-            default: {
-                headers: {
-                    [name: string]: unknown;
-                };
-                content: {
-                    "application/json": components["schemas"]["Error"];
-                };
-            };
-        };
-    };
-    get_openapi: {
-        parameters: {
-            query?: never;
-            header?: never;
-            path?: never;
-            cookie?: never;
-        };
-        requestBody?: never;
-        responses: {
-            /** @description OK */
-            200: {
-                headers: {
-                    [name: string]: unknown;
-                };
-                content: {
-                    "application/json": unknown;
-                };
-            };
-            /** @description An error */
-            default: {
-                headers: {
-                    [name: string]: unknown;
-                };
-                content: {
-                    "application/json": components["schemas"]["Error"];
-                };
-            };
-        };
-    };
-    get_identity: {
-        parameters: {
-            query?: never;
-            header?: never;
-            path?: never;
-            cookie?: never;
-        };
-        requestBody?: never;
-        responses: {
-            /** @description OK */
-            200: {
-                headers: {
-                    [name: string]: unknown;
-                };
-                content: {
-                    "application/json": components["schemas"]["Identity"];
-                };
-            };
-            /** @description An error */
-            default: {
-                headers: {
-                    [name: string]: unknown;
-                };
-                content: {
-                    "application/json": components["schemas"]["Error"];
-                };
-            };
-        };
-    };
-    get_cluster: {
-        parameters: {
-            query?: never;
-            header?: never;
-            path?: never;
-            cookie?: never;
-        };
-        requestBody?: never;
-        responses: {
-            /** @description OK */
-            200: {
-                headers: {
-                    [name: string]: unknown;
-                };
-                content: {
-                    "application/json": components["schemas"]["ClusterStatus"];
-                };
-            };
-            /** @description An error */
-            default: {
-                headers: {
-                    [name: string]: unknown;
-                };
-                content: {
-                    "application/json": components["schemas"]["Error"];
-                };
-            };
-        };
-    };
-    get_memory_health: {
-        parameters: {
-            query?: never;
-            header?: never;
-            path?: never;
-            cookie?: never;
-        };
-        requestBody?: never;
-        responses: {
-            /** @description OK */
-            200: {
-                headers: {
-                    [name: string]: unknown;
-                };
-                content: {
-                    "application/json": components["schemas"]["MemoryHealth"];
-                };
-            };
-            /** @description An error */
-            default: {
-                headers: {
-                    [name: string]: unknown;
-                };
-                content: {
-                    "application/json": components["schemas"]["MemoryFailure"];
-                };
-            };
-        };
-    };
     open_session: {
         parameters: {
             query?: never;
@@ -5160,6 +5236,40 @@ export interface operations {
             };
         };
     };
+    sync_memories: {
+        parameters: {
+            query?: never;
+            header?: {
+                /** @description The token from POST /v1/sessions. */
+                "x-claw-session"?: string;
+                /** @description For 24 hours, a repeat with the same key gets the first result. */
+                "Idempotency-Key"?: string;
+            };
+            path?: never;
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            /** @description OK */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Synced"];
+                };
+            };
+            /** @description An error */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["MemoryFailure"];
+                };
+            };
+        };
+    };
     begin_transaction: {
         parameters: {
             query?: {
@@ -5183,6 +5293,44 @@ export interface operations {
                 };
                 content: {
                     "application/json": components["schemas"]["Begun"];
+                };
+            };
+            /** @description An error */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["MemoryFailure"];
+                };
+            };
+        };
+    };
+    commit_transaction: {
+        parameters: {
+            query?: {
+                branch?: string;
+            };
+            header?: {
+                /** @description The token from POST /v1/sessions. */
+                "x-claw-session"?: string;
+                /** @description For 24 hours, a repeat with the same key gets the first result. */
+                "Idempotency-Key"?: string;
+            };
+            path: {
+                tx_id: string;
+            };
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            /** @description OK */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["cellq_core.api.memory.shapes.Committed"];
                 };
             };
             /** @description An error */
@@ -5280,44 +5428,6 @@ export interface operations {
             };
         };
     };
-    commit_transaction: {
-        parameters: {
-            query?: {
-                branch?: string;
-            };
-            header?: {
-                /** @description The token from POST /v1/sessions. */
-                "x-claw-session"?: string;
-                /** @description For 24 hours, a repeat with the same key gets the first result. */
-                "Idempotency-Key"?: string;
-            };
-            path: {
-                tx_id: string;
-            };
-            cookie?: never;
-        };
-        requestBody?: never;
-        responses: {
-            /** @description OK */
-            200: {
-                headers: {
-                    [name: string]: unknown;
-                };
-                content: {
-                    "application/json": components["schemas"]["cellq_core.api.memory.shapes.Committed"];
-                };
-            };
-            /** @description An error */
-            default: {
-                headers: {
-                    [name: string]: unknown;
-                };
-                content: {
-                    "application/json": components["schemas"]["MemoryFailure"];
-                };
-            };
-        };
-    };
     roll_back_transaction: {
         parameters: {
             query?: {
@@ -5352,116 +5462,6 @@ export interface operations {
                 };
                 content: {
                     "application/json": components["schemas"]["MemoryFailure"];
-                };
-            };
-        };
-    };
-    stream_events: {
-        parameters: {
-            query?: {
-                since?: number;
-                since_id?: string;
-                named?: boolean;
-                incarnation?: number;
-                bookmarks?: boolean;
-                event_type?: string[];
-            };
-            header?: {
-                /** @description The last `id` that the stream gave. It wins over `since` and `since_id`. */
-                "Last-Event-ID"?: string;
-            };
-            path: {
-                id: string;
-            };
-            cookie?: never;
-        };
-        requestBody?: never;
-        responses: {
-            /** @description OK */
-            200: {
-                headers: {
-                    [name: string]: unknown;
-                };
-                content: {
-                    "text/event-stream": unknown;
-                };
-            };
-            /** @description An error */
-            default: {
-                headers: {
-                    [name: string]: unknown;
-                };
-                content: {
-                    "application/json": components["schemas"]["Error"];
-                };
-            };
-        };
-    };
-    issue_token: {
-        parameters: {
-            query?: never;
-            header?: never;
-            path: {
-                id: string;
-            };
-            cookie?: never;
-        };
-        requestBody?: {
-            content: {
-                "application/json": components["schemas"]["IssueToken"];
-            };
-        };
-        responses: {
-            /** @description Created */
-            201: {
-                headers: {
-                    [name: string]: unknown;
-                };
-                content: {
-                    "application/json": components["schemas"]["IssuedToken"];
-                };
-            };
-            /** @description An error */
-            default: {
-                headers: {
-                    [name: string]: unknown;
-                };
-                content: {
-                    "application/json": components["schemas"]["Error"];
-                };
-            };
-        };
-    };
-    open_socket: {
-        parameters: {
-            query?: {
-                since?: number;
-                since_id?: string;
-                incarnation?: number;
-                event_type?: string[];
-            };
-            header?: never;
-            path: {
-                id: string;
-            };
-            cookie?: never;
-        };
-        requestBody?: never;
-        responses: {
-            /** @description Switching Protocols */
-            101: {
-                headers: {
-                    [name: string]: unknown;
-                };
-                content?: never;
-            };
-            /** @description An error */
-            default: {
-                headers: {
-                    [name: string]: unknown;
-                };
-                content: {
-                    "application/json": components["schemas"]["Error"];
                 };
             };
         };
