@@ -19,8 +19,8 @@ def switches(tmp_path_factory):
     return tmp_path_factory.mktemp("switches")
 
 
-def start(folder, switches):
-    settings = {"CELLQ_CONFIRM_SECONDS": "0.3", "CELLQ_LEASE_SECONDS": "1", "CELLQ_SHARDS": "1"}
+def start(folder, switches, confirm_seconds="0.3"):
+    settings = {"CELLQ_CONFIRM_SECONDS": confirm_seconds, "CELLQ_LEASE_SECONDS": "1", "CELLQ_SHARDS": "1"}
     settings |= {"PYTHONPATH": Path(__file__).with_name("bad_cells"), "BAD_CELLS": switches}
     return Stack(folder / "data", **settings)
 
@@ -133,6 +133,20 @@ def test_a_write_that_takes_the_cause_away_frees_the_cell(stack, switches, clien
         status_where(stack, lambda shard: not shard.parked, "the cell to be freed")
         assert cell.info().name == "fine"
         assert [each.name for each in client.list_cells(id_prefix="renamed")] == ["fine"]
+
+
+def test_it_does_so_too_if_a_round_comes_while_that_write_waits_for_the_cells_next_try(tmp_path):
+    with (
+        start(tmp_path, tmp_path, "0.02") as stack,
+        Client(stack.url) as client,
+        failing(tmp_path, "bad-name"),
+    ):
+        for number in range(5):
+            cell = client.create(f"renamed-{number}", name="bad-name")
+            client.list_cells()
+            cell.update(name="fine")
+            status_where(stack, lambda shard: not shard.parked, "the cell to be freed")
+            assert cell.info().name == "fine"
 
 
 def test_a_cell_that_cannot_be_indexed_is_named_but_still_served_and_found(stack, switches, client):

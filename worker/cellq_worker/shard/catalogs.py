@@ -25,6 +25,10 @@ _LONGEST_WAIT_SECONDS = 30
 _ROW_ROUNDS = 5
 
 
+def _progress(slot: Slot) -> tuple[int, int]:
+    return slot.state.answered, slot.state.outlined
+
+
 class Catalogs:
     def __init__(self, shard: Shard) -> None:
         self.changes = Changes()
@@ -38,10 +42,18 @@ class Catalogs:
         self._bad_catalogs = 0
         self._rows_due_at = 0.0
         self._written: dict[str, ReplicaRow] = {}
+        # How far each parked cell had come when the last round tried it.
+        self._tried: dict[str, tuple[int, int]] = {}
 
     def note_outlines(self) -> None:
         for slot in self._shard.take_changed():
             slot.contain("round", self._note_outline)
+        self._tried = {name: _progress(slot) for name, slot in self._shard.parked.items()}
+
+    def has_changed_cells(self) -> bool:
+        """A parked cell stays changed, but is worth another round only once it has come further."""
+        parked, changed = self._shard.parked, self._shard.changed.items()
+        return any(name not in parked or self._tried.get(name) != _progress(slot) for name, slot in changed)
 
     def _note_outline(self, slot: Slot) -> None:
         slot.tidy()

@@ -252,8 +252,7 @@ class Owner:
             self.upkeep_failure = f"upkeep failed: {setback}"
 
     def _has_news(self) -> bool:
-        # A parked cell stays changed, and must not keep rounds coming.
-        return self.catalogs.has_news() or bool(self.shard.changed.keys() - self.shard.parked.keys())
+        return self.catalogs.has_news() or self.catalogs.has_changed_cells()
 
     def note_outlines(self) -> None:
         self._round_began = time.monotonic()
